@@ -1,0 +1,60 @@
+"""Drop-in plug-ins that keep a PyG temporal graph model accurate after deployment."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tgplug import datasets, errors, evaluation, models, plots
+    from tgplug.adapters import TemporalModel, check_model, from_gnn, from_tgn
+    from tgplug.continual import ContinualClassifier, LTDOLoss, TICRRegularizer
+    from tgplug.graph import NodeDedup
+    from tgplug.models import RecencyPrior
+    from tgplug.online import EdgeReducer, OnlineMetaWrapper
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ContinualClassifier",
+    "EdgeReducer",
+    "LTDOLoss",
+    "NodeDedup",
+    "OnlineMetaWrapper",
+    "RecencyPrior",
+    "TICRRegularizer",
+    "TemporalModel",
+    "check_model",
+    "datasets",
+    "errors",
+    "evaluation",
+    "from_gnn",
+    "from_tgn",
+    "models",
+    "plots",
+]
+
+# Names load on first use, so that `tgplug --help` does not wait for torch.
+_HOMES = {
+    "ContinualClassifier": "continual",
+    "EdgeReducer": "online",
+    "LTDOLoss": "continual",
+    "NodeDedup": "graph",
+    "OnlineMetaWrapper": "online",
+    "RecencyPrior": "models",
+    "TICRRegularizer": "continual",
+    "TemporalModel": "adapters",
+    "check_model": "adapters",
+    "from_gnn": "adapters",
+    "from_tgn": "adapters",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"tgplug.{_HOMES[name]}"), name)
+    if name in __all__:
+        return import_module(f"tgplug.{name}")
+    raise AttributeError(f"module 'tgplug' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,3 @@
+from tgplug.cli import main
+
+main()
