@@ -1,0 +1,163 @@
+"""The newsgroups graph, built from the Twenty Newsgroups archive (Lang 1995; Mitchell, UCI).
+
+It is no published benchmark: it stands in for N-ForGOT's sets. The headers give the label away
+and hold people's names, so only derived features leave this module or reach the cache.
+"""
+
+import os
+import re
+import shutil
+import tarfile
+import tempfile
+import urllib.request
+import zlib
+from contextlib import suppress
+from email.parser import HeaderParser
+from email.utils import mktime_tz, parseaddr, parsedate_tz
+from http.client import HTTPException
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+import pandas as pd
+import platformdirs
+import torch
+from torch import Tensor
+from torch_geometric.data import TemporalData
+
+from tgplug.datasets.open_graph import OpenTemporalGraph, build_open_graph, co_interaction_graph
+from tgplug.errors import CheckpointError, DataError
+from tgplug.storage import file_checksum, read_checkpoint, write_checkpoint
+
+ARCHIVE = "20_newsgroups.tar.gz"
+URL = f"https://archive.ics.uci.edu/ml/machine-learning-databases/20newsgroups-mld/{ARCHIVE}"
+RECIPE = "newsgroups-1"
+FEATURES = 300
+WEEK = 7 * 86_400
+AUTHOR_LINKS = 5
+
+_QUOTE = re.compile(r"^\s*\w{0,4}[>|:#}]|(writes|wrote|says|said):\s*$|^In article", re.IGNORECASE)
+_SIGNATURE = re.compile(r"^--+\s*$", re.MULTILINE)
+_MESSAGE_ID = re.compile(r"<[^<>\s]+>")
+
+
+def load_newsgroups(
+    path: str | os.PathLike[str] | None = None, *, classes_per_task: int = 4, seed: int = 0
+) -> OpenTemporalGraph:
+    """Posts as nodes, their newsgroup as the class, and classes arriving in a seeded order.
+
+    A post links to the earlier posts that it answers and to its author's last five posts of the
+    past week. Its features are the TF-IDF of its own words, reduced to 300 dimensions by an SVD
+    that sees all posts and no label. Posts in several groups are left out.
+
+    Args:
+        path: The archive. By default it is downloaded from UCI into the user's cache folder.
+        classes_per_task: How many groups arrive at once.
+        seed: Seed of the order of classes and of the split.
+    """
+    cache = Path(platformdirs.user_cache_dir("tgplug"))
+    archive = _download(cache / ARCHIVE) if path is None else Path(path)
+    if not archive.is_file():
+        raise DataError(f"{archive} does not exist. Download it from {URL}.")
+    folder = cache / f"{RECIPE}-{file_checksum(archive)[:16]}"
+    try:
+        meta, tensors = read_checkpoint(folder, RECIPE)
+    except CheckpointError:
+        groups, tensors = _derive(archive)
+        meta = {"groups": groups}
+        with suppress(OSError):  # A cache that cannot be written only costs time.
+            write_checkpoint(folder, RECIPE, meta, tensors)
+    return build_open_graph(
+        TemporalData(src=tensors["src"], dst=tensors["dst"], t=tensors["t"]),
+        np.array(meta["groups"])[tensors["y"].numpy()],
+        x=tensors["x"],
+        tasks=classes_per_task,
+        order="random",
+        seed=seed,
+        name="newsgroups",
+    )
+
+
+def _download(file: Path) -> Path:
+    if file.is_file():
+        return file
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
+            draft = Path(scratch) / ARCHIVE
+            with urllib.request.urlopen(URL, timeout=60) as source, draft.open("wb") as target:
+                shutil.copyfileobj(source, target)
+            # Reading to the end catches a cut-off transfer before it is kept for good.
+            with tarfile.open(draft) as tar:
+                tar.getmembers()
+            draft.replace(file)
+    except (OSError, HTTPException, tarfile.TarError, EOFError, zlib.error) as error:
+        raise DataError(f"Could not download {URL} ({error}). Put that file at {file}.") from error
+    return file
+
+
+def _derive(archive: Path) -> tuple[list[str], dict[str, Tensor]]:
+    posts = _read_posts(archive)
+    t = posts["t"].to_numpy()
+    cited = posts["references"].explode().dropna()
+    later, earlier = cited.index.to_numpy(), pd.Index(posts["id"]).get_indexer(cited)
+    answers = (earlier >= 0) & (earlier < later)
+    own = co_interaction_graph(posts["author"], posts.index, t, window=WEEK, max_links=AUTHOR_LINKS)
+    src = np.concatenate([later[answers], own.src.numpy()])
+    dst = np.concatenate([earlier[answers], own.dst.numpy()])
+    src, dst = np.unique(np.stack([src, dst]), axis=1)
+    y, groups = pd.factorize(posts["group"], sort=True)
+    arrays = {"src": src, "dst": dst, "t": t[src], "y": y, "x": _text_features(posts["body"])}
+    return list(groups), {name: torch.from_numpy(value) for name, value in arrays.items()}
+
+
+def _read_posts(archive: Path) -> pd.DataFrame:
+    """One row for each dated post that is in one group only, oldest first."""
+    rows = []
+    try:
+        with tarfile.open(archive) as tar:
+            for member in tar:
+                stream = tar.extractfile(member) if member.isfile() else None
+                if stream and (post := _parse(stream.read().decode("latin-1"))):
+                    rows.append({"group": PurePosixPath(member.name).parent.name, **post})
+    except (tarfile.TarError, EOFError, zlib.error, OSError) as error:
+        raise DataError(f"{archive} is not a whole tar archive. Download {URL} again.") from error
+    if not rows:
+        raise DataError(f"{archive} holds no posts with Date and Message-ID headers. Use {URL}.")
+    posts = pd.DataFrame(rows)
+    posts = posts[posts.groupby("id")["group"].transform("nunique") == 1].drop_duplicates("id")
+    return posts.sort_values(["t", "id"], ignore_index=True)
+
+
+def _parse(text: str) -> dict[str, object] | None:
+    head, _, body = text.partition("\n\n")
+    headers = HeaderParser().parsestr(head)
+    date, identity = parsedate_tz(headers.get("Date", "")), headers.get("Message-ID", "").strip()
+    if date is None or not identity:
+        return None
+    own_words = _SIGNATURE.split(body)
+    lines = "".join(own_words[:-1] or own_words).splitlines()
+    return {
+        "id": identity,
+        # A date with no zone counts as UTC, so that the graph is the same on every machine.
+        "t": mktime_tz((*date[:9], date[9] or 0)),
+        "author": parseaddr(headers.get("From", ""))[1].lower() or identity,
+        "references": _MESSAGE_ID.findall(headers.get("References", "")),
+        "body": "\n".join(line for line in lines if not _QUOTE.search(line)),
+    }
+
+
+def _text_features(bodies: pd.Series) -> np.ndarray:
+    """`[N, 300]` rows of length one, or zero for a post with no known word."""
+    from sklearn.decomposition import TruncatedSVD
+    from sklearn.feature_extraction.text import TfidfVectorizer
+    from sklearn.preprocessing import normalize
+
+    try:
+        words = TfidfVectorizer(sublinear_tf=True, min_df=3, stop_words="english")
+        weights = words.fit_transform(bodies)
+        svd = TruncatedSVD(min(FEATURES, *weights.shape), random_state=0)
+        return normalize(svd.fit_transform(weights)).astype(np.float32)
+    except ValueError as error:
+        raise DataError(
+            f"The posts have too few words in common for features. Use {URL}."
+        ) from error

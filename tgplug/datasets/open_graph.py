@@ -1,0 +1,314 @@
+"""Open temporal graphs: events among nodes whose classes arrive task by task."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+from torch_geometric.data import TemporalData
+
+from tgplug._common import require_choice, require_count, require_number, seeded
+from tgplug.errors import DataError, SettingError
+
+SPLITS = ("train", "val", "test")
+RANDOM_FEATURES = 64
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class OpenTemporalGraph:
+    """A class-incremental data set in TGB's shape: `TemporalData` and masks.
+
+    Attributes:
+        name: What tables call it.
+        events: `src`, `dst` and `t`, each `[E]`, in time order.
+        x: `[N, F]` node features.
+        y: `[N]` index into `class_names`, or -1 for a node with no label.
+        class_names: The classes, in order of arrival.
+        node_task: `[N]` the task in which a node arrives.
+        event_task: `[E]` the task in which an event arrives, never before either of its ends.
+        split: `[N]` 0 for training, 1 for validation, 2 for testing, -1 for no label.
+        n_id: `[N]` each node's number in the input that the graph was built from.
+    """
+
+    name: str
+    events: TemporalData
+    x: Tensor
+    y: Tensor
+    class_names: tuple[str, ...]
+    node_task: Tensor
+    event_task: Tensor
+    split: Tensor
+    n_id: Tensor
+
+    @property
+    def num_nodes(self) -> int:
+        return len(self.y)
+
+    @property
+    def num_tasks(self) -> int:
+        return int(self.node_task.max()) + 1
+
+    def mask(self, task: int, split: str) -> Tensor:
+        """`[N]` which nodes are the `"train"`, `"val"` or `"test"` nodes of `task`."""
+        require_choice("task", task, range(self.num_tasks))
+        require_choice("split", split, SPLITS)
+        return (self.node_task == task) & (self.split == SPLITS.index(split))
+
+    def task_events(self, task: int) -> TemporalData:
+        """The events that arrive with `task`. They may be older than an earlier task's."""
+        require_choice("task", task, range(self.num_tasks))
+        mine = self.event_task == task
+        return TemporalData(**{key: self.events[key][mine] for key in ("src", "dst", "t")})
+
+    def __repr__(self) -> str:
+        return (
+            f"OpenTemporalGraph({self.name!r}, nodes={self.num_nodes}, "
+            f"events={len(self.event_task)}, classes={len(self.class_names)}, "
+            f"tasks={self.num_tasks})"
+        )
+
+
+def build_open_graph(
+    events: TemporalData,
+    labels: ArrayLike,
+    *,
+    x: ArrayLike | None = None,
+    tasks: int | Sequence[Sequence[Any]],
+    order: Literal["time", "random"] = "time",
+    seed: int = 0,
+    name: str = "open graph",
+) -> OpenTemporalGraph:
+    """Cut a node-labelled event stream into tasks, and split each class 80/10/10.
+
+    An event belongs to the later task of its two ends. Nodes with no label are there from the
+    start. Nodes of a class that is in no task are dropped, and the rest renumbered (see `n_id`).
+
+    Args:
+        events: Events among the nodes `0..N-1`.
+        labels: `[N]` strings or integers; `None` or NaN for no label.
+        x: `[N, F]` node features. Without them, nodes get seeded random ones.
+        tasks: The number of classes a task, or each task's classes.
+        order: With a number of classes, whether they arrive by their first event or at random.
+        seed: Seed of the split, the random order and the random features.
+        name: What tables call the graph.
+    """
+    require_choice("order", order, ("time", "random"))
+    codes, names = _class_codes(labels)
+    src, dst, t = (np.asarray(events[key].cpu()) for key in ("src", "dst", "t"))
+    src, dst, t = _node_numbers(src, len(codes)), _node_numbers(dst, len(codes)), _times(t)
+    if isinstance(tasks, Sequence):
+        groups = _named_groups(tasks, names)
+    else:
+        require_count("tasks", tasks)
+        if order == "random":
+            arrival = np.random.default_rng([abs(seed), 0]).permutation(len(names))
+        else:
+            ends = np.stack([src, dst], axis=1)[np.argsort(t, kind="stable")].ravel()
+            arrival = pd.unique(np.concatenate([codes[ends], codes]))
+            arrival = arrival[arrival >= 0]
+        groups = [arrival[start : start + tasks] for start in range(0, len(names), tasks)]
+    node_task = np.where(codes < 0, 0, _task_of_class(groups, len(names))[codes])
+    return _assemble(name, src, dst, t, codes, names, groups, node_task, x, seed)
+
+
+def build_from_interactions(
+    user: ArrayLike,
+    item: ArrayLike,
+    t: ArrayLike,
+    labels: ArrayLike,
+    *,
+    cuts: ArrayLike,
+    classes_per_task: int,
+    window: float,
+    max_links: int | None = None,
+    x: ArrayLike | None = None,
+    seed: int = 0,
+    name: str = "open graph",
+) -> OpenTemporalGraph:
+    """The recipe of N-ForGOT's Appendix E.1: items are nodes, and each period is a task.
+
+    A period brings the classes, among those not yet seen, with the most items active in it.
+    Those items stay in the graph from then on, linked by `co_interaction_graph`.
+
+    Args:
+        user: `[E]` ids of any kind.
+        item: `[E]` item numbers in `0..N-1`.
+        t: `[E]` times.
+        labels: `[N]` each item's class; items with none are dropped.
+        cuts: `[K + 1]` rising times; task `k` spans `cuts[k] <= t < cuts[k + 1]`.
+        classes_per_task: How many classes a period brings at most.
+        window: See `co_interaction_graph`.
+        max_links: See `co_interaction_graph`.
+        x: `[N, F]` item features. Without them, items get seeded random ones.
+        seed: Seed of the split and the random features.
+        name: What tables call the graph.
+    """
+    require_count("classes_per_task", classes_per_task)
+    codes, names = _class_codes(labels)
+    users, items, times = _interactions(user, item, t, len(codes))
+    edges = _times(np.asarray(cuts))
+    if edges.ndim != 1 or len(edges) < 2 or (np.diff(edges) <= 0).any():
+        raise SettingError("cuts must hold two or more rising times.")
+    period = np.searchsorted(edges, times, side="right") - 1
+    node_task, taken, groups = np.full(len(codes), -1), np.zeros(len(names), bool), []
+    for task in range(len(edges) - 1):
+        active = np.unique(items[(period == task) & (codes[items] >= 0)])
+        sizes = np.bincount(codes[active], minlength=len(names)) * ~taken
+        largest = np.argsort(-sizes, kind="stable")[:classes_per_task]
+        groups.append(largest[sizes[largest] > 0])
+        if not len(groups[-1]):
+            raise DataError(
+                f"No new class is active from {edges[task]} to {edges[task + 1]}. "
+                "Use other cuts or fewer classes a task."
+            )
+        taken[groups[-1]] = True
+        node_task[active[np.isin(codes[active], groups[-1])]] = task
+    keep = (node_task[items] >= 0) & (node_task[items] <= period) & (period < len(groups))
+    links = co_interaction_graph(
+        users[keep], items[keep], times[keep], window=window, max_links=max_links
+    )
+    src, dst, when = links.src.numpy(), links.dst.numpy(), links.t.numpy()
+    graph = _assemble(name, src, dst, when, codes, names, groups, node_task, x, seed)
+    event_period = np.searchsorted(edges, graph.events.t.numpy(), side="right") - 1
+    return replace(graph, event_task=torch.from_numpy(event_period))
+
+
+def co_interaction_graph(
+    user: ArrayLike, item: ArrayLike, t: ArrayLike, *, window: float, max_links: int | None = None
+) -> TemporalData:
+    """Link two items whenever one user touched both at most `window` apart.
+
+    The event runs from the later item to the earlier one, at the later time. A user with `n`
+    interactions in one window makes `n (n - 1) / 2` links; `max_links` looks back over only that
+    many of the user's interactions.
+    """
+    require_number("window", window, zero=True)
+    users, items, times = _interactions(user, item, t, np.iinfo(np.int64).max)
+    by_user = np.lexsort((times, users))
+    users, items, times = users[by_user], items[by_user], times[by_user]
+    reach = int(window) if times.dtype.kind == "i" else window
+    # Ranks of times make (user, time) one sortable integer, whatever the times' size.
+    ticks, rank = np.unique(times, return_inverse=True)
+    base = users * len(ticks)
+    first = np.searchsorted(base + rank, base + np.searchsorted(ticks, times - reach))
+    count = np.arange(len(times)) - first
+    if max_links is not None:
+        require_count("max_links", max_links)
+        count = np.minimum(count, max_links)
+    later = np.repeat(np.arange(len(times)), count)
+    earlier = later - (np.repeat(np.cumsum(count), count) - np.arange(len(later)))
+    distinct = items[later] != items[earlier]
+    later, earlier = later[distinct], earlier[distinct]
+    return _sorted_events(items[later], items[earlier], times[later])
+
+
+def _assemble(
+    name: str,
+    src: NDArray,
+    dst: NDArray,
+    t: NDArray,
+    codes: NDArray,
+    names: list[Any],
+    groups: Sequence[NDArray],
+    node_task: NDArray,
+    x: ArrayLike | None,
+    seed: int,
+) -> OpenTemporalGraph:
+    """Drop the nodes whose task is -1, and renumber nodes and classes."""
+    kept = node_task >= 0
+    number, inside = np.cumsum(kept) - 1, kept[src] & kept[dst]
+    events = _sorted_events(number[src[inside]], number[dst[inside]], t[inside])
+    arrival = np.concatenate(groups)
+    y = pd.Index(arrival).get_indexer(codes[kept]).astype(np.int64)
+    tasks = torch.from_numpy(node_task[kept])
+    return OpenTemporalGraph(
+        name=name,
+        events=events,
+        x=_features(x, kept, seed),
+        y=torch.from_numpy(y),
+        class_names=tuple(str(names[code]) for code in arrival),
+        node_task=tasks,
+        event_task=torch.maximum(tasks[events.src], tasks[events.dst]),
+        split=torch.from_numpy(_split(y, seed)),
+        n_id=torch.from_numpy(np.flatnonzero(kept)),
+    )
+
+
+def _split(y: NDArray, seed: int) -> NDArray:
+    """A tenth of each class to test and a tenth to validate; a class of three has one of each."""
+    shuffled = np.random.default_rng([abs(seed), 1]).permutation(len(y))
+    by_class = pd.Series(y[shuffled]).groupby(y[shuffled])
+    rank, size = by_class.cumcount().to_numpy(), by_class.transform("size").to_numpy()
+    tenth = np.maximum((size + 5) // 10, size >= 3)
+    split = np.empty(len(y), np.int64)
+    split[shuffled] = np.select([rank < tenth, rank < 2 * tenth], [2, 1], 0)
+    return np.where(y < 0, -1, split)
+
+
+def _features(x: ArrayLike | None, kept: NDArray, seed: int) -> Tensor:
+    if x is None:
+        with seeded(torch.device("cpu"), seed, "node features"):
+            return torch.randn(int(kept.sum()), RANDOM_FEATURES, device="cpu")
+    rows = np.asarray(x.detach().cpu() if isinstance(x, Tensor) else x)
+    if rows.ndim != 2 or len(rows) != len(kept) or rows.dtype.kind not in "biuf":
+        raise DataError(f"x must hold a row of numbers for each of {len(kept)} nodes: {rows.shape}")
+    features = torch.from_numpy(rows[kept]).float()
+    if not features.isfinite().all():
+        raise DataError("x holds NaN or infinite values. Fill them in or drop those nodes.")
+    return features
+
+
+def _class_codes(labels: ArrayLike) -> tuple[NDArray, list[Any]]:
+    values = np.asarray(labels.cpu() if isinstance(labels, Tensor) else labels, dtype=object)
+    if values.ndim != 1 or pd.isna(values).all():
+        raise DataError("labels must hold one entry a node, and at least one node needs a label.")
+    codes, names = pd.factorize(values)
+    return codes, list(names)
+
+
+def _named_groups(tasks: Sequence[Sequence[Any]], names: list[Any]) -> list[NDArray]:
+    groups = [pd.Index(names, dtype=object).get_indexer(list(task)) for task in tasks]
+    if not groups or not all(len(group) and group.min() >= 0 for group in groups):
+        raise SettingError("Each task must list one or more classes that occur in labels.")
+    if not pd.Index(np.concatenate(groups)).is_unique:
+        raise SettingError("A class is listed twice in tasks. List it where it first arrives.")
+    return groups
+
+
+def _task_of_class(groups: Sequence[NDArray], num_classes: int) -> NDArray:
+    task = np.full(num_classes, -1)
+    task[np.concatenate(groups)] = np.repeat(np.arange(len(groups)), [len(g) for g in groups])
+    return task
+
+
+def _interactions(
+    user: ArrayLike, item: ArrayLike, t: ArrayLike, num_items: int
+) -> tuple[NDArray, NDArray, NDArray]:
+    users, items, times = np.asarray(user), np.asarray(item), np.asarray(t)
+    if users.ndim != 1 or not users.shape == items.shape == times.shape:
+        raise DataError("user, item and t must each hold one entry an interaction.")
+    if pd.isna(users).any():
+        raise DataError("An interaction has no user. Drop such rows.")
+    return pd.factorize(users)[0], _node_numbers(items, num_items), _times(times)
+
+
+def _node_numbers(ids: NDArray, count: int) -> NDArray:
+    if len(ids) and (ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= count):
+        raise DataError(f"Nodes must be whole numbers from 0 to {count - 1}, one for each label.")
+    return ids.astype(np.int64)
+
+
+def _times(t: NDArray) -> NDArray:
+    if t.dtype.kind not in "iuf" or not np.isfinite(t).all():
+        raise DataError("Times must be finite numbers, such as Unix seconds.")
+    return t.astype(np.float64 if t.dtype.kind == "f" else np.int64)
+
+
+def _sorted_events(src: NDArray, dst: NDArray, t: NDArray) -> TemporalData:
+    order = np.argsort(t, kind="stable")
+    columns = {"src": src, "dst": dst, "t": t}
+    return TemporalData(**{key: torch.from_numpy(value[order]) for key, value in columns.items()})
