@@ -1,0 +1,182 @@
+"""Tests the contract's guarantees on a user's model."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch_geometric.data import TemporalData
+
+from tgplug._common import mode, seeded
+from tgplug.adapters.contract import State, TemporalModel
+from tgplug.adapters.foreign import with_history
+from tgplug.adapters.history_model import float_like
+from tgplug.adapters.packing import restored_on_failure
+from tgplug.errors import EventError, ModelError
+from tgplug.graph.events import Events, as_events
+from tgplug.graph.periods import split_chunks
+
+_SAMPLE, _QUERIES = 600, 32
+
+
+def check_model(model: TemporalModel, events: TemporalData) -> None:
+    """Test `model` against the contract on the first few hundred `events`, and leave it as it was.
+
+    Raises:
+        ModelError: Lists each guarantee that fails, and what to do about it.
+    """
+    logged = with_history(model)
+    sample = split_chunks(as_events(events).to(float_like(model).device), _SAMPLE)
+    if not sample or len(sample[0].t.unique()) < 4:
+        raise EventError("check_model needs events at 4 or more distinct times.")
+    failures = []
+    with restored_on_failure(logged, always=True), seeded(logged.device, "check"):
+        model.grow(max(model.num_nodes, sample[0].num_nodes))
+        for check in _CHECKS:
+            try:
+                with mode(model, training=False), torch.no_grad():
+                    cure = check(_Trial(model, sample[0]))
+            except Exception as error:
+                cure = f"It raised {type(error).__name__}: {error}"
+            if cure:
+                failures.append(f"- {check.__doc__} {cure}")
+    if failures:
+        raise ModelError(
+            "\n".join([f"{type(model).__name__} breaks the model contract:", *failures])
+        )
+
+
+class _Trial:
+    """A model that has observed `past`, and queries from the `future` that follows."""
+
+    def __init__(self, model: TemporalModel, events: Events) -> None:
+        times = events.t.unique()
+        split = int((events.t < times[len(times) // 2]).sum())
+        self.model, self.past, self.future = model, events[:split], events[split:]
+        self.queries = self.future[:_QUERIES]
+        model.reset()
+        self.observe(self.past)
+
+    def observe(self, events: Events) -> None:
+        self.model.observe(events.to_pyg())
+
+    def scores(self, queries: Events | None = None) -> Tensor:
+        queries = queries or self.queries
+        return self.model.score(queries.src, queries.dst, queries.t)
+
+    def everything(self) -> State:
+        state = self.model.snapshot() | dict(self.model.state_dict())
+        return {name: value.clone() for name, value in state.items()}
+
+
+def _same(a: State, b: State) -> bool:
+    return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
+
+
+def _close(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and torch.allclose(a, b, rtol=1e-5, atol=1e-5)
+
+
+def _logits(trial: _Trial) -> str | None:
+    """Scores are finite logits, shaped like `dst`, with gradients."""
+    q = trial.queries
+    with torch.enable_grad():
+        flat, wide = trial.scores(), trial.model.score(q.src, q.dst.expand(len(q), -1), q.t)
+    if flat.shape != q.dst.shape or wide.shape != (len(q), len(q)):
+        return "Return [B] for `dst` [B], and [B, K] for `dst` [B, K]."
+    if not wide.isfinite().all():
+        return "Look for a division by zero on nodes without history, or for raw Unix times."
+    if any(p.requires_grad for p in trial.model.parameters()) and not flat.requires_grad:
+        return "Do not detach the scores or compute them under no_grad."
+    return None
+
+
+def _reads(trial: _Trial) -> str | None:
+    """Reads change nothing."""
+    before, first = trial.everything(), trial.scores()
+    trial.model.train().eval().train().eval()
+    if torch.equal(trial.scores(), first) and _same(trial.everything(), before):
+        return None
+    return (
+        "Change state only in `observe`, never in `score`, `train` or `eval`; no dropout in eval."
+    )
+
+
+def _no_leak(trial: _Trial) -> str | None:
+    """No score depends on an event at its own time or later."""
+    tie = trial.future[trial.future.t == trial.future.t[0]]
+    asked = trial.queries
+    asked = Events(asked.src, asked.dst, tie.t[:1].expand(len(asked)).contiguous(), asked.msg)
+    before = trial.scores(asked)
+    trial.observe(tie)
+    if not _close(trial.scores(asked), before):
+        return "Hide the newest timestamp's events from queries at that same time."
+    trial.observe(trial.future[len(tie) :])
+    try:
+        looked_back = trial.scores(asked)
+    except ValueError:
+        return None
+    if _close(looked_back, before):
+        return None
+    return "Use only events strictly before `t`, or raise a ValueError for a query from the past."
+
+
+def _replay(trial: _Trial) -> str | None:
+    """Replay is exact."""
+    model, start, first = trial.model, trial.model.snapshot(), trial.scores()
+    ends = []
+    for _ in range(3):
+        trial.observe(trial.future)
+        ends.append(trial.everything())
+        model.restore(start)
+        if not torch.equal(trial.scores(), first) or not _same(ends[0], ends[-1]):
+            return "Put all temporal state in `snapshot`, and copy it there and in `restore`."
+    model.reset()
+    trial.observe(trial.past)
+    return None if torch.equal(trial.scores(), first) else "Clear all temporal state in `reset`."
+
+
+def _rows(trial: _Trial) -> str | None:
+    """A row's score does not depend on the rest of its batch."""
+    q = trial.queries
+    alone = torch.cat([trial.scores(q[row : row + 1]) for row in range(len(q))])
+    wide = trial.model.score(q.src, q.dst.expand(len(q), -1), q.t)
+    if _close(trial.scores(), alone) and _close(wide.diagonal(), alone):
+        return None
+    return "Do not normalise, pool or aggregate across the rows of a batch in eval mode."
+
+
+def _exact_time(trial: _Trial) -> str | None:
+    """Time is exact."""
+    if trial.model.last_time == trial.past.t[-1].item():
+        return None
+    return "Keep times as int64 or float64, and set `last_time` in `observe`."
+
+
+def _refusal(trial: _Trial) -> str | None:
+    """Late events are refused, and a refused call changes nothing."""
+    before = trial.everything()
+    try:
+        trial.observe(trial.past)
+    except ValueError:
+        return None if _same(trial.everything(), before) else "Check before changing anything."
+    return "Raise a ValueError in `observe` for events older than `last_time`."
+
+
+def _random_state(trial: _Trial) -> str | None:
+    """The global random state is left alone."""
+    before = torch.get_rng_state()
+    trial.scores()
+    trial.observe(trial.future)
+    return None if torch.equal(torch.get_rng_state(), before) else "Draw nothing in eval mode."
+
+
+_CHECKS: tuple[Callable[[_Trial], str | None], ...] = (
+    _logits,
+    _reads,
+    _no_leak,
+    _replay,
+    _rows,
+    _exact_time,
+    _refusal,
+    _random_state,
+)

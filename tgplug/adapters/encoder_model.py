@@ -1,0 +1,125 @@
+"""What the two adapters share: embed each distinct node once, then decode the pairs."""
+
+import inspect
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tgplug._common import mode, seeded
+from tgplug.adapters.decoder import Decoder, LinkPredictor
+from tgplug.adapters.features import NodeFeatures
+from tgplug.adapters.history_model import HistoryModel
+from tgplug.adapters.queries import query_nodes
+from tgplug.errors import EventError, ModelError
+from tgplug.graph.clock import Clock
+from tgplug.graph.dedup import unique_pairs
+
+Call = Callable[..., Tensor]
+
+
+class EncoderModel(HistoryModel):
+    """A user's `gnn` and `link_pred`, borrowed by reference."""
+
+    dedup = True
+    """Off only to measure what deduplication saves."""
+
+    def __init__(
+        self,
+        num_nodes: int,
+        gnn: nn.Module,
+        link_pred: LinkPredictor | None,
+        *,
+        features: NodeFeatures | None,
+        call: Call | None,
+        arguments: tuple[str, ...],
+        like: Tensor,
+        clock: Clock,
+    ) -> None:
+        super().__init__(num_nodes, like=like, clock=clock)
+        _require_signature(gnn, call, arguments)
+        self.gnn = gnn
+        self.decoder = Decoder(link_pred)
+        self.features = features
+        self._call = call
+
+    @abstractmethod
+    def _encode(self, nodes: Tensor, t: Tensor) -> list[Tensor]:
+        """Distinct `nodes` [U] at `t` [U], at each depth [U, D_l]."""
+
+    @abstractmethod
+    def _moments(self, t: Tensor) -> Tensor:
+        """`t`, with times that give the same embeddings made equal, so that they deduplicate."""
+
+    def layers(self, nodes: Any, t: Any = None) -> list[Tensor]:
+        nodes = query_nodes(nodes, "nodes", self.id_limit, self.device)
+        t = self._moments(self.read_times(t, len(nodes))).expand(len(nodes))
+        depths, inverse = self._encode_once(nodes, t)
+        return [z.index_select(0, inverse) for z in depths]
+
+    def embed(self, nodes: Any, t: Any = None) -> Tensor:
+        return self.layers(nodes, t)[-1]
+
+    def decode(self, z_src: Tensor, z_dst: Tensor) -> Tensor:
+        if z_dst.dim() == 3:
+            return self.decoder(z_src, z_dst)
+        return self.decoder(z_src, z_dst.unsqueeze(1)).squeeze(1)
+
+    def score_rows(self, src: Tensor, dst: Tensor, t: Tensor) -> Tensor:
+        t = self._moments(t)
+        dst_t, slot = t.unique(return_inverse=True) if len(dst) == 1 else (t, None)
+        dst, dst_t = torch.broadcast_tensors(dst, dst_t.unsqueeze(1))
+        depths, inverse = self._encode_once(
+            torch.cat([src, dst.flatten()]), torch.cat([t.expand(len(src)), dst_t.flatten()])
+        )
+        z_src, z_dst = depths[-1].index_select(0, inverse).split([len(src), dst.numel()])
+        z_dst = z_dst.view(*dst.shape, -1)
+        if slot is not None and len(z_dst) > 1:
+            z_dst = z_dst.index_select(0, slot)
+        return self.decoder(z_src, z_dst)
+
+    def resize(self, num_nodes: int, x: Tensor | None = None) -> None:
+        if self.features is not None:
+            self.features.resize(num_nodes, x)
+        elif x is not None:
+            raise EventError("`x` was given, but this model was made without node features.")
+        super().resize(num_nodes)
+
+    def _encode_once(self, nodes: Tensor, t: Tensor) -> tuple[list[Tensor], Tensor]:
+        if not self.dedup:
+            return self._encode(nodes, t), torch.arange(len(nodes), device=self.device)
+        nodes, t, inverse = unique_pairs(nodes, t)
+        return self._encode(nodes, t), inverse
+
+    def _run_gnn(self, *inputs: Tensor) -> Tensor:
+        return self.gnn(*inputs) if self._call is None else self._call(self.gnn, *inputs)
+
+    def _gnn_refusal(self, *inputs: Tensor) -> Exception | None:
+        """What `gnn` raises on `inputs`, if anything. This also gives lazy layers their weights."""
+        try:
+            with torch.no_grad(), seeded(self.device, "trial"), mode(self, training=False):
+                self._run_gnn(*inputs)
+        except (RuntimeError, AssertionError) as error:
+            return error
+        return None
+
+    def _edge_features(self, e_id: Tensor, width: int) -> Tensor:
+        """Features [E, F] of events, or `width` zeros each if the stream has none."""
+        stored = self.history["msg"]
+        if not stored.size(1):
+            return self._like.new_zeros(len(e_id), width)
+        return stored.index_select(0, e_id).to(self.dtype)
+
+
+def _require_signature(gnn: nn.Module, call: Call | None, arguments: tuple[str, ...]) -> None:
+    if not isinstance(gnn, nn.Module):
+        raise ModelError(f"gnn must be a torch.nn.Module, not {type(gnn).__name__}.")
+    listed = ", ".join(arguments)
+    function, given = (gnn.forward, arguments) if call is None else (call, ("gnn", *arguments))
+    try:
+        inspect.signature(function).bind(*given)
+    except TypeError as error:
+        subject = f"gnn cannot be called as gnn({listed})" if call is None else "call does not fit"
+        raise ModelError(f"{subject}: {error}. Pass call=lambda gnn, {listed}: gnn(...).") from None

@@ -1,0 +1,134 @@
+"""The adapter for stateless message-passing models, such as a TGAT."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch_geometric.data import TemporalData
+
+from tgplug._common import require_count
+from tgplug.adapters.contract import TemporalModel
+from tgplug.adapters.decoder import LinkPredictor
+from tgplug.adapters.encoder_model import Call, EncoderModel
+from tgplug.adapters.features import NodeFeatures
+from tgplug.adapters.history_model import float_like
+from tgplug.errors import ModelError
+from tgplug.graph.clock import Clock
+from tgplug.graph.subgraph import sample_subgraph
+
+
+def from_gnn(
+    gnn: nn.Module,
+    link_pred: LinkPredictor | None = None,
+    *,
+    x: Tensor | nn.Embedding,
+    num_layers: int = 2,
+    num_neighbors: int = 16,
+    layers: Sequence[str | nn.Module] | None = None,
+    history: TemporalData | None = None,
+    call: Call | None = None,
+    time_origin: int | float = 0,
+    time_unit: int | float = 1,
+) -> TemporalModel:
+    """Bring a stateless message-passing model, such as a TGAT, under the model contract.
+
+    tgplug samples the temporal subgraph and calls `gnn(x, edge_index, rel_t, msg)`: features
+    [N, F], edges [2, E] from neighbour to centre, each edge's age [E] in `time_unit`, and its
+    features [E, M]. The modules are borrowed, so training the result trains them.
+
+    Args:
+        gnn: Returns one embedding per row of `x`.
+        link_pred: Scores `(z_src, z_dst)`. Without it, the dot product does.
+        x: Node features [N, F], or an `nn.Embedding` of learned ids.
+        num_layers: Hops to sample.
+        num_neighbors: Newest earlier events to sample per node and hop.
+        layers: Submodules of `gnn`, or their names, whose outputs `LTDOLoss` compares.
+        history: Events to observe at once.
+        call: `call(gnn, x, edge_index, rel_t, msg)`, for a `gnn` with another signature.
+        time_origin: The time at which the stream starts.
+        time_unit: How much time counts as 1, such as 3600 for hours from seconds.
+    """
+    require_count("num_layers", num_layers)
+    require_count("num_neighbors", num_neighbors)
+    features = NodeFeatures(x)
+    like = float_like(gnn, features)
+    model = GNNModel(
+        len(features.weight),
+        gnn,
+        link_pred,
+        features=features.to(like.device),
+        call=call,
+        arguments=("x", "edge_index", "rel_t", "msg"),
+        like=like,
+        clock=Clock.of(time_origin, time_unit),
+    )
+    model.num_layers, model.num_neighbors = int(num_layers), int(num_neighbors)
+    model.layer_names = [_name_within(gnn, layer) for layer in layers or ()]
+    if history is not None:
+        model.observe(history)
+    return model
+
+
+class GNNModel(EncoderModel):
+    saved_settings = ("num_layers", "num_neighbors", "refresh")
+    features: NodeFeatures
+    num_layers: int
+    num_neighbors: int
+    layer_names: list[str]
+    refresh = 1
+    """Embeddings follow the stream every this many events, so that nearby queries share them."""
+    _blank_width: int | None = None
+
+    def _moments(self, t: Tensor) -> Tensor:
+        if self.refresh == 1 or not len(self.history):
+            return t
+        seen = self.history.bound(t)
+        last = seen - 1 - (seen - 1 + self.history.forgotten) % self.refresh
+        times = self.history["t"]
+        return torch.where(seen > 0, times[last.clamp(min=0)], times[0])
+
+    def _encode(self, nodes: Tensor, t: Tensor) -> list[Tensor]:
+        graph = sample_subgraph(
+            self.history, nodes, t, hops=self.num_layers, size=self.num_neighbors, dedup=self.dedup
+        )
+        x = self.features(graph.n_id).to(self.dtype)
+        rel_t = self.clock.gap(graph.t, self.history["t"][graph.e_id]).to(self.dtype)
+        width = self.history["msg"].size(1) or self._width_without_features()
+        with self._layer_outputs() as inner:
+            z = self._run_gnn(x, graph.edge_index, rel_t, self._edge_features(graph.e_id, width))
+        if inner and inner[-1] is z:
+            inner.pop()
+        return [depth[: len(nodes)] for depth in (x, *inner, z)]
+
+    @contextmanager
+    def _layer_outputs(self) -> Iterator[list[Tensor]]:
+        outputs: list[Tensor] = []
+        with ExitStack() as hooks:
+            for name in self.layer_names:
+                layer = self.gnn.get_submodule(name)
+                hooks.enter_context(layer.register_forward_hook(lambda *io: outputs.append(io[2])))
+            yield outputs
+
+    def _width_without_features(self) -> int:
+        """How many zeros `gnn` wants per edge while no event has shown the width of `msg`."""
+        if self._blank_width is None:
+            x = self._like.new_zeros(2, self.features.weight.size(1))
+            edge_index = torch.tensor([[1], [0]], device=self.device)
+            weights = (p for p in self.gnn.parameters() if not nn.parameter.is_lazy(p))
+            widest = max((p.size(-1) for p in weights if p.dim()), default=0)
+            trials = (
+                self._gnn_refusal(x, edge_index, x.new_ones(1), x.new_zeros(1, width))
+                for width in range(widest + 1)
+            )
+            # If none fits, the real call shows the user their own error.
+            self._blank_width = next((w for w, error in enumerate(trials) if error is None), 0)
+        return self._blank_width
+
+
+def _name_within(gnn: nn.Module, layer: str | nn.Module) -> str:
+    for name, module in gnn.named_modules():
+        if layer is module or layer == name:
+            return name
+    children = ", ".join(name for name, _ in gnn.named_children())
+    raise ModelError(f"layers names {layer!r}, which is no part of gnn. Its parts are: {children}.")

@@ -1,0 +1,62 @@
+"""Node deduplication (TGOnline, Section 3.5)."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from tgplug.errors import EventError
+
+
+def unique_pairs(nodes: Tensor, t: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The distinct (node, time) pairs among [M]: their nodes [U], times [U] and the inverse [M]."""
+    times, slot = t.unique(return_inverse=True)
+    width = max(len(times), 1)
+    keys, inverse = (nodes.long() * width + slot).unique(return_inverse=True)
+    return (keys // width).to(nodes.dtype), times[keys % width], inverse
+
+
+class NodeDedup(nn.Module):
+    """Calls `encoder` once for each distinct (node, time) pair and hands the result to its copies.
+
+    Outputs and gradients equal the encoder's own, as long as it treats rows independently. With
+    dropout on, the copies of a pair share one draw.
+
+    Args:
+        encoder: A module or function `(nodes [B], t [B]) -> z [B, ...]`.
+
+    Attributes:
+        requested: Rows asked for so far.
+        computed: Rows that reached the encoder so far.
+
+    Example:
+        >>> encode = NodeDedup(lambda nodes, t: nodes * 10 + t)
+        >>> encode(torch.tensor([1, 2, 1, 1]), torch.tensor([5, 5, 5, 6]))
+        tensor([15, 25, 15, 16])
+        >>> encode.saved
+        1
+    """
+
+    def __init__(self, encoder: Callable[[Tensor, Tensor], Tensor]) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.requested = 0
+        self.computed = 0
+
+    @property
+    def saved(self) -> int:
+        """Rows that the encoder was spared so far."""
+        return self.requested - self.computed
+
+    def forward(self, nodes: Tensor, t: Tensor) -> Tensor:
+        """Embeddings `[*nodes.shape, ...]` of `nodes` at the times `t`, which broadcast."""
+        try:
+            nodes, t = torch.broadcast_tensors(nodes, t)
+        except RuntimeError as error:
+            shapes = f"`t` has shape {list(t.shape)}, but `nodes` has {list(nodes.shape)}."
+            raise EventError(shapes) from error
+        distinct, times, inverse = unique_pairs(nodes.flatten(), t.flatten())
+        z = self.encoder(distinct, times)
+        self.requested += len(inverse)
+        self.computed += len(distinct)
+        return z.index_select(0, inverse).view(*nodes.shape, *z.shape[1:])

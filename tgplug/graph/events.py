@@ -1,0 +1,128 @@
+"""Checked events: the one door through which ids, times and features enter the package."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch_geometric.data import TemporalData
+
+from tgplug.errors import EventError
+
+
+@dataclass(frozen=True)
+class Events:
+    """Valid events in time order: int64 ids [E], int64 or float64 times [E], features [E, F]."""
+
+    src: Tensor
+    dst: Tensor
+    t: Tensor
+    msg: Tensor
+
+    def __len__(self) -> int:
+        return self.src.size(0)
+
+    def __getitem__(self, rows: slice | Tensor) -> Events:
+        return Events(self.src[rows], self.dst[rows], self.t[rows], self.msg[rows])
+
+    @property
+    def nodes(self) -> Tensor:
+        """Both ends of every event [2E]."""
+        return torch.cat([self.src, self.dst])
+
+    @property
+    def num_nodes(self) -> int:
+        return int(self.nodes.max()) + 1 if len(self) else 0
+
+    def to(self, device: torch.device) -> Events:
+        return Events(*(field.to(device) for field in (self.src, self.dst, self.t, self.msg)))
+
+    def to_pyg(self) -> TemporalData:
+        return TemporalData(src=self.src, dst=self.dst, t=self.t, msg=self.msg)
+
+    @staticmethod
+    def cat(parts: Sequence[Events]) -> Events:
+        fields = zip(*((part.src, part.dst, part.t, part.msg) for part in parts), strict=True)
+        return Events(*(torch.cat(field) for field in fields))
+
+
+def as_events(data: TemporalData | Events) -> Events:
+    """Check `data` and sort it by time, keeping the order of equal times."""
+    return data if isinstance(data, Events) else in_time_order(checked_rows(data))
+
+
+def checked_rows(data: TemporalData | Events) -> Events:
+    """Check `data`, and leave its rows in the order given."""
+    if isinstance(data, Events):
+        return data
+    for field in ("src", "dst", "t"):
+        if getattr(data, field, None) is None:
+            raise EventError(
+                f"The events ({type(data).__name__}) have no `{field}`. "
+                "Pass TemporalData(src=..., dst=..., t=...)."
+            )
+    src, dst, t = as_ids(data.src, "src"), as_ids(data.dst, "dst"), as_times(data.t)
+    for field, value in (("src", src), ("dst", dst), ("t", t)):
+        if value.dim() != 1:
+            raise EventError(f"`{field}` must have one dimension, not shape {list(value.shape)}.")
+    given = getattr(data, "msg", None)
+    msg = src.new_zeros(len(src), 0).float() if given is None else as_features(given, "msg")
+    for field, value in (("dst", dst), ("t", t), ("msg", msg)):
+        if len(value) != len(src):
+            raise EventError(f"`{field}` has {len(value)} rows, but `src` has {len(src)}.")
+    return Events(src, dst, t, msg).to(src.device)
+
+
+def in_time_order(events: Events) -> Events:
+    if bool((events.t[1:] >= events.t[:-1]).all()):
+        return events
+    return events[events.t.argsort(stable=True)]
+
+
+def as_ids(values: Any, field: str) -> Tensor:
+    ids = _as_tensor(values, field)
+    if ids.numel() and (ids.is_floating_point() or ids.dtype == torch.bool):
+        raise EventError(f"`{field}` must hold integer node ids, not {ids.dtype}.")
+    ids = ids.long()
+    refuse_rows(ids < 0, ids, field, "node ids start at 0")
+    return ids
+
+
+def as_times(values: Any, field: str = "t") -> Tensor:
+    t = _as_tensor(values, field)
+    if not t.is_floating_point():
+        return t.long()
+    refuse_rows(~t.isfinite(), t, field, "times must be finite")
+    return t.double()
+
+
+def as_features(values: Any, field: str) -> Tensor:
+    rows = _as_tensor(values, field)
+    if rows.dim() not in (1, 2):
+        raise EventError(f"`{field}` must have shape [rows, features], not {list(rows.shape)}.")
+    rows = rows if rows.is_floating_point() else rows.float()
+    refuse_rows(~rows.float().isfinite(), rows, field, "features must be finite in float32")
+    return rows.unsqueeze(1) if rows.dim() == 1 else rows
+
+
+def refuse_rows(
+    bad: Tensor, values: Tensor, field: str, rule: str, error: type[EventError] = EventError
+) -> None:
+    """Raise an error that names the first row where `bad` is set."""
+    if bool(bad.any()):
+        row = int(torch.atleast_1d(bad).nonzero()[0, 0])
+        raise error(f"`{field}` is {values[bad][0].item()} in row {row}, but {rule}.")
+
+
+def _as_tensor(values: Any, field: str) -> Tensor:
+    if isinstance(values, Tensor):
+        return values.detach()
+    try:
+        # Through NumPy, which keeps Python floats at 64 bits where torch would round them.
+        return torch.from_numpy(np.array(values))
+    except (TypeError, ValueError) as error:
+        raise EventError(f"`{field}` must be numbers, not {type(values).__name__}.") from error

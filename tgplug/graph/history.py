@@ -1,0 +1,211 @@
+"""The log of observed events, with the indexes that answer "what came before time t"."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tgplug.errors import EventError
+from tgplug.graph.column import Column
+from tgplug.graph.events import Events
+from tgplug.graph.index import DESTINATION, NodeIndex
+
+Selector = Callable[["History", int], Tensor]
+"""Says which ends [E, 2] (source, destination) of the events from an `e_id` on to index."""
+
+_EXACT_IN_FLOAT64 = 2**53
+
+
+class Neighbors(NamedTuple):
+    """Each row's newest events [B, k], newest first. Only entries under `mask` mean anything."""
+
+    n_id: Tensor
+    e_id: Tensor
+    mask: Tensor
+    t: Tensor
+
+
+class History:
+    """Events in time order. `e_id` is an event's row in `events`, and always names that event."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.forgotten = 0
+        """How many of the oldest events were dropped to bound the log."""
+        self._columns: dict[str, Column] = {}
+        self._selectors: dict[str, Selector] = {"all": _both_ends}
+        self._indexes: dict[str, NodeIndex] = {}
+        self._indexes_whole = False
+        ids = torch.zeros(0, dtype=torch.long, device=device)
+        self._replace({"src": ids, "dst": ids, "t": ids, "msg": ids.float().view(0, 0)})
+
+    def __len__(self) -> int:
+        return len(self._columns["t"])
+
+    def __getitem__(self, column: str) -> Tensor:
+        return self._columns[column].data
+
+    @property
+    def events(self) -> Events:
+        return Events(self["src"], self["dst"], self["t"], self["msg"])
+
+    @property
+    def total(self) -> int:
+        """The number of events ever appended, forgotten ones included."""
+        return self.forgotten + len(self)
+
+    @property
+    def last_time(self) -> int | float | None:
+        return self["t"][-1].item() if len(self) else None
+
+    def now(self) -> Tensor:
+        """The first time after everything observed [1]."""
+        t = self["t"][-1:]
+        if not len(t):
+            return t.new_zeros(1)
+        return t.nextafter(t.new_full((1,), torch.inf)) if t.is_floating_point() else t + 1
+
+    def bound(self, t: Tensor) -> Tensor:
+        """How many events are strictly earlier than each of `t`."""
+        times = self["t"]
+        if t.is_floating_point() and not times.is_floating_point():
+            t = t.ceil().clamp(-(2.0**63), 2.0**63 - 1024)
+        return torch.searchsorted(times, t.to(times.dtype).contiguous())
+
+    def index(self, name: str = "all") -> NodeIndex:
+        return self._indexes[name]
+
+    def add_index(self, name: str, selector: Selector) -> None:
+        """Keep one more index, of the ends that `selector` picks."""
+        if name not in self._selectors:
+            self._selectors[name] = selector
+            self._rebuild_indexes()
+
+    def other_end(self, entries: Tensor) -> Tensor:
+        """The node across the event from each index entry."""
+        e_id = entries >> 1
+        return torch.where((entries & 1).bool(), self["src"][e_id], self["dst"][e_id])
+
+    def neighbors(self, nodes: Tensor, t: Tensor | None, k: int) -> Neighbors:
+        """The `k` newest events of `nodes` [B], in either direction, strictly before `t` [B]."""
+        nth = torch.arange(1, k + 1, device=self.device)
+        entries, _ = self.index().nth_newest(nodes, self.bound(self.now() if t is None else t), nth)
+        mask, entries = entries >= 0, entries.clamp(min=0)
+        if not len(self):
+            return Neighbors(entries, entries, mask, entries)
+        return Neighbors(self.other_end(entries), entries >> 1, mask, self["t"][entries >> 1])
+
+    def conform(self, events: Events) -> Events:
+        """`events` on this device, with times of a type that keeps them and the log's exact."""
+        events = events.to(self.device)
+        if not len(self) or not len(events):
+            return events
+        width, expected = events.msg.size(1), self["msg"].size(1)
+        if width != expected:
+            raise EventError(
+                f"`msg` has {width} features from row 0 on; the history has {expected}."
+            )
+        t, old = events.t, self["t"]
+        if t.dtype == old.dtype:
+            return events
+        if t.is_floating_point() and bool((t == t.long()).all()):
+            return Events(events.src, events.dst, t.long(), events.msg)
+        whole = (old if t.is_floating_point() else t)[[0, -1]]
+        if int(whole.abs().max()) > _EXACT_IN_FLOAT64:
+            raise EventError(
+                "`t` mixes floating-point times with integers too large for float64 to hold "
+                "exactly, from row 0 on. Give all times as integers in one unit."
+            )
+        return Events(events.src, events.dst, t.double(), events.msg)
+
+    def append(self, events: Events, **notes: Tensor) -> None:
+        """Add conformed `events`, none older than the last. `notes` are extra per-event columns."""
+        self._append(vars(events) | notes)
+
+    def forget(self, count: int) -> None:
+        """Drop the `count` oldest events, which renumbers the rest."""
+        kept = {name: column.data[count:].clone() for name, column in self._columns.items()}
+        self._replace(kept, forgotten=self.forgotten + count)
+
+    def snapshot(self) -> dict[str, Tensor]:
+        """The whole log, as views that later changes leave alone."""
+        rows = {name: column.share() for name, column in self._columns.items()}
+        return rows | {"start": torch.tensor(self.forgotten, device="cpu")}
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        rows = {name: value.to(self.device) for name, value in state.items() if name != "start"}
+        self._replace(rows, forgotten=int(state["start"]))
+
+    def bookmark(self, depth: int) -> dict[str, Tensor]:
+        """A way back to now from any log that differs in its `depth` newest events or beyond."""
+        first = len(self) - depth
+        rows = {name: column.data[first:].clone() for name, column in self._columns.items()}
+        return rows | {"start": torch.tensor(self.total - depth, device="cpu")}
+
+    def rewind(self, mark: Mapping[str, Tensor]) -> None:
+        """Return to a bookmark, even from the middle of an interrupted change."""
+        kept = int(mark["start"]) - self.forgotten
+        if self._indexes_whole and kept < len(self):
+            self._indexes_whole = False
+            nodes = self.events[kept:].nodes.unique()
+            for index in self._indexes.values():
+                index.truncate(nodes, kept)
+            self._resize(kept)
+            self._indexes_whole = True
+        elif not self._indexes_whole:
+            self._resize(kept)
+            self._rebuild_indexes()
+        self._append(
+            {name: value.to(self.device) for name, value in mark.items() if name != "start"}
+        )
+
+    def _resize(self, length: int) -> None:
+        for column in self._columns.values():
+            column.resize(length)
+
+    def _append(self, rows: Mapping[str, Tensor]) -> None:
+        first = len(self)
+        self._indexes_whole = False
+        for name, new in rows.items():
+            if not first:
+                self._columns[name] = Column(new[:0].clone())
+            elif name == "t" and new.dtype != self["t"].dtype:
+                self._columns[name] = Column(self["t"].to(new.dtype))
+            if len(new):
+                self._columns[name].append(new)
+        self._index_from(first)
+
+    def _replace(self, rows: Mapping[str, Tensor], forgotten: int = 0) -> None:
+        self._indexes_whole = False
+        self._columns = {name: Column(value) for name, value in rows.items()}
+        self.forgotten = forgotten
+        for column in self._columns.values():
+            column.share()
+        self._rebuild_indexes()
+
+    def _rebuild_indexes(self) -> None:
+        self._indexes_whole = False
+        self._indexes = {name: NodeIndex(self.device) for name in self._selectors}
+        self._index_from(0)
+
+    def _index_from(self, first: int) -> None:
+        if first < len(self):
+            nodes = torch.stack([self["src"][first:], self["dst"][first:]], dim=1).flatten()
+            entries = torch.arange(2 * first, 2 * len(self), device=self.device)
+            for name, selector in self._selectors.items():
+                picked = selector(self, first).flatten()
+                self._indexes[name].append(nodes[picked], entries[picked], len(self))
+        self._indexes_whole = True
+
+
+def _both_ends(history: History, first: int) -> Tensor:
+    return torch.ones(len(history) - first, 2, dtype=torch.bool, device=history.device)
+
+
+def incoming(history: History, first: int) -> Tensor:
+    """Selects each event's destination for an index."""
+    roles = torch.arange(2, device=history.device)
+    return (roles == DESTINATION).expand(len(history) - first, 2)

@@ -1,0 +1,38 @@
+"""Ragged ranges, joins and sums, without Python loops."""
+
+import torch
+from torch import Tensor
+
+
+def spread(first: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
+    """Every member of the ranges `[first, first + count)`: its range's row [M] and itself [M]."""
+    row = torch.repeat_interleave(count)
+    shift = first - (count.cumsum(0) - count)
+    return row, torch.arange(len(row), device=row.device) + shift[row]
+
+
+def find(table: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+    """Where each of `keys` stands in the sorted `table` (anywhere if absent), and if it does."""
+    if not len(table):
+        return torch.zeros_like(keys), torch.zeros_like(keys, dtype=torch.bool)
+    place = torch.searchsorted(table, keys.contiguous()).clamp(max=len(table) - 1)
+    return place, table[place] == keys
+
+
+def pair_key(left: Tensor, right: Tensor) -> Tensor:
+    """One int64 per pair, ordered by `left` and then `right`. Both must be under 2**31."""
+    return (left << 32) | right
+
+
+def split_key(key: Tensor) -> tuple[Tensor, Tensor]:
+    return key >> 32, key & 0xFFFFFFFF
+
+
+def reduce_by(group: Tensor, values: Tensor, size: int, how: str, empty: float = 0) -> Tensor:
+    """The `sum`, `amax` or `amin` of `values` [M] in each of `size` groups; `empty` where none."""
+    return values.new_full((size,), empty).scatter_reduce(0, group, values, how, include_self=False)
+
+
+def rank_in_group(group: Tensor) -> Tensor:
+    """0, 1, 2, ... within each run of the sorted `group` [M]."""
+    return torch.arange(len(group), device=group.device) - torch.searchsorted(group, group)

@@ -1,0 +1,90 @@
+"""The networks of the built-in models. They use the adapters as a user's own would."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import leaky_relu
+from torch_geometric.nn import TransformerConv
+from torch_geometric.utils import softmax
+
+TIME_DIM = 16
+
+
+class GapEncoder(nn.Module):
+    """Fourier features κ [E, T] of the logarithm of time gaps [E].
+
+    Gaps span many orders of magnitude. On the logarithm, one small set of frequencies tells them
+    all apart, and the gradient stays the size of the other weights'.
+    """
+
+    frequency: Tensor
+
+    def __init__(self, out_channels: int = TIME_DIM) -> None:
+        super().__init__()
+        self.out_channels = out_channels
+        self.register_buffer("frequency", torch.logspace(-1, 0.3, out_channels // 2))
+
+    def forward(self, gap: Tensor) -> Tensor:
+        angle = gap.abs().log1p().unsqueeze(1) * self.frequency
+        return torch.cat([angle.cos(), angle.sin()], dim=1)
+
+
+class AttentiveLayer(nn.Module):
+    """TGOnline's Eq. 5–6, with a LeakyReLU in the score, a self path, and κ in the values too."""
+
+    def __init__(self, dim: int, edge_dim: int) -> None:
+        super().__init__()
+        self.own, self.neighbor = nn.Linear(dim, dim), nn.Linear(dim, dim, bias=False)
+        self.edge = nn.Linear(edge_dim, dim, bias=False)
+        self.attend_nodes, self.attend_edge = nn.Linear(dim, 2), nn.Linear(edge_dim, 1, bias=False)
+        # From the first step, a node scores high against its own neighbours.
+        nn.init.eye_(self.own.weight)
+        nn.init.eye_(self.neighbor.weight)
+        nn.init.zeros_(self.edge.weight)
+
+    def forward(self, h: Tensor, edge_index: Tensor, edge_attr: Tensor) -> Tensor:
+        neighbor, centre = edge_index
+        as_centre, as_neighbor = self.attend_nodes(h).unbind(1)
+        q = as_centre.index_select(0, centre) + as_neighbor.index_select(0, neighbor)
+        q = leaky_relu(q + self.attend_edge(edge_attr).squeeze(1), 0.2)
+        alpha = softmax(q, centre, num_nodes=len(h)).unsqueeze(1)
+
+        def pooled(values: Tensor) -> Tensor:
+            weighted = alpha * values
+            return weighted.new_zeros(len(h), values.size(1)).index_add(0, centre, weighted)
+
+        heard = self.neighbor(pooled(h.index_select(0, neighbor))) + self.edge(pooled(edge_attr))
+        return self.own(h) + heard
+
+
+class TemporalEncoder(nn.Module):
+    """A stack of attention layers with no last ReLU, called as `from_gnn` calls a `gnn`."""
+
+    def __init__(self, project: nn.Module, convs: list[nn.Module]) -> None:
+        super().__init__()
+        self.project, self.gaps, self.convs = project, GapEncoder(), nn.ModuleList(convs)
+
+    def forward(self, x: Tensor, edge_index: Tensor, rel_t: Tensor, msg: Tensor) -> Tensor:
+        edge_attr = torch.cat([self.gaps(rel_t), msg], dim=1)
+        h = self.project(x)
+        for depth, conv in enumerate(self.convs):
+            h = conv(h.relu() if depth else h, edge_index, edge_attr)
+        return h
+
+
+class MemoryEncoder(nn.Module):
+    """One attention layer over a TGN's memory, called as `from_tgn` calls a `gnn`."""
+
+    def __init__(self, in_channels: int, dim: int, msg_dim: int) -> None:
+        super().__init__()
+        self.gaps = GapEncoder()
+        self.conv = transformer_layer(in_channels, dim, TIME_DIM + msg_dim)
+
+    def forward(
+        self, z: Tensor, last_update: Tensor, edge_index: Tensor, t: Tensor, msg: Tensor
+    ) -> Tensor:
+        gap = (last_update[edge_index[1]] - t).to(z.dtype)
+        return self.conv(z, edge_index, torch.cat([self.gaps(gap), msg], dim=1))
+
+
+def transformer_layer(in_channels: int, dim: int, edge_dim: int) -> nn.Module:
+    return TransformerConv(in_channels, dim // 2, heads=2, dropout=0.1, edge_dim=edge_dim)

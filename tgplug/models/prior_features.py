@@ -1,0 +1,118 @@
+"""What `RecencyPrior` knows about a node and about a pair, from the history alone.
+
+Ages are counted in events, or in the stream's mean gap between events, so no feature depends on
+the unit of time. All are logarithms, scaled to about [0, 1].
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tgplug.graph import History
+from tgplug.graph.index import DESTINATION, SOURCE
+from tgplug.graph.ragged import pair_key, rank_in_group, reduce_by, split_key
+
+WINDOW = 256
+"""How many of a source's newest events its pairs are read from."""
+_FRESH_WINDOW = 32
+# The age of a node's n-th newest event measures its rate, at a scale that grows with n.
+_NTH = {"all": (1, 2, 4, 16, 64), "incoming": (1, 4, 16), "fresh": (1, 2, 4, 8, 16, 32, 64)}
+_HALF_LIVES = (2.0, 8.0, 32.0)
+_NEVER = 2.0
+
+NODE_DIM = sum(len(nth) + 1 for nth in _NTH.values()) + 2
+PAIR_DIM = 11 + len(_HALF_LIVES)
+HABIT_DIM = 3
+
+
+class Pairs(NamedTuple):
+    """The P pairs in the windows of B sources."""
+
+    row: Tensor
+    node: Tensor
+    features: Tensor
+    """[P, PAIR_DIM]"""
+    habits: Tensor
+    """[B, HABIT_DIM]: how varied each source's partners are, and how often it is the sender."""
+
+
+def fresh(history: History, first: int) -> Tensor:
+    """Selects the destination of each event whose ends had not met in the source's last events."""
+    picked = torch.zeros(len(history) - first, 2, dtype=torch.bool, device=history.device)
+    for e_id in torch.arange(first, len(history), device=history.device).split(1 << 16):
+        row, entries = history.index().newest(history["src"][e_id], e_id, _FRESH_WINDOW)
+        met = history.other_end(entries) == history["dst"][e_id][row]
+        picked[e_id - first, DESTINATION] = reduce_by(row, met.long(), len(e_id), "amax") == 0
+    return picked
+
+
+def node_features(history: History, nodes: Tensor, bound: Tensor) -> Tensor:
+    """[..., NODE_DIM] for `nodes` after the first `bound` events. Their shapes broadcast."""
+    bound = bound.unsqueeze(-1)
+    columns = []
+    for name, nth in _NTH.items():
+        back = torch.tensor(nth, device=history.device)
+        entries, count = history.index(name).nth_newest(nodes, bound.squeeze(-1), back)
+        columns += [_age(bound, entries >> 1), _squash(count).unsqueeze(-1)]
+        if name == "all":
+            newest = entries[..., :1]
+            columns += [_elapsed(history, bound, newest >> 1), (newest & 1).float()]
+    return torch.cat(columns, dim=-1)
+
+
+def pair_features(history: History, src: Tensor, bound: Tensor) -> Pairs:
+    """Each partner of `src` [B], in either direction, after the first `bound` [B] events."""
+    row, entries = history.index().newest(src, bound, WINDOW)
+    length = torch.bincount(row, minlength=len(src))
+    back = length[row] - 1 - rank_in_group(row)
+    keys, pair = pair_key(row, history.other_end(entries)).unique(return_inverse=True)
+    owner, node = split_key(keys)
+    e_id, sent, now = entries >> 1, entries & 1 == SOURCE, bound[owner]
+
+    def per_pair(values: Tensor, how: str) -> Tensor:
+        return reduce_by(pair, values, len(keys), how)
+
+    last, count = per_pair(e_id, "amax"), torch.bincount(pair, minlength=len(keys))
+    sent_count, last_back = per_pair(sent.long(), "sum"), per_pair(back, "amin")
+    rank = torch.empty_like(owner)
+    rank[pair_key(owner, last_back).argsort()] = rank_in_group(owner)
+    features = [
+        _age(now, per_pair(e_id.where(sent, -1), "amax")),
+        _age(now, per_pair(e_id.where(~sent, -1), "amax")),
+        _age(now, per_pair(e_id, "amin")),
+        _elapsed(history, now, last),
+        2 * _squash(sent_count),
+        2 * _squash(count - sent_count),
+        2 * _squash(rank),
+        2 * _squash(last_back),
+        count / length[owner],
+        (rank == 0).float(),
+        (per_pair(entries, "amax") & 1).float(),
+        *(per_pair(0.5 ** (back / life), "sum") / life for life in _HALF_LIVES),
+    ]
+    habits = [
+        torch.bincount(owner, minlength=len(src)) / length.clamp(min=1),
+        torch.bincount(owner[last_back < 8], minlength=len(src)) / length.clamp(1, 8),
+        torch.bincount(row[sent], minlength=len(src)) / length.clamp(min=1),
+    ]
+    return Pairs(owner, node, torch.stack(features, dim=1), torch.stack(habits, dim=1))
+
+
+def _squash(count: Tensor) -> Tensor:
+    return count.float().log1p() / 8
+
+
+def _age(bound: Tensor, e_id: Tensor) -> Tensor:
+    """Events since `e_id`, which is -1 for never."""
+    return _squash(bound - 1 - e_id).where(e_id >= 0, _NEVER)
+
+
+def _elapsed(history: History, bound: Tensor, e_id: Tensor) -> Tensor:
+    """Time from `e_id` to the newest visible event, in mean gaps."""
+    if not len(history):
+        return _age(bound, e_id)
+    t = history["t"]
+    now = t[(bound - 1).clamp(min=0)]
+    share = (now - t[e_id]).double() / (now - t[0]).double()
+    return _squash(share.nan_to_num(0) * bound).where(e_id >= 0, _NEVER)
