@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from tgplug.cli import inspect
 from tgplug.cli.terminal import printable
 from tgplug.errors import TgplugError
 
@@ -18,6 +19,9 @@ app = typer.Typer(
 @app.callback()
 def _group() -> None:
     pass
+
+
+app.command()(inspect.inspect)
 
 
 def main() -> None:

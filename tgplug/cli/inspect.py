@@ -1,0 +1,99 @@
+"""`tgplug inspect`: what the reader understood of a file."""
+
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tgplug.cli.options import Json
+from tgplug.cli.table_options import TableOptions, load_links, read_file, with_table_options
+from tgplug.cli.terminal import print_json, print_table
+
+if TYPE_CHECKING:
+    from torch_geometric.data import TemporalData
+
+    from tgplug.datasets import IdMap
+
+_LISTED_COLUMNS = 6
+
+
+@with_table_options
+def inspect(
+    file: Annotated[
+        str, typer.Argument(help="A table of events, a data set's name or a TGB folder.")
+    ],
+    table: TableOptions,
+    as_json: Json = False,
+) -> None:
+    """Show how a file of events is read: columns, counts, time span and repeated pairs."""
+    if Path(file).expanduser().is_file():
+        reading = read_file(file, table)
+        result = _counts(reading.events, reading.ids) | {
+            "format": reading.description,
+            "columns": {role: reading.options[role] for role in ("src", "dst", "time", "features")},
+            "ignored_columns": reading.ignored,
+            "time_format": reading.options["time_format"],
+            "dayfirst": reading.options["dayfirst"],
+            "skipped_rows": reading.skipped,
+        }
+    else:
+        dataset = load_links(file, table)
+        result = _counts(dataset.events, dataset.ids)
+    if as_json:
+        print_json(result)
+    else:
+        print_table(file, ("", "Understood as"), _rows(result))
+
+
+def _counts(events: "TemporalData", ids: "IdMap") -> dict[str, Any]:
+    pairs = len((events.src * len(ids) + events.dst).unique())
+    return {
+        "events": len(events.t),
+        "nodes": len(ids),
+        "sources": len(events.src.unique()),
+        "destinations": len(events.dst.unique()),
+        "bipartite": ids.bipartite,
+        "first_time": events.t[0].item(),
+        "last_time": events.t[-1].item(),
+        "distinct_pairs": pairs,
+        "repeat_share": 1 - pairs / len(events.t),
+        "features": events.msg.shape[1] if "msg" in events else 0,
+    }
+
+
+def _rows(result: dict[str, Any]) -> list[tuple[str, str]]:
+    rows = []
+    dates = result.get("time_format", "number") != "number"
+    if columns := result.get("columns"):
+        order = {None: "", True: ", day first", False: ", month first"}[result["dayfirst"]]
+        rows += [
+            ("Format", result["format"]),
+            ("Source column", _listed([columns["src"]])),
+            ("Destination column", _listed([columns["dst"]])),
+            ("Time column", _listed([columns["time"]])),
+            ("Times", f"dates{order}" if dates else "numbers, as written"),
+            ("Feature columns", _listed(columns["features"])),
+            ("Ignored columns", _listed(result["ignored_columns"])),
+            ("Skipped rows", f"{result['skipped_rows']:,}"),
+        ]
+    counted = ("events", "nodes", "sources", "destinations", "features")
+    return [
+        *rows,
+        *((key.capitalize(), f"{result[key]:,}") for key in counted),
+        ("Ids", "separate (bipartite)" if result["bipartite"] else "shared by both ends"),
+        ("First time", _time(result["first_time"], dates)),
+        ("Last time", _time(result["last_time"], dates)),
+        ("Events that repeat a pair", f"{result['repeat_share']:.1%}"),
+    ]
+
+
+def _listed(columns: Sequence[str | int]) -> str:
+    names = [f"position {name}" if isinstance(name, int) else name for name in columns]
+    more = f" and {len(names) - _LISTED_COLUMNS} more" if len(names) > _LISTED_COLUMNS else ""
+    return ", ".join(names[:_LISTED_COLUMNS]) + more or "none"
+
+
+def _time(t: float, is_date: bool) -> str:
+    return f"{datetime(1970, 1, 1) + timedelta(seconds=t)} UTC" if is_date else str(t)

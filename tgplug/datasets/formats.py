@@ -1,0 +1,141 @@
+"""Opens delimited text, JSON lines, Parquet or a DataFrame as one kind of `Table`."""
+
+import io
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from pyarrow import parquet
+
+from tgplug.datasets.files import open_bytes
+from tgplug.datasets.table import Block, ReadOptions, Table, option
+from tgplug.datasets.text_table import read_text_table
+from tgplug.errors import DataError
+
+_BLOCK_ROWS = 100_000
+# Numbers stay text, so that a long id keeps every digit.
+_JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
+
+
+@contextmanager
+def open_table(path: Path, options: ReadOptions) -> Iterator[Table]:
+    """The table in a file, whose format is told from its content."""
+    with open_bytes(path) as raw:
+        magic = raw.read(4)
+    with open_bytes(path) as raw:
+        if magic == b"PAR1":
+            try:
+                yield _parquet_table(parquet.ParquetFile(raw if raw.seekable() else _loaded(raw)))
+            except pa.ArrowInvalid as error:
+                raise DataError(f"The Parquet file is damaged ({error}). Copy it again.") from error
+            return
+        stream = io.TextIOWrapper(raw, options.encoding or json.detect_encoding(magic))
+        head = [stream.readline().removeprefix("\ufeff")]
+        while head[-1] and (head[-1].isspace() or head[-1].startswith(("# ", "//", "```"))):
+            head.append(stream.readline())
+        first = head[-1].replace(" ", "").strip()
+        if "\0" in first:
+            raise DataError(
+                "This is neither text nor Parquet. Save the events as CSV, JSON lines or Parquet; "
+                f"if it is text, give {option('encoding')}."
+            )
+        if first in ("[", "{") or first.startswith("[{"):
+            raise DataError("This is one JSON document. Write one object a line (JSON lines).")
+        if first.startswith('{"'):
+            yield _json_table(chain(head, stream))
+        else:
+            yield read_text_table(stream, head, options)
+
+
+def frame_table(frame: pd.DataFrame) -> Table:
+    if any(name is not None and name not in frame.columns for name in frame.index.names) or (
+        isinstance(frame.index, pd.DatetimeIndex) and frame.index.name is None
+    ):
+        frame = frame.reset_index(allow_duplicates=True)
+    columns = [_from_pandas(frame.iloc[:, index]) for index in range(frame.shape[1])]
+    unnamed = list(frame.columns) == list(range(frame.shape[1]))
+    names = None if unnamed else [str(name).strip() for name in frame.columns]
+    return Table(names, iter([Block(columns, 1 + np.arange(len(frame)))]), "DataFrame", "row")
+
+
+def _loaded(raw: Any) -> pa.BufferReader:
+    return pa.BufferReader(raw.read())
+
+
+def _from_pandas(series: pd.Series) -> pa.Array:
+    try:
+        column = pa.array(series, from_pandas=True)
+    except (pa.ArrowException, OverflowError):  # cells of mixed types
+        column = pa.array(series.astype(str).where(series.notna()), pa.string(), from_pandas=True)
+    return _plain(column)
+
+
+def _plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    if isinstance(column, pa.ChunkedArray):
+        column = column.combine_chunks()
+    return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+
+
+def _parquet_table(file: parquet.ParquetFile) -> Table:
+    def blocks() -> Iterator[Block]:
+        row = 1
+        for batch in file.iter_batches(_BLOCK_ROWS):
+            yield Block(list(map(_plain, batch.columns)), row + np.arange(len(batch)))
+            row += len(batch)
+        if row == 1:
+            yield Block(list(map(_plain, file.schema_arrow.empty_table().columns)), np.arange(0))
+
+    return Table(file.schema_arrow.names, blocks(), "Parquet", "row")
+
+
+def _json_table(lines: Iterable[str]) -> Table:
+    numbered = enumerate(lines, 1)
+    first = _json_records(numbered)
+    names = list(dict.fromkeys(name for record in first[0].values() for name in record))
+
+    def blocks() -> Iterator[Block]:
+        records, broken = first
+        while records or broken:
+            columns = [_json_column([row.get(name) for row in records.values()]) for name in names]
+            yield Block(columns, np.fromiter(records, np.int64), broken)
+            records, broken = _json_records(numbered)
+
+    if not names:
+        raise DataError("No line is a whole JSON object. Write one object a line (JSON lines).")
+    return Table(names, blocks(), "JSON lines")
+
+
+def _json_records(
+    numbered: Iterator[tuple[int, str]],
+) -> tuple[dict[int, dict[str, Any]], list[tuple[int, str]]]:
+    """The next objects by line number, and the lines that hold none."""
+    records, broken = {}, []
+    stripped = ((number, line.strip()) for number, line in numbered)
+    content = (item for item in stripped if item[1] and not item[1].startswith(("#", "//", "```")))
+    for number, line in islice(content, _BLOCK_ROWS):
+        try:
+            record = _JSON.decode(line)
+        except (ValueError, RecursionError):
+            record = None
+        if isinstance(record, dict):
+            records[number] = record
+        else:
+            broken.append((number, "it is not a whole JSON object"))
+    return records, broken
+
+
+def _json_column(values: list[Any]) -> pa.Array:
+    for kind in (pa.string(), pa.list_(pa.string())):
+        if kind == pa.string() or not any(isinstance(value, str) for value in values):
+            try:
+                return pa.array(values, kind)
+            except (pa.ArrowException, UnicodeError):
+                continue
+    text = [None if value is None else str(value) for value in values]
+    return pa.array([cell and cell.encode(errors="backslashreplace") for cell in text], pa.string())

@@ -1,0 +1,212 @@
+"""The one reader of event tables."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from torch_geometric.data import TemporalData
+
+from tgplug.datasets.columns import ColumnFinder
+from tgplug.datasets.formats import frame_table, open_table
+from tgplug.datasets.id_map import IdMap, number_nodes
+from tgplug.datasets.rows import Rows
+from tgplug.datasets.table import Column, ReadOptions, Table, option
+from tgplug.datasets.times import parse_times
+from tgplug.errors import DataError, SettingError
+
+Source = str | os.PathLike[str] | pd.DataFrame
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Events, and what was understood of the table that they came from."""
+
+    events: TemporalData
+    ids: IdMap
+    options: dict[str, Any]
+    """JSON-able `ReadOptions` with which a later file of the same layout is read the same way."""
+    description: str
+    ignored: list[Column]
+    skipped: int
+
+
+def read_events(
+    file_or_frame: Source,
+    *,
+    src: Column | None = None,
+    dst: Column | None = None,
+    time: Column | None = None,
+    features: Sequence[Column] | None = None,
+    bipartite: bool | None = None,
+    time_format: str | None = None,
+    dayfirst: bool | None = None,
+    decimal: str | None = None,
+    separator: str | None = None,
+    encoding: str | None = None,
+    skip_bad_rows: bool = False,
+    ids: IdMap | None = None,
+) -> tuple[TemporalData, IdMap]:
+    """Read a table of events: delimited text, JSON lines, Parquet or a DataFrame.
+
+    Args:
+        file_or_frame: A file, compressed or not, or a pandas DataFrame.
+        src: The source column, by name or by position from 0. Found if left out.
+        dst: The destination column.
+        time: The time column.
+        features: The columns of `msg`; `[]` for none. By default, the numeric columns that are
+            not labels, ids or row counters.
+        bipartite: Whether sources and destinations are separate id spaces. By default they are
+            if the columns are named like user and item.
+        time_format: `"number"`, `"date"` or a strptime pattern.
+        dayfirst: Whether 01/02/2024 is in February. Needed only if no date in the file tells.
+        decimal: The decimal mark, `"."` or `","`. Needed only if no number in the file tells.
+        separator: The character between cells.
+        encoding: The text encoding, if it is neither Unicode nor Windows-1252.
+        skip_bad_rows: Leave out broken rows, with a warning that counts them, instead of raising.
+        ids: The map of earlier events. Its ids keep their numbers in the map that is returned.
+
+    Returns:
+        The events, sorted stably by time, and the map between their node numbers and your ids.
+        Numeric times stay as written and dates become Unix seconds: int64 if all are whole,
+        else float64.
+
+    Raises:
+        DataError: The table is missing, broken or ambiguous.
+    """
+    options = ReadOptions(
+        src=src,
+        dst=dst,
+        time=time,
+        features=features,
+        bipartite=bipartite,
+        time_format=time_format,
+        dayfirst=dayfirst,
+        decimal=decimal,
+        separator=separator,
+        encoding=encoding,
+        skip_bad_rows=skip_bad_rows,
+    )
+    reading = read_table(file_or_frame, options, ids=ids)
+    if reading.skipped:
+        warnings.warn(f"Skipped {reading.skipped} broken row(s).", stacklevel=2)
+    return reading.events, reading.ids
+
+
+def read_table(source: Source, options: ReadOptions, *, ids: IdMap | None = None) -> Reading:
+    """`read_events`, with an account of what was understood."""
+    if ids is not None and options.bipartite not in (None, ids.bipartite):
+        raise SettingError(
+            f"bipartite={options.bipartite} contradicts the earlier ids, which have "
+            f"bipartite={ids.bipartite}. Leave the option out."
+        )
+    if isinstance(source, pd.DataFrame):
+        return _read(frame_table(source), options, ids)
+    if not isinstance(source, str | os.PathLike):
+        raise DataError(f"Events come from a path or a DataFrame, not {type(source).__name__}.")
+    path = Path(source).expanduser()
+    for encoding in [options.encoding] if options.encoding else [None, "cp1252"]:
+        try:
+            with open_table(path, replace(options, encoding=encoding)) as table:
+                return _read(table, options, ids)
+        except UnicodeError:
+            continue
+        except DataError as error:
+            if str(error).startswith(str(path)):
+                raise
+            raise DataError(f"{path}: {error}") from None
+    raise DataError(
+        f"{path} is not text in {options.encoding or 'UTF-8, UTF-16 or Windows-1252'}. "
+        f"Save it as UTF-8, or give {option('encoding')}."
+    )
+
+
+def _read(table: Table, options: ReadOptions, ids: IdMap | None) -> Reading:
+    head = next(table.blocks)
+    if not len(head.lines) and not head.broken:
+        return _no_events(table, options, ids)
+    finder = ColumnFinder(table.names, head)
+    roles = finder.find(options)
+    rows = Rows(finder, roles, head, options, table.row_word)
+    for block in chain([head], table.blocks):
+        rows.add(block)
+    times = parse_times(rows.column("time"), options, rows.decimal)
+    order = rows.usable(times.valid)
+    if not len(order) and ids is None:
+        raise DataError("No row is a whole event. Read it without skipping rows to see why.")
+    t = times.values[order]
+    if (t[1:] < t[:-1]).any():
+        by_time = _stable_order(t)
+        order, t = order[by_time], t[by_time]
+    if t.dtype.kind == "f" and rows.skipped and not (t % 1).any():
+        t = t.astype(np.int64)
+
+    sources, destinations = rows.column("src"), rows.column("dst")
+    if ids is None:
+        bipartite = roles.bipartite if options.bipartite is None else options.bipartite
+        if bipartite is None:
+            bipartite = _disjoint(sources.take(order), destinations.take(order))
+        ids = IdMap(bipartite=bipartite)
+    ids, src, dst = number_nodes(ids, sources, destinations, order)
+    fields = {"src": src, "dst": dst, "t": t}
+    if roles.features:
+        fields["msg"] = rows.features(order)
+    understood = replace(
+        options,
+        src=finder.label(roles.src),
+        dst=finder.label(roles.dst),
+        time=finder.label(roles.time),
+        features=list(map(finder.label, roles.features)),
+        bipartite=ids.bipartite,
+        time_format=times.time_format,
+        dayfirst=times.dayfirst,
+        decimal=rows.decimal,
+    )
+    used = {roles.src, roles.dst, roles.time, roles.clock, *roles.features}
+    return Reading(
+        TemporalData(**{name: torch.from_numpy(value) for name, value in fields.items()}),
+        ids,
+        _lasting(understood),
+        table.description,
+        [finder.label(column) for column in finder.all if column not in used],
+        rows.skipped,
+    )
+
+
+def _no_events(table: Table, options: ReadOptions, ids: IdMap | None) -> Reading:
+    """A quiet day is fine once there are earlier events."""
+    if ids is None:
+        raise DataError("There is a header but no event. Export the table again with its rows.")
+    events = TemporalData(
+        **{name: torch.zeros(0, dtype=torch.long) for name in ("src", "dst", "t")}
+    )
+    if options.features:
+        events.msg = torch.zeros(0, len(options.features))
+    return Reading(events, ids, _lasting(options), table.description, [], 0)
+
+
+def _lasting(options: ReadOptions) -> dict[str, Any]:
+    # Leaving rows out is a choice to make for each file.
+    return {name: value for name, value in asdict(options).items() if name != "skip_bad_rows"}
+
+
+def _stable_order(t: np.ndarray) -> np.ndarray:
+    bits = len(t).bit_length()
+    if t.dtype.kind == "i" and (int(t.max()) - int(t.min())).bit_length() + bits < 63:
+        # Sorting time and position packed in one integer is several times faster than argsort.
+        packed = (t - t.min()) << bits | np.arange(len(t))
+        packed.sort()
+        return packed & ((1 << bits) - 1)
+    return np.argsort(t, kind="stable")
+
+
+def _disjoint(sources: pa.ChunkedArray, destinations: pa.ChunkedArray) -> bool:
+    return not pc.any(pc.is_in(sources.unique(), destinations.unique())).as_py()

@@ -1,0 +1,194 @@
+"""Finds the separator, the header and the first row of data in the first lines of a text table."""
+
+import csv
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+from tgplug.datasets import cells, column_names
+from tgplug.datasets.table import ReadOptions, option
+from tgplug.errors import DataError
+
+COMMENT_MARKS = ("#", "%", "//", "```")
+_SEPARATORS = ("\t", ";", ",", "|", " ")
+_JODIE_FEATURES = "commaseparatedlistoffeatures"
+
+
+@dataclass
+class Layout:
+    separator: str
+    """A space stands for any run of spaces and tabs."""
+    names: list[str] | None
+    start: int
+    """The number of lines above the data."""
+    width: int
+
+
+def find_layout(lines: list[str], options: ReadOptions) -> Layout:
+    declared = re.fullmatch(r'"?sep=([!#-~\t])"?\W*', lines[0]) if lines else None
+    given = options.separator or (declared and declared[1])
+    splits = {
+        separator: [_split(line, separator) for line in lines]
+        for separator in ([given] if given else _SEPARATORS)
+    }
+    # On a tie the earlier separator wins: semicolons over decimal commas, commas over spaces.
+    ranked = sorted(splits, key=lambda separator: -_regularity(splits[separator], separator))
+    separator = ranked[0]
+    rows = splits[separator]
+    width = _usual_width(rows)
+    header = _named_header(rows, width, options)
+    if header is None and width < 3:
+        if not any(map(any, rows)):
+            raise DataError("The file is empty. Export it again.")
+        raise DataError(
+            "An event needs a source, a destination and a time, but the rows have fewer than "
+            f"three columns. If there are more, give {option('separator')}."
+        )
+    if header is None:
+        start = _first_row(rows, width)
+        if any(map(_is_value, rows[start])):
+            return Layout(separator, None, start, width)
+        header = start
+    return Layout(separator, *_header_layout(rows, header, separator))
+
+
+def tidy(line: str, separator: str) -> str:
+    return line.replace("\t", " ").strip(" \n") + "\n" if separator == " " else line
+
+
+def is_comment(row: list[str], width: int) -> bool:
+    """A marked line is a comment, unless it reads as a row whose first id is like "#python"."""
+    if not row or not row[0].startswith(COMMENT_MARKS):
+        return False
+    if re.match(r"(#+|%+|//)(\s|$)", row[0]):
+        return True
+    return len(row) < width or not any(map(_is_value, row[1:]))
+
+
+def trimmed(row: list[str]) -> list[str]:
+    """`row` without the empty cells at its end."""
+    end = len(row)
+    while end and not row[end - 1]:
+        end -= 1
+    return row[:end]
+
+
+def _split(line: str, separator: str) -> list[str]:
+    try:
+        rows = csv.reader([tidy(line, separator)], delimiter=separator, skipinitialspace=True)
+        return [cell.strip() for cell in next(rows, [])]
+    except csv.Error:
+        return []
+
+
+def _is_value(cell: str) -> bool:
+    return cells.is_number(cell) or cells.is_date(cell)
+
+
+def _content(rows: list[list[str]]) -> list[list[str]]:
+    return [row for row in rows if any(row) and not is_comment(row, 3)]
+
+
+def _usual_width(rows: list[list[str]]) -> int:
+    filled = [row for row in _content(rows) if sum(map(bool, row)) >= 3]
+    widths = Counter(len(trimmed(row)) for row in filled)
+    if not widths:
+        return 0
+    usual = max(widths, key=lambda width: (widths[width], width))
+    # A last column that is often empty still counts, if every row has a cell for it.
+    return max(width for width in widths if width == usual or _all_reach(filled, width))
+
+
+def _all_reach(rows: list[list[str]], width: int) -> bool:
+    return all(len(row) >= width for row in rows)
+
+
+def _regularity(rows: list[list[str]], separator: str) -> float:
+    """How well a separator splits the lines: the share that get three cells or more."""
+    content = _content(rows)
+    share = sum(len(row) >= 3 for row in content) / max(len(content), 1)
+    if separator == " ":
+        # Titles and free text hold spaces too, so spaces are the last resort.
+        return min(share, 0.15)
+    return min(share, 0.5)
+
+
+def _named_header(rows: list[list[str]], width: int, options: ReadOptions) -> int | None:
+    """The last line above the data that has the usual names; it may be marked as a comment."""
+    found = None
+    for index, row in enumerate(rows):
+        names = _unmarked(row, width)
+        comment = is_comment(row, 3)
+        fits = not comment or width in (0, len(trimmed(names)))
+        if fits and _are_names(names) and column_names.is_header(names, options):
+            found = index
+        elif not comment and len(row) >= width and _is_data(row, rows[index + 1 :], found, options):
+            break
+    return found
+
+
+def _are_names(names: list[str]) -> bool:
+    """Whether the only numbers, if any, are 0, 1, 2 ..., as pandas calls unnamed columns."""
+    numbers = [name for name in names if _is_value(name)]
+    return len(names) - len(numbers) >= 3 and numbers == list(map(str, range(len(numbers))))
+
+
+def _is_data(
+    row: list[str], below: list[list[str]], found: int | None, options: ReadOptions
+) -> bool:
+    if sum(map(bool, row)) < 3 or not any(map(_is_value, row)):
+        return False
+    # Export details such as "Exported on 2024-01-31" can look like a row.
+    header_follows = any(
+        column_names.is_header(other, options) and not any(map(_is_value, other))
+        for other in _content(below[:5])
+    )
+    return found is not None or not header_follows
+
+
+def _unmarked(row: list[str], width: int) -> list[str]:
+    if not row or not row[0].startswith(COMMENT_MARKS):
+        return row
+    first = row[0].lstrip("#%/ ")
+    return [first, *row[1:]] if first or len(row) == width else row[1:]
+
+
+def _first_row(rows: list[list[str]], width: int) -> int:
+    """The first line that is no title: an unknown header, or data."""
+    usable = [index for index, row in enumerate(rows) if _content([row])]
+    full = [i for i in usable if len(rows[i]) >= width and sum(map(bool, rows[i])) >= 3]
+    data = next((index for index in full if any(map(_is_value, rows[index]))), None)
+    if data is None:
+        return full[0]
+    above = [index for index in usable if index < data]
+    if above and above[-1] in full and len(trimmed(rows[above[-1]])) <= width:
+        return above[-1]
+    # A broken first row must be reported, not taken for a title.
+    while above and _resembles(rows[above[-1]], rows[data]):
+        data = above.pop()
+    return data
+
+
+def _resembles(row: list[str], data: list[str]) -> bool:
+    kinds = zip(map(_is_value, trimmed(row)), map(_is_value, data), strict=False)
+    return (len(trimmed(row)) > 1 or _is_value(row[0])) and all(a == b for a, b in kinds)
+
+
+def _header_layout(
+    rows: list[list[str]], header: int, separator: str
+) -> tuple[list[str], int, int]:
+    width = _usual_width(rows[header + 1 :])
+    names = trimmed(_unmarked(rows[header], width))
+    if column_names.key(names[-1]) == _JODIE_FEATURES:
+        # JODIE's last name stands for all the remaining columns.
+        count = (width or len(names)) - len(names) + 1
+        names = [*names[:-1], *(f"feature_{index}" for index in range(count))]
+    elif separator == " " and width == len(names) + 1:
+        # The space in "2024-01-31 09:30" splits one named column in two.
+        below = _content(rows[header + 1 :])[0]
+        clock = next((index for index, cell in enumerate(below) if cells.is_clock(cell)), None)
+        if clock:
+            names.insert(clock, "time")
+    elif len(names) < width <= len(rows[header]):
+        names = rows[header][:width]
+    return names, header + 1, len(names)

@@ -1,0 +1,199 @@
+"""Writes a data set in TGB's layout, and makes TGB's own classes accept it."""
+
+import io
+import json
+import os
+import pickle
+import re
+import tempfile
+from contextlib import redirect_stderr
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from tgb.linkproppred.negative_generator import NegativeEdgeGenerator
+from tgb.utils import info
+from torch_geometric.data import TemporalData
+
+from tgplug._common import require_choice, require_count
+from tgplug.datasets.id_map import IdMap
+from tgplug.datasets.links import LinkDataset
+from tgplug.datasets.open_graph import OpenTemporalGraph
+from tgplug.datasets.tgb_import import (
+    MANIFEST,
+    NODE_FEATURES,
+    PARSERS,
+    find_edge_list,
+    split_masks,
+)
+from tgplug.errors import DataError, SettingError
+
+# TGB treats any name that contains one of these as another kind of graph.
+_SPECIAL_PARTS = ("tkg", "thg", "yago")
+
+
+def export_tgb(
+    dataset: LinkDataset | OpenTemporalGraph,
+    root: str | os.PathLike[str],
+    *,
+    name: str | None = None,
+    num_negatives: int = 100,
+    strategy: str = "hist_rnd",
+    seed: int = 0,
+) -> Path:
+    """Write `dataset` as a TGB link data set under `root`, and return its folder.
+
+    An earlier export of the same name is replaced.
+
+    Args:
+        dataset: What to export. Of an open graph, the events and node features are written.
+        root: The folder in which `tgbl_NAME/` is made.
+        name: The name in TGB, with or without `tgbl-`. By default, `tgbl-my-` and the data set's.
+        num_negatives: The most negatives that an event gets.
+        strategy: TGB's `"hist_rnd"` (up to half are the source's earlier destinations) or `"rnd"`.
+        seed: Seed of TGB's generator.
+    """
+    require_count("num_negatives", num_negatives)
+    require_count("seed", seed, least=0)
+    require_choice("strategy", strategy, ("hist_rnd", "rnd"))
+    if not isinstance(dataset, LinkDataset | OpenTemporalGraph):
+        raise DataError("Wrap the events first: LinkDataset(name=..., events=events, ids=ids).")
+    name = _tgb_name(name or f"my-{dataset.name.removeprefix('tgbl-')}")
+    ids = dataset.ids if isinstance(dataset, LinkDataset) else None
+    events, nodes, names, ticks_per_unit = _as_tgb_wants(dataset.events, ids)
+    masks = split_masks(events.t)
+    if not (masks["val"].any() and masks["test"].any()):
+        raise DataError(
+            "TGB's split at the 70% and 85% time quantiles leaves no validation or no test event. "
+            "Export more events, with more distinct times."
+        )
+    folder = Path(root).expanduser() / name.replace("-", "_")
+    folder.mkdir(parents=True, exist_ok=True)
+    # A fresh folder, since TGB's generator keeps any negatives that it finds.
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        draft = Path(scratch)
+        _write_negatives(draft, name, events, masks, num_negatives, strategy, seed)
+        _write_events(draft, name, events)
+        manifest = {"ticks_per_time_unit": ticks_per_unit, "ids": names}
+        (draft / MANIFEST).write_text(json.dumps(manifest), "utf-8")
+        if dataset.x is not None:
+            np.save(draft / NODE_FEATURES, dataset.x.detach().cpu().numpy()[nodes])
+        # The edge list goes first and comes last, so that half an export never loads.
+        for stale in (f"{name}_edgelist.csv", NODE_FEATURES):
+            (folder / stale).unlink(missing_ok=True)
+        for file in sorted(draft.iterdir(), key=lambda file: file.suffix == ".csv"):
+            file.replace(folder / file.name)
+    return folder
+
+
+def register_tgb(folder: str | os.PathLike[str]) -> dict[str, str]:
+    """Make TGB accept the data set in `folder`, for the life of this process.
+
+    Returns the `name` and the `root` to give TGB, as in
+    `PyGLinkPropPredDataset(**register_tgb(folder))`. TGB unpickles the folder's files without
+    restriction, so register only folders that you trust.
+    """
+    path = Path(folder).expanduser().resolve()
+    _, name, _ = find_edge_list(path)
+    if path.name != name.replace("-", "_"):
+        raise DataError(f"TGB looks for a folder called {name.replace('-', '_')}. Rename {path}.")
+    try:
+        # TGB appends `root` to its own folder, so the way out of it has to be spelled.
+        root = os.path.relpath(path.parent, Path(info.PROJ_DIR).resolve())
+    except ValueError:
+        raise DataError(f"TGB can only read from its own drive. Move {path} there.") from None
+    info.DATA_VERSION_DICT.setdefault(name, 1)
+    info.DATA_EVAL_METRIC_DICT.setdefault(name, "mrr")
+    return {"name": name, "root": root}
+
+
+def _tgb_name(wanted: str) -> str:
+    name = "tgbl-" + re.sub(r"[^\w]+", "-", wanted.lower().removeprefix("tgbl-")).strip("-")
+    if name == "tgbl-" or name in PARSERS or any(part in name for part in _SPECIAL_PARTS):
+        raise SettingError(
+            f"TGB cannot take the name {name!r}. Give a name= that is not one of TGB's own and "
+            f"holds none of {', '.join(_SPECIAL_PARTS)}."
+        )
+    return name
+
+
+def _as_tgb_wants(
+    events: TemporalData, ids: IdMap | None
+) -> tuple[TemporalData, np.ndarray, list[list[str]], int | None]:
+    """Events with whole times and gapless nodes; their old numbers, their ids, the time scale."""
+    src, dst, t = (events[key].cpu().numpy() for key in ("src", "dst", "t"))
+    if not len(t) or not np.isfinite(t).all() or (t[1:] < t[:-1]).any():
+        raise DataError("Only events with finite times, in time order, can be exported. Sort them.")
+    # TGB draws negatives from the whole range of destination numbers, so no source may lie in it.
+    bipartite = ids is not None and ids.bipartite
+    spaces = [np.unique(src), np.unique(dst)] if bipartite else [np.union1d(src, dst)]
+    nodes = np.concatenate(spaces)
+    number = np.zeros(nodes.max() + 1, dtype=np.int64)
+    number[nodes] = np.arange(len(nodes))
+    names = [ids.decode(part) if ids else list(map(str, part)) for part in spaces]
+    ticks, ticks_per_unit = _whole_times(t)
+    fields = {"src": number[src], "dst": number[dst], "t": ticks}
+    if "msg" in events:
+        fields["msg"] = events.msg.detach().cpu().float().reshape(len(t), -1).numpy()
+    tensors = {key: torch.from_numpy(value) for key, value in fields.items()}
+    return TemporalData(**tensors), nodes, names, ticks_per_unit
+
+
+def _whole_times(t: np.ndarray) -> tuple[np.ndarray, int | None]:
+    """Times in the coarsest decimal unit that loses nothing, or else that keeps their order."""
+    if t.dtype.kind != "f":
+        return t.astype(np.int64), 1
+    t = t.astype(np.float64)
+    rises = np.diff(t) > 0
+    ordered = None
+    for scale in (10**digits for digits in range(19)):
+        ticks = np.rint(t * scale)
+        if np.abs(ticks).max() > 2.0**53:
+            break
+        if np.array_equal(np.diff(ticks) > 0, rises):
+            ordered = ticks.astype(np.int64), scale
+            if np.array_equal(ticks / scale, t):
+                break
+    # Ranks keep the order when no unit does.
+    return ordered or (np.concatenate([[0], np.cumsum(rises)]), None)
+
+
+def _write_events(folder: Path, name: str, events: TemporalData) -> None:
+    table = pd.DataFrame({"u": events.src.numpy(), "i": events.dst.numpy(), "ts": events.t.numpy()})
+    msg = events.msg.numpy() if "msg" in events else np.zeros((len(table), 0), np.float32)
+    features = pd.DataFrame(msg).add_prefix("feature_")
+    table.join(features).to_csv(folder / f"{name}_edgelist.csv", index=False)
+    # TGB has no parser for a new name, but it takes these two cache files in place of one.
+    table.assign(idx=np.arange(len(table)), w=1.0).to_pickle(folder / f"ml_{name}.pkl")
+    # TGB's models need at least one edge feature.
+    edge_features = msg if msg.shape[1] else np.zeros((len(table), 1), np.float32)
+    (folder / f"ml_{name}_edge.pkl").write_bytes(pickle.dumps(edge_features))
+
+
+def _write_negatives(
+    folder: Path,
+    name: str,
+    events: TemporalData,
+    masks: dict[str, torch.Tensor],
+    count: int,
+    strategy: str,
+    seed: int,
+) -> None:
+    # The generator reseeds NumPy's global stream and draws progress bars.
+    state = np.random.get_state()
+    try:
+        with redirect_stderr(io.StringIO()):
+            generator = NegativeEdgeGenerator(
+                name,
+                first_dst_id=int(events.dst.min()),
+                last_dst_id=int(events.dst.max()),
+                num_neg_e=count,
+                strategy=strategy,
+                rnd_seed=seed % 2**32,
+                historical_data=events[masks["train"]],
+            )
+            for split in ("val", "test"):
+                generator.generate_negative_samples(events[masks[split]], split, str(folder))
+    finally:
+        np.random.set_state(state)

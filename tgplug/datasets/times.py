@@ -1,0 +1,205 @@
+"""Reads a column of times: numbers stay as written, and dates become Unix seconds."""
+
+import re
+from dataclasses import dataclass
+from datetime import datetime, timedelta, timezone
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from dateutil import parser
+
+from tgplug.datasets import cells
+from tgplug.datasets.table import ReadOptions, option
+from tgplug.errors import DataError, SettingError
+
+_NO_DATE = np.iinfo(np.int64).min
+_EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
+_YEAR_LAST = (
+    r"^(?P<first>\d{1,2})(?P<mark>[-/.]) ?(?P<second>\d{1,2})[-/.] ?(?P<year>\d{4}|\d\d)"
+    r"(?:[ ,T]+(?P<clock>.*))?$"
+)
+_COMPACT_DATE = r"^(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(([01]\d|2[0-3])([0-5]\d){2})?$"
+# Pandas reads these at speed; any other spelling goes to dateutil, one value at a time.
+_QUICK_FORMATS = ("ISO8601", "%Y-%m-%d %I:%M %p", "%Y-%m-%d %I:%M:%S %p")
+
+
+@dataclass
+class Times:
+    values: np.ndarray
+    """int64 when every valid time is whole, else float64."""
+    valid: np.ndarray
+    time_format: str | None
+    dayfirst: bool | None = None
+
+
+def parse_times(column: pa.ChunkedArray, options: ReadOptions, decimal: str | None) -> Times:
+    time_format, dayfirst = options.time_format, options.dayfirst
+    if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
+        return Times(*_seconds(_nanoseconds(column.to_pandas())), time_format or "date", dayfirst)
+    if pa.types.is_duration(column.type):
+        ticks = column.cast(pa.duration("ns")).cast(pa.int64()).fill_null(_NO_DATE).to_numpy()
+        return Times(*_seconds(ticks), "number")
+    time_format = time_format or _kind_of(column)
+    if time_format in (None, "number"):
+        return Times(*_numbers(column, decimal), time_format, dayfirst)
+    text = column.cast(pa.large_string()).fill_null("")
+    if time_format == "date":
+        for zone in (None, "UTC"):
+            try:
+                ticks = text.cast(pa.timestamp("ns", zone)).cast(pa.int64()).to_numpy()
+                return Times(*_seconds(ticks), time_format, dayfirst)
+            except pa.ArrowInvalid:
+                continue
+    encoded = text.combine_chunks().dictionary_encode()
+    if time_format == "date":
+        ticks, dayfirst = _dates(encoded.dictionary, dayfirst)
+    else:
+        ticks = _with_format(encoded.dictionary.to_pandas(), str(time_format))
+    return Times(*_seconds(ticks[encoded.indices.to_numpy()]), time_format, dayfirst)
+
+
+def _kind_of(column: pa.ChunkedArray) -> str | None:
+    if not len(column):
+        return None
+    spread = np.linspace(0, len(column) - 1, min(len(column), 500)).astype(np.int64)
+    sample = [str(cell) for row in spread if (cell := column[row].as_py()) not in (None, "")]
+    numbers = [cell for cell in sample if cells.is_number(cell)]
+    compact = sum(bool(re.match(_COMPACT_DATE, cell)) for cell in numbers)
+    if 2 * len(numbers) < len(sample) or compact > 0.9 * len(numbers):
+        return "date"
+    return "number"
+
+
+def _numbers(column: pa.ChunkedArray, decimal: str | None) -> tuple[np.ndarray, np.ndarray]:
+    if not (cells.is_text(column) or pa.types.is_floating(column.type)):
+        column = column.cast(pa.string()) if column.type != pa.int64() else column
+    if cells.is_text(column) and (whole := _integers(column)) is not None:
+        column = whole
+    if column.type == pa.int64():
+        return column.fill_null(0).to_numpy(), np.asarray(column.is_valid())
+    values = cells.as_floats(column, decimal)
+    valid = np.abs(values) < 2.0**63
+    values = np.where(valid, values, 0)
+    if cells.is_text(column) and np.abs(values).max(initial=0) >= 2.0**53:
+        # Too long for float64, so go by the digits.
+        plain = pc.if_else(valid, cells.plain_numbers(column, decimal), "0")
+        if (whole := _integers(pc.replace_substring_regex(plain, r"\.0*$", ""))) is not None:
+            return whole.fill_null(0).to_numpy(), valid
+    return (values if (values != np.floor(values)).any() else values.astype(np.int64)), valid
+
+
+def _integers(text: pa.ChunkedArray) -> pa.ChunkedArray | None:
+    try:
+        # A failing cast is slow, so a few cells try it first.
+        text[:100].cast(pa.int64())
+        return text.cast(pa.int64())
+    except pa.ArrowInvalid:
+        return None
+
+
+def _seconds(nanoseconds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    valid = nanoseconds != _NO_DATE
+    seconds, rest = np.divmod(np.where(valid, nanoseconds, 0), 10**9)
+    return (seconds + rest / 1e9 if rest.any() else seconds), valid
+
+
+def _nanoseconds(dates: pd.Series) -> np.ndarray:
+    naive = pd.to_datetime(dates, utc=True).dt.tz_localize(None)
+    fits = naive.dt.year.between(1678, 2261)
+    return np.array(naive.where(fits).to_numpy("datetime64[ns]").view(np.int64))
+
+
+def _with_format(text: pd.Series, pattern: str) -> np.ndarray:
+    # Pandas would read "now" and "today" off the clock.
+    text = text.where(text.str.contains(r"\d"), "")
+    try:
+        return _nanoseconds(pd.to_datetime(text, format=pattern, utc=True, errors="coerce"))
+    except (ValueError, re.error) as error:
+        raise SettingError(f"time_format {pattern!r} is no strptime pattern: {error}") from error
+
+
+def _dates(distinct: pa.Array, dayfirst: bool | None) -> tuple[np.ndarray, bool | None]:
+    text = pc.replace_substring_regex(distinct, r"[\s\pZ]+", " ")
+    text = pc.replace_substring_regex(text, r"(:\d\d),(\d)", r"\1.\2")
+    text = pc.replace_substring_regex(text, r"^(\d{4})年 ?(\d+)月 ?(\d+)日", r"\1-\2-\3")
+    text = pc.replace_substring_regex(text, r"^(\d{8})(\d{6})$", r"\1T\2")
+    # dateutil takes GMT+2 the POSIX way, as two hours behind.
+    text = pc.replace_substring_regex(text, r" ?(?:UTC|GMT)([-+]\d+(?::\d\d)?)( \(.*\))?$", r" \1")
+    text = pc.replace_substring_regex(text, r" (UTC|GMT)$", "Z")
+    spelled, dayfirst = _year_first(text.to_pandas(), dayfirst)
+    ticks = np.full(len(spelled), _NO_DATE)
+    numeric = spelled.str.match(r"\d{4}[-/.]\d{1,2}[-/.]\d|\d{8}(T|$)").to_numpy(bool)
+    for pattern in _QUICK_FORMATS:
+        pending = numeric & (ticks == _NO_DATE)
+        ticks[pending] = _with_format(spelled[pending], pattern)
+    pending = ticks == _NO_DATE
+    ticks[pending] = [_free_form(cell) for cell in spelled[pending]]
+    return ticks, dayfirst
+
+
+def _year_first(text: pd.Series, dayfirst: bool | None) -> tuple[pd.Series, bool | None]:
+    """Respell dates such as 31/01/2024 as 2024-01-31, with one order for the whole column."""
+    parts = text.str.extract(_YEAR_LAST).dropna(subset="year")
+    if parts.empty:
+        return text, dayfirst
+    if dayfirst is None:
+        dayfirst = _find_dayfirst(text, parts)
+    day, month = (
+        (parts["first"], parts["second"]) if dayfirst else (parts["second"], parts["first"])
+    )
+    year = parts["year"].astype(int)
+    year = year.where(year >= 100, year + np.where(year < 69, 2000, 1900)).astype(str)
+    date = year + "-" + month.str.zfill(2) + "-" + day.str.zfill(2)
+    text = text.copy()
+    text[parts.index] = (date + " " + parts["clock"].fillna("")).str.strip()
+    return text, dayfirst
+
+
+def _find_dayfirst(text: pd.Series, parts: pd.DataFrame) -> bool | None:
+    first, second = parts["first"].astype(int), parts["second"].astype(int)
+    cure = (
+        "Pass dayfirst=True or dayfirst=False (--dayfirst or --monthfirst), "
+        f"or a pattern as {option('time_format')}."
+    )
+    short = parts.index[(parts["mark"] == "-") & (parts["year"].str.len() == 2)]
+    if len(short):
+        raise DataError(f"Day, month and year cannot be told apart in {text[short[0]]!r}. {cure}")
+    day_first = parts.index[first.between(13, 31) & (second <= 12)]
+    month_first = parts.index[second.between(13, 31) & (first <= 12)]
+    if len(day_first) and len(month_first):
+        raise DataError(
+            f"{text[day_first[0]]!r} has the day first and {text[month_first[0]]!r} the month. "
+            f"Spell all dates one way. {cure}"
+        )
+    if len(day_first) or len(month_first):
+        return bool(len(day_first))
+    unsure = parts.index[(first != second) & (first <= 12) & (second <= 12)]
+    if len(unsure):
+        raise DataError(f"Day and month cannot be told apart in {text[unsure[0]]!r}. {cure}")
+    return None
+
+
+def _free_form(cell: str) -> int:
+    # dateutil would swap an impossible month with the day.
+    if not cells.is_date(cell) or re.match(r"\d{4}\D(1[3-9]|[2-9]\d)\D|\d{1,3}\W+\d", cell):
+        return _NO_DATE
+    try:
+        # What a date leaves out comes from the default, so two defaults expose a partial one.
+        date, again = (
+            parser.parse(cell, default=datetime(year, month, month), tzinfos=_known_zone)
+            for year, month in ((2000, 1), (2004, 3))
+        )
+    except (ValueError, OverflowError):
+        return _NO_DATE
+    if date != again or not 1678 <= date.year <= 2261:
+        return _NO_DATE
+    since = date.replace(tzinfo=date.tzinfo or timezone.utc) - _EPOCH
+    return since // timedelta(microseconds=1) * 1000
+
+
+def _known_zone(name: str | None, offset: int | None) -> timezone:
+    if name and offset is None:
+        raise ValueError(f"{name} stands for several zones")
+    return timezone(timedelta(seconds=offset or 0))
