@@ -1,0 +1,56 @@
+"""Gives a model the nodes and events of a task, which may overlap older tasks in time."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch_geometric.data import TemporalData
+
+from tgplug.adapters import HistoryModel
+from tgplug.adapters.packing import restored_on_failure
+from tgplug.adapters.queries import query_nodes
+from tgplug.continual.reading import node_features
+from tgplug.errors import EventError
+from tgplug.graph.events import Events, as_events, as_features, in_time_order
+
+
+def extend_graph(model: HistoryModel, events: TemporalData | None, x: Any) -> None:
+    """Add one node for each row of `x`, then `events`; or raise and change nothing."""
+    new = model.history.events[:0] if events is None else model.history.conform(as_events(events))
+    rows = None if x is None else as_features(x, "x")
+    size = model.num_nodes + (0 if rows is None else len(rows))
+    _require_features(model, new.nodes, size)
+    overlaps = len(new) and len(model.history) and bool(new.t[0] < model.history["t"][-1])
+    # Without the whole log there is nothing to replay, and `observe` refuses the late events.
+    replay = overlaps and not model.history.forgotten
+    with restored_on_failure(model) if replay else model.undone_on_failure(new.nodes):
+        model.grow(size, rows)
+        if replay:
+            new = in_time_order(Events.cat([model.history.events, new]))
+            model.reset()
+        model.observe(new)
+
+
+def node_ids(model: HistoryModel, nodes: Any) -> Tensor:
+    """Checked ids [B], from ids or from a mask over the model's nodes."""
+    values = nodes if isinstance(nodes, Tensor) else np.asarray(nodes)
+    if values.dtype == (torch.bool if isinstance(values, Tensor) else bool):
+        if values.shape != (model.num_nodes,):
+            raise EventError(
+                f"A mask must have one entry for each of the model's {model.num_nodes} nodes, "
+                f"not shape {list(values.shape)}."
+            )
+        values = values.nonzero()[:, 0] if isinstance(values, Tensor) else values.nonzero()[0]
+    ids = query_nodes(values, "nodes", model.id_limit, model.device)
+    _require_features(model, ids, model.num_nodes)
+    return ids
+
+
+def _require_features(model: HistoryModel, nodes: Tensor, size: int) -> None:
+    table = node_features(model)
+    if table is not None and table.table is None and len(nodes) and int(nodes.max()) >= size:
+        raise EventError(
+            f"Node {int(nodes.max())} has no feature row: the model has {size}. "
+            "Pass the new nodes' rows as x= to learn_task or observe."
+        )

@@ -1,0 +1,48 @@
+"""The paper's discriminator: an MLP whose last layer grows with each new class."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import dropout, linear
+
+from tgplug.adapters.contract import State
+from tgplug.storage import prefixed, section
+
+
+class Head(nn.Module):
+    """A trainable copy of the weights that a strategy's `state` holds under `head/`."""
+
+    def __init__(self, state: Mapping[str, Tensor], dropout: float = 0.0) -> None:
+        super().__init__()
+        # By name, because a checkpoint does not keep the order of its tensors.
+        saved = sorted(section("head", state).items())
+        self.weights = nn.ParameterDict({name: value.clone() for name, value in saved})
+        self.dropout = dropout
+
+    def forward(self, z: Tensor) -> Tensor:
+        weights = self.weights
+        hidden = linear(z, weights["hidden_weight"], weights["hidden_bias"]).relu()
+        hidden = dropout(hidden, self.dropout, self.training)
+        return linear(hidden, weights["class_weight"], weights["class_bias"])
+
+    def to_state(self) -> State:
+        return prefixed("head", {name: value.detach() for name, value in self.weights.items()})
+
+
+def grown_head(state: State, like: Tensor, hidden: int, num_classes: int) -> State:
+    """The head of `state` with room for `num_classes`, for embeddings such as `like` [B, D]."""
+    weights = section("head", state) or {
+        "hidden_weight": _fresh_rows(like, hidden, like.size(1)),
+        "hidden_bias": like.new_zeros(hidden),
+        "class_weight": like.new_zeros(0, hidden),
+        "class_bias": like.new_zeros(0),
+    }
+    added = num_classes - len(weights["class_bias"])
+    rows = {"class_weight": _fresh_rows(like, added, hidden), "class_bias": like.new_zeros(added)}
+    wider = {name: torch.cat([weights[name], new]) for name, new in rows.items()}
+    return prefixed("head", weights | wider)
+
+
+def _fresh_rows(like: Tensor, rows: int, width: int) -> Tensor:
+    return like.new_empty(rows, width).uniform_(-(width**-0.5), width**-0.5)

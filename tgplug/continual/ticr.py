@@ -1,0 +1,184 @@
+"""Temporal inter-class connectivity regularisation (N-ForGOT, Section 4.1)."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch_geometric.data import TemporalData
+
+from tgplug._common import require_number
+from tgplug.adapters import TemporalModel, with_history
+from tgplug.adapters.queries import query_nodes
+from tgplug.continual.buffers import ResizableBuffers
+from tgplug.continual.reading import embeddings
+from tgplug.continual.teacher import Teacher
+from tgplug.continual.ticr_terms import (
+    CONNECTIVITY,
+    TEMPERATURE,
+    boundary_loss,
+    connectivity_loss,
+    merge_prototypes,
+)
+from tgplug.errors import EventError, ModelError
+from tgplug.storage import prefixed, section
+
+
+@dataclass
+class _Cast:
+    """Kept out of the module tree, so that `parameters()` and `train()` reach none of them."""
+
+    student: TemporalModel
+    head: nn.Module
+    teacher: Teacher | None = None
+
+
+class TICRRegularizer(ResizableBuffers):
+    """A penalty that keeps a model's old decision boundaries and its distances between classes.
+
+    It is `L_DB + connectivity * L_IC` (Eq. 1–4) against a teacher: the model and its head, frozen
+    by `end_task`. Until then it is zero. The teacher has temporal state of its own, so give
+    `observe` and `reset` the same calls as the model's.
+
+    Args:
+        model: The encoder being trained. It is borrowed, and no part of `state_dict()`.
+        head: Turns embeddings `[B, D]` into logits `[B, C]`, with column `c` for class `c`.
+        temperature: τ of Eq. 1.
+        connectivity: The weight of Eq. 4 beside Eq. 1.
+
+    Attributes:
+        prototypes: `[C, D]` the mean embedding of each class, from when its task ended.
+    """
+
+    prototypes: Tensor
+    counts: Tensor
+    old_classes: Tensor
+
+    def __init__(
+        self,
+        model: TemporalModel,
+        head: nn.Module,
+        *,
+        temperature: float = TEMPERATURE,
+        connectivity: float = CONNECTIVITY,
+    ) -> None:
+        super().__init__()
+        require_number("temperature", temperature)
+        require_number("connectivity", connectivity, zero=True)
+        self.temperature, self.connectivity = temperature, connectivity
+        device = with_history(model).device
+        self._cast = _Cast(model, _module(head))
+        self.register_buffer("prototypes", torch.zeros(0, 0, device=device))
+        for name in ("counts", "old_classes"):
+            self.register_buffer(name, torch.zeros(0, dtype=torch.long, device=device))
+
+    @property
+    def teacher(self) -> TemporalModel | None:
+        """The frozen model, for `snapshot` and `restore`. `None` during the first task."""
+        return self._cast.teacher.model if self._cast.teacher else None
+
+    def forward(
+        self, nodes: Tensor, z: Tensor, logits: Tensor, labels: Tensor, t: Any = None
+    ) -> Tensor:
+        """The penalty of one batch, a scalar.
+
+        Args:
+            nodes: `[B]`.
+            z: `[B, D]` the embeddings that the model has just made of them.
+            logits: `[B, C]` the head's output for `z`.
+            labels: `[B]` class numbers, negative for no label.
+            t: The times that `z` was made for; `None` is just after everything observed.
+        """
+        labels = _class_numbers(labels, len(nodes), z.device)
+        teacher = self._cast.teacher
+        if teacher is None:
+            return z[:0].sum()
+        teacher.grow_like(self._cast.student)
+        teacher.require_in_step(self._cast.student)
+        teacher_z, teacher_logits = teacher(nodes, t)
+        if logits.dim() != 2 or logits.size(1) < len(self.counts):
+            raise EventError(
+                f"logits must have a column for each of the {len(self.counts)} old classes, "
+                f"not shape {list(logits.shape)}."
+            )
+        old = self.old_classes
+        boundaries = boundary_loss(
+            logits.index_select(1, old), teacher_logits[:, old], temperature=self.temperature
+        )
+        new = labels.masked_fill(torch.isin(labels, old), -1)
+        distances = connectivity_loss(z, teacher_z, new, self.prototypes[old])
+        return boundaries + self.connectivity * distances
+
+    def end_task(
+        self, nodes: Tensor, labels: Tensor, t: Any = None, *, head: nn.Module | None = None
+    ) -> None:
+        """Store the prototypes of the task's classes, and freeze a copy of the model as teacher.
+
+        Args:
+            nodes: `[N]` the task's training nodes.
+            labels: `[N]` class numbers, negative for no label.
+            t: The times at which to embed them; `None` is just after everything observed.
+            head: The present head, if it has been replaced by a wider one.
+        """
+        model = with_history(self._cast.student)
+        head = self._cast.head if head is None else _module(head)
+        nodes = query_nodes(nodes, "nodes", model.num_nodes, model.device)
+        labels = _class_numbers(labels, len(nodes), model.device)
+        if not (labelled := labels >= 0).any():
+            raise EventError("The task has no labelled node, so it has no prototype.")
+        z = embeddings(model, nodes, t)[labelled]
+        teacher = Teacher(self._cast.student, head)
+        if int(labels.max()) >= (width := teacher.head(z[:1]).size(-1)):
+            raise EventError(
+                f"labels has class {int(labels.max())}, but the head has {width} columns. "
+                "If you replaced the head, pass the new one as head=."
+            )
+        merged = merge_prototypes(self.prototypes, self.counts, z, labels[labelled])
+        self.old_classes = merged[1].nonzero().squeeze(1)
+        self.prototypes, self.counts = merged
+        self._cast = _Cast(self._cast.student, head, teacher)
+
+    def observe(self, events: TemporalData) -> None:
+        """Show the teacher the events that the model has just observed."""
+        if teacher := self._cast.teacher:
+            teacher.grow_like(self._cast.student)
+            teacher.model.observe(events)
+
+    def reset(self) -> None:
+        """Make the teacher forget every event, as `model.reset()` does the model."""
+        if teacher := self._cast.teacher:
+            teacher.model.reset()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "TICRRegularizer":
+        if teacher := self._cast.teacher:
+            teacher._apply(fn)
+        return super()._apply(fn, recurse)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if teacher := self._cast.teacher:
+            destination.update(prefixed(f"{prefix}teacher", teacher.pack()))
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        teacher = None
+        if saved := section(f"{prefix}teacher", state):
+            teacher = Teacher(self._cast.student, self._cast.head)
+            teacher.unpack(saved)
+        own = {k: v for k, v in state.items() if not k.startswith(f"{prefix}teacher/")}
+        super()._load_from_state_dict(own, prefix, *rest)
+        self._cast.teacher = teacher
+
+
+def _module(head: nn.Module) -> nn.Module:
+    if not isinstance(head, nn.Module):
+        raise ModelError(f"head must be a torch.nn.Module to be frozen, not {type(head).__name__}.")
+    return head
+
+
+def _class_numbers(labels: Tensor, rows: int, device: torch.device) -> Tensor:
+    if not isinstance(labels, Tensor) or labels.is_floating_point():
+        raise EventError("labels must be a tensor of class numbers, the columns of the logits.")
+    if labels.shape != (rows,):
+        raise EventError(f"There are {rows} nodes, but labels has shape {list(labels.shape)}.")
+    return labels.to(device, torch.long)
