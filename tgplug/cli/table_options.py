@@ -34,6 +34,7 @@ _FLAGS: dict[str, tuple[type, str, str]] = {
     "dayfirst": (bool, "--dayfirst/--monthfirst", "Whether 01/02/2024 is in February."),
     "decimal": (str, "--decimal", "The decimal mark: '.' or ','."),
     "separator": (str, "--separator", "The character between cells, or 'tab'."),
+    "header": (bool, "--header/--no-header", "Whether the table has a row of names."),
     "encoding": (str, "--encoding", "The text encoding, such as shift_jis."),
     "skip_bad_rows": (bool, "--skip-bad-rows", "Leave out broken rows and count them."),
 }

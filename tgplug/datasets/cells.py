@@ -68,6 +68,14 @@ def as_ids(column: pa.Array, name: str) -> pa.Array:
     return pc.if_else(pa.array(missing | (values % 1 == 0)), whole, as_text(column))
 
 
+def rounded_ids(names: pa.Array) -> np.ndarray:
+    """Which ids are like 1.23457E+18, and so may stand for several."""
+    text = names.buffers()[2]
+    if text is None or b"+" not in text.to_pybytes():
+        return np.zeros(len(names), dtype=bool)
+    return np.asarray(pc.match_substring_regex(names, r"^\d([.,]\d+)?[eE]\+\d\d$"))
+
+
 def find_decimal_mark(cells: Iterable[str]) -> str | None:
     """The decimal mark that these numbers prove, or None if it makes no difference."""
     unsure: dict[str, str] = {}

@@ -1,5 +1,6 @@
 """The four class-incremental data sets of the N-ForGOT paper, from their raw dumps."""
 
+import html
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
@@ -64,7 +65,9 @@ def amazon(folders: Folders, recipe: Recipe) -> OpenTemporalGraph:
     what = "Amazon Reviews (such as Books.jsonl.gz, with meta_Books.jsonl.gz beside it)"
     files = folders.require(what, "amazon/*.json*", "[A-Z]*.json*")
     metadata = folders.find("amazon/meta_*.json*", "meta_*.json*")
-    labels = dict(dumps.stream(metadata, _amazon_category))
+    labels: dict[str, str] = {}
+    for file in metadata:
+        labels.update(dumps.stream([file], partial(_amazon_category, _amazon_department(file))))
     described = {_amazon_department(file) for file in metadata}
 
     def interactions() -> Iterator[Interaction]:
@@ -80,10 +83,13 @@ def _amazon_department(file: Path) -> str:
     return file.name.partition(".")[0].removeprefix("meta_").removesuffix("_5").replace("_", " ")
 
 
-def _amazon_category(product: dumps.Record) -> tuple[str, str] | None:
+def _amazon_category(department: str, product: dumps.Record) -> tuple[str, str] | None:
     item = product.get("parent_asin") or product["asin"]
     category = product.get("main_category") or product.get("main_cat")
-    return (item, category) if category else None
+    if not category:
+        return None
+    # The 2018 release has an HTML image in place of some categories.
+    return item, department if category.startswith("<") else html.unescape(category)
 
 
 def _amazon_review(

@@ -1,5 +1,6 @@
 """Decides which columns hold the source, the destination, the time and the features."""
 
+import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from itertools import pairwise
@@ -10,6 +11,7 @@ from tgplug.datasets import column_names as usual
 from tgplug.datasets.table import Block, Column, ReadOptions, option
 from tgplug.errors import DataError
 
+_GROUPED = re.compile(r"\d{1,3}([.,\s']\d{3}){2}")
 _SAMPLE_ROWS = 200
 _TAOBAO_BEHAVIOURS = {"pv", "buy", "cart", "fav"}
 
@@ -126,7 +128,6 @@ class ColumnFinder:
         return [c for c in found if usual.key(self.label(c)).endswith("id")] or found
 
     def _first_ends(self, src: int | None, dst: int | None, free: list[int]) -> tuple[int, int]:
-        free = [column for column in free if self.samples[column]]
         needed = (src is None) + (dst is None)
         if len(free) < needed or (len(free) > needed and self._counts_rows(free[0], least=20)):
             self._only([], "src" if src is None else "dst")
@@ -179,8 +180,9 @@ class ColumnFinder:
 
 def _is_unix_time(cell: str) -> bool:
     """Whether this is a time from 1973 to 2100, in seconds or a finer unit."""
+    digits = re.sub(r"(?<=\d)[.,\s'](?=\d{3}(\D|$))", "", cell) if _GROUPED.match(cell) else cell
     try:
-        value = float(cell.replace(",", "."))
+        value = float(digits.replace(",", "."))
     except ValueError:
         return False
     return any(1e8 <= value / 1000**unit <= 4.1e9 for unit in range(4))

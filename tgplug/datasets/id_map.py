@@ -1,5 +1,6 @@
 """The two-way map between a user's own ids and dense node numbers."""
 
+import unicodedata
 from collections.abc import Iterable, Mapping
 from typing import Literal
 
@@ -54,11 +55,11 @@ class IdMap:
         if space not in self._lookups:
             nodes = self._nodes(role)
             known = self._names.take(nodes).to_pylist()
-            self._lookups[space] = dict(zip(known, nodes.tolist(), strict=True))
+            self._lookups[space] = dict(zip(map(_composed, known), nodes.tolist(), strict=True))
         listed = names.tolist() if hasattr(names, "tolist") else names
         listed = [listed] if isinstance(listed, str | int) else listed
         try:
-            numbers = [self._lookups[space][str(name)] for name in listed]
+            numbers = [self._lookups[space][_composed(name)] for name in listed]
         except KeyError as error:
             raise DataError(
                 f"The {role} id {error.args[0]!r} is not in the data. Ids are text, so write it "
@@ -113,6 +114,9 @@ class IdMap:
     def _nodes(self, role: Role) -> np.ndarray:
         return np.flatnonzero(self._in_destination_space == self._space(role))
 
+    def _holds_any(self, names: pa.Array) -> bool:
+        return bool(pc.any(pc.is_in(self._names, names.cast(pa.large_string()))).as_py())
+
     def _extended(self, names: pa.Array, role: Role) -> tuple["IdMap", np.ndarray]:
         """A copy that also holds the distinct `names`, and their node numbers."""
         names = names.cast(pa.large_string())
@@ -159,7 +163,19 @@ def _factorize(texts: pa.ChunkedArray) -> tuple[pa.Array, np.ndarray]:
     chunks = texts.dictionary_encode().chunks
     if not chunks:
         return pa.array([], pa.string()), np.zeros(0, dtype=np.int32)
-    return chunks[-1].dictionary, np.concatenate([chunk.indices.to_numpy() for chunk in chunks])
+    names = chunks[-1].dictionary
+    codes = np.concatenate([chunk.indices.to_numpy() for chunk in chunks])
+    accented = pc.invert(pc.string_is_ascii(names))
+    if not pc.any(accented).as_py():
+        return names, codes
+    composed = pa.array(map(_composed, names.filter(accented).to_pylist()), names.type)
+    merged = pc.replace_with_mask(names, accented, composed).dictionary_encode()
+    return merged.dictionary, merged.indices.to_numpy()[codes]
+
+
+def _composed(name: object) -> str:
+    """One spelling for "é", which some systems save as an "e" and an accent."""
+    return unicodedata.normalize("NFC", str(name))
 
 
 def _number(ids: IdMap, names: pa.Array, codes: np.ndarray, role: Role) -> tuple[IdMap, np.ndarray]:

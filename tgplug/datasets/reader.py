@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -18,12 +18,12 @@ from torch_geometric.data import TemporalData
 from tgplug.datasets.columns import ColumnFinder
 from tgplug.datasets.formats import frame_table, open_table
 from tgplug.datasets.id_map import IdMap, number_nodes
-from tgplug.datasets.rows import Rows
+from tgplug.datasets.rows import Rows, without_blank_rows
 from tgplug.datasets.table import Column, ReadOptions, Table, option
 from tgplug.datasets.times import parse_times
 from tgplug.errors import DataError, SettingError
 
-Source = str | os.PathLike[str] | pd.DataFrame
+Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,7 @@ def read_events(
     dayfirst: bool | None = None,
     decimal: str | None = None,
     separator: str | None = None,
+    header: bool | None = None,
     encoding: str | None = None,
     skip_bad_rows: bool = False,
     ids: IdMap | None = None,
@@ -70,6 +71,7 @@ def read_events(
         dayfirst: Whether 01/02/2024 is in February. Needed only if no date in the file tells.
         decimal: The decimal mark, `"."` or `","`. Needed only if no number in the file tells.
         separator: The character between cells.
+        header: Whether a text table has a row of names.
         encoding: The text encoding, if it is neither Unicode nor Windows-1252.
         skip_bad_rows: Leave out broken rows, with a warning that counts them, instead of raising.
         ids: The map of earlier events. Its ids keep their numbers in the map that is returned.
@@ -92,6 +94,7 @@ def read_events(
         dayfirst=dayfirst,
         decimal=decimal,
         separator=separator,
+        header=header,
         encoding=encoding,
         skip_bad_rows=skip_bad_rows,
     )
@@ -130,13 +133,19 @@ def read_table(source: Source, options: ReadOptions, *, ids: IdMap | None = None
 
 
 def _read(table: Table, options: ReadOptions, ids: IdMap | None) -> Reading:
-    head = next(table.blocks)
-    if not len(head.lines) and not head.broken:
-        return _no_events(table, options, ids)
+    blocks = map(without_blank_rows, table.blocks)
+    head = next(blocks)
+    while not len(head.lines) and not head.broken:
+        if (following := next(blocks, None)) is None:
+            return _no_events(table, options, ids)
+        head = following
+    if not len(head.lines) and not options.skip_bad_rows:
+        line, fault = head.broken[0]
+        raise DataError(f"In {table.row_word} {line}, {fault}. Correct it, or the header.")
     finder = ColumnFinder(table.names, head)
     roles = finder.find(options)
     rows = Rows(finder, roles, head, options, table.row_word)
-    for block in chain([head], table.blocks):
+    for block in chain([head], blocks):
         rows.add(block)
     times = parse_times(rows.column("time"), options, rows.decimal)
     order = rows.usable(times.valid)
@@ -149,7 +158,8 @@ def _read(table: Table, options: ReadOptions, ids: IdMap | None) -> Reading:
     if t.dtype.kind == "f" and rows.skipped and not (t % 1).any():
         t = t.astype(np.int64)
 
-    sources, destinations = rows.column("src"), rows.column("dst")
+    sources = _without_point_zero(rows.column("src"), ids)
+    destinations = _without_point_zero(rows.column("dst"), ids)
     if ids is None:
         bipartite = roles.bipartite if options.bipartite is None else options.bipartite
         if bipartite is None:
@@ -169,6 +179,7 @@ def _read(table: Table, options: ReadOptions, ids: IdMap | None) -> Reading:
         time_format=times.time_format,
         dayfirst=times.dayfirst,
         decimal=rows.decimal,
+        header=options.header if table.names else False,
     )
     used = {roles.src, roles.dst, roles.time, roles.clock, *roles.features}
     return Reading(
@@ -184,7 +195,7 @@ def _read(table: Table, options: ReadOptions, ids: IdMap | None) -> Reading:
 def _no_events(table: Table, options: ReadOptions, ids: IdMap | None) -> Reading:
     """A quiet day is fine once there are earlier events."""
     if ids is None:
-        raise DataError("There is a header but no event. Export the table again with its rows.")
+        raise DataError("The table holds no event. Export it again with its rows.")
     events = TemporalData(
         **{name: torch.zeros(0, dtype=torch.long) for name in ("src", "dst", "t")}
     )
@@ -196,6 +207,16 @@ def _no_events(table: Table, options: ReadOptions, ids: IdMap | None) -> Reading
 def _lasting(options: ReadOptions) -> dict[str, Any]:
     # Leaving rows out is a choice to make for each file.
     return {name: value for name, value in asdict(options).items() if name != "skip_bad_rows"}
+
+
+def _without_point_zero(names: pa.ChunkedArray, ids: IdMap | None) -> pa.ChunkedArray:
+    """A column that is all "7.0", "12.0" and so on held whole numbers before it was saved."""
+    for part in (names[:100], names):
+        if not pc.all(pc.match_substring_regex(part, r"^(\d+\.0)?$")).as_py():
+            return names
+    if ids is not None and ids._holds_any(names.unique()):
+        return names
+    return pc.utf8_slice_codeunits(names, 0, -2)
 
 
 def _stable_order(t: np.ndarray) -> np.ndarray:

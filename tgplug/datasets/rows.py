@@ -26,7 +26,6 @@ class Rows:
         self._first_fault: tuple[int, str] | None = None
 
     def add(self, block: Block) -> None:
-        block = _without_blank_rows(block, self._roles.src)
         self.skipped += len(block.broken)
         for line, fault in block.broken[:1]:
             self._note(line, f"{fault}. Correct it")
@@ -39,6 +38,11 @@ class Rows:
                 fault = f"the id in column {self._label(column)!r} is missing. Fill it in"
                 self._note(block.lines[missing][0], fault)
                 whole &= ~missing
+            if (rounded := cells.rounded_ids(names)).any():
+                cell = _quoted(names[int(rounded.argmax())])
+                fault = f"the id {cell} was rounded by a spreadsheet. Export its column as text"
+                self._note(block.lines[rounded][0], fault)
+                whole &= ~rounded
         self._cells["time"].append(self._times(block))
         if self._roles.features:
             parts = [self._feature(block, column, whole) for column in self._roles.features]
@@ -116,9 +120,9 @@ def _decimal_mark(head: Block, columns: list[int]) -> str | None:
     return cells.find_decimal_mark(cell.strip() for part in marked for cell in part.to_pylist())
 
 
-def _without_blank_rows(block: Block, first: int) -> Block:
+def without_blank_rows(block: Block) -> Block:
     blank = np.ones(len(block.lines), dtype=bool)
-    for column in [block.columns[first], *block.columns]:
+    for column in block.columns:
         empty = pc.equal(cells.as_text(column), "") if cells.is_text(column) else None
         blank &= np.asarray(column.is_null(nan_is_null=True) if empty is None else empty)
         if not blank.any():

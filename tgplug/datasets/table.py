@@ -26,12 +26,14 @@ class ReadOptions:
     dayfirst: bool | None = None
     decimal: str | None = None
     separator: str | None = None
+    header: bool | None = None
     encoding: str | None = None
     skip_bad_rows: bool = False
 
     def __post_init__(self) -> None:
         require_choice("bipartite", self.bipartite, (None, True, False))
         require_choice("dayfirst", self.dayfirst, (None, True, False))
+        require_choice("header", self.header, (None, True, False))
         require_choice("decimal", self.decimal, (None, ".", ","))
         if self.separator is not None and (
             len(self.separator.encode()) != 1 or self.separator in '"\r\n'

@@ -3,7 +3,9 @@
 import csv
 import re
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 
 from tgplug.datasets import cells, column_names
 from tgplug.datasets.table import ReadOptions, option
@@ -11,6 +13,7 @@ from tgplug.errors import DataError
 
 COMMENT_MARKS = ("#", "%", "//", "```")
 _SEPARATORS = ("\t", ";", ",", "|", " ")
+_OPEN_QUOTE = re.compile(r'(^|[,;|\s])"[^"]*(""[^"]*)*$')
 _JODIE_FEATURES = "commaseparatedlistoffeatures"
 
 
@@ -27,29 +30,35 @@ class Layout:
 def find_layout(lines: list[str], options: ReadOptions) -> Layout:
     declared = re.fullmatch(r'"?sep=([!#-~\t])"?\W*', lines[0]) if lines else None
     given = options.separator or (declared and declared[1])
+    records = _records(lines)
     splits = {
-        separator: [_split(line, separator) for line in lines]
+        separator: [_split(record, separator) for record in records]
         for separator in ([given] if given else _SEPARATORS)
     }
     # On a tie the earlier separator wins: semicolons over decimal commas, commas over spaces.
-    ranked = sorted(splits, key=lambda separator: -_regularity(splits[separator], separator))
-    separator = ranked[0]
+    separator = max(splits, key=lambda separator: _fit(splits[separator], separator, options))
     rows = splits[separator]
     width = _usual_width(rows)
-    header = _named_header(rows, width, options)
+    header = None if options.header is False else _named_header(rows, width, options)
     if header is None and width < 3:
-        if not any(map(any, rows)):
+        if _content(rows):
+            raise DataError(
+                "An event needs a source, a destination and a time, but no row has three filled "
+                f"cells. If one has, give {option('separator')}."
+            )
+        if options.header is not False:
             raise DataError("The file is empty. Export it again.")
-        raise DataError(
-            "An event needs a source, a destination and a time, but the rows have fewer than "
-            f"three columns. If there are more, give {option('separator')}."
-        )
-    if header is None:
+        return Layout(separator, None, len(lines), 3)
+    names, start = None, header
+    if start is None:
         start = _first_row(rows, width)
-        if any(map(_is_value, rows[start])):
-            return Layout(separator, None, start, width)
-        header = start
-    return Layout(separator, *_header_layout(rows, header, separator))
+        if options.header or (options.header is None and not _holds_values(rows[start], options)):
+            header = start
+    if header is not None:
+        names, start = _names(rows, header, separator), header + 1
+        width = len(names)
+    above = sum(max(record.count("\n"), 1) for record in records[:start])
+    return Layout(separator, names, above, width)
 
 
 def tidy(line: str, separator: str) -> str:
@@ -73,16 +82,37 @@ def trimmed(row: list[str]) -> list[str]:
     return row[:end]
 
 
+def _records(lines: list[str]) -> list[str]:
+    """`lines`, with those joined that a quoted cell runs across."""
+    records: list[str] = []
+    start = 0
+    while start < len(lines):
+        stop = start + 1
+        if lines[start].count('"') % 2 and _OPEN_QUOTE.search(lines[start]):
+            closing = (i + 1 for i in range(stop, len(lines)) if lines[i].count('"') % 2)
+            stop = stop if lines[start].startswith(COMMENT_MARKS) else next(closing, stop)
+        records.append("".join(lines[start:stop]))
+        start = stop
+    return records
+
+
 def _split(line: str, separator: str) -> list[str]:
     try:
         rows = csv.reader([tidy(line, separator)], delimiter=separator, skipinitialspace=True)
         return [cell.strip() for cell in next(rows, [])]
     except csv.Error:
-        return []
+        return line.split(separator)  # enough to place the row, whose fault is reported later
 
 
 def _is_value(cell: str) -> bool:
     return cells.is_number(cell) or cells.is_date(cell)
+
+
+def _holds_values(row: list[str], options: ReadOptions) -> bool:
+    for cell in row if "%" in (options.time_format or "") else []:
+        with suppress(ValueError, re.error):
+            return bool(datetime.strptime(cell, str(options.time_format)))
+    return any(map(_is_value, row))
 
 
 def _content(rows: list[list[str]]) -> list[list[str]]:
@@ -103,14 +133,13 @@ def _all_reach(rows: list[list[str]], width: int) -> bool:
     return all(len(row) >= width for row in rows)
 
 
-def _regularity(rows: list[list[str]], separator: str) -> float:
-    """How well a separator splits the lines: the share that get three cells or more."""
+def _fit(rows: list[list[str]], separator: str, options: ReadOptions) -> tuple[bool, float]:
+    """How well a separator splits the lines: into known names, and into three cells or more."""
     content = _content(rows)
     share = sum(len(row) >= 3 for row in content) / max(len(content), 1)
-    if separator == " ":
-        # Titles and free text hold spaces too, so spaces are the last resort.
-        return min(share, 0.15)
-    return min(share, 0.5)
+    named = share >= 0.5 and any(column_names.is_header(row, options) for row in content[:10])
+    # Titles and free text hold spaces too, so spaces are the last resort.
+    return (False, min(share, 0.15)) if separator == " " else (named, min(share, 0.5))
 
 
 def _named_header(rows: list[list[str]], width: int, options: ReadOptions) -> int | None:
@@ -174,9 +203,7 @@ def _resembles(row: list[str], data: list[str]) -> bool:
     return (len(trimmed(row)) > 1 or _is_value(row[0])) and all(a == b for a, b in kinds)
 
 
-def _header_layout(
-    rows: list[list[str]], header: int, separator: str
-) -> tuple[list[str], int, int]:
+def _names(rows: list[list[str]], header: int, separator: str) -> list[str]:
     width = _usual_width(rows[header + 1 :])
     names = trimmed(_unmarked(rows[header], width))
     if column_names.key(names[-1]) == _JODIE_FEATURES:
@@ -191,4 +218,4 @@ def _header_layout(
             names.insert(clock, "time")
     elif len(names) < width <= len(rows[header]):
         names = rows[header][:width]
-    return names, header + 1, len(names)
+    return names
