@@ -50,11 +50,13 @@ def as_text(column: pa.Array) -> pa.Array:
     except pa.ArrowException:
         cells = [None if cell is None else str(cell) for cell in column.to_pylist()]
         text = pa.array(cells, pa.string())
-    return pc.utf8_trim_whitespace(text).fill_null("")
+    return pc.utf8_trim_whitespace(text.fill_null("") if text.null_count else text)
 
 
 def as_ids(column: pa.Array, name: str) -> pa.Array:
     """The cells as ids. Pandas makes floats of whole numbers beside a gap, so 7.0 is id "7"."""
+    if is_text(column):
+        return column.fill_null("") if column.null_count else column
     if not pa.types.is_floating(column.type):
         return as_text(column)
     values = column.to_numpy(zero_copy_only=False)
@@ -66,14 +68,6 @@ def as_ids(column: pa.Array, name: str) -> pa.Array:
         )
     whole = as_text(pa.array(np.nan_to_num(values).astype(np.int64), mask=missing))
     return pc.if_else(pa.array(missing | (values % 1 == 0)), whole, as_text(column))
-
-
-def rounded_ids(names: pa.Array) -> np.ndarray:
-    """Which ids are like 1.23457E+18, and so may stand for several."""
-    text = names.buffers()[2]
-    if text is None or b"+" not in text.to_pybytes():
-        return np.zeros(len(names), dtype=bool)
-    return np.asarray(pc.match_substring_regex(names, r"^\d([.,]\d+)?[eE]\+\d\d$"))
 
 
 def find_decimal_mark(cells: Iterable[str]) -> str | None:

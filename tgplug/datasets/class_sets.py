@@ -4,9 +4,9 @@ import html
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
+from itertools import compress
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import pyarrow as pa
 
@@ -123,9 +123,11 @@ def _taobao_batches(file: Path) -> Iterator[pd.DataFrame]:
             filled = (batch[["user", "item", "label"]] != "").to_numpy()
             blank = ~filled.any(axis=1) & ~times.valid
             whole = filled.all(axis=1) & times.valid
-            if broken := [line for line, _ in block.broken] + list(block.lines[~whole & ~blank]):
+            if broken := [line for line, _ in block.broken] + list(
+                compress(block.lines, ~whole & ~blank)
+            ):
                 raise DataError(
-                    f"{file}: line {np.min(broken)} lacks a user, an item, a category or a time. "
+                    f"{file}: line {min(broken)} lacks a user, an item, a category or a time. "
                     "Correct or remove it."
                 )
             yield batch[whole]

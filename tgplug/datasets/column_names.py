@@ -49,6 +49,12 @@ def hints_at_time(name: str) -> bool:
     return key(name) in TIME or bool(_TIME_WORDS.intersection(words(name)))
 
 
+def is_feature(name: str) -> bool:
+    """Whether the name alone says so, even over values that happen to count the rows."""
+    usual = r"(w|weight|rating|stars|score|amount|price|value|f|x|feat|feature|msg)\d*"
+    return bool(re.fullmatch(usual, key(name)))
+
+
 def may_be_feature(name: str) -> bool:
     """False for the name of a label, a row counter, an id or a time."""
     plain = key(name)

@@ -140,7 +140,9 @@ class ColumnFinder:
             # Unnamed whole numbers may as well be labels or categories.
             fractions = (cell.replace(",", ".").partition(".")[2] for cell in self.samples[column])
             return any(fraction.strip("0") for fraction in fractions)
-        return usual.may_be_feature(self.names[column]) and not self._counts_rows(column, least=5)
+        name = self.names[column]
+        counter = self._counts_rows(column, least=5)
+        return usual.is_feature(name) or (usual.may_be_feature(name) and not counter)
 
     def _counts_rows(self, column: int, *, least: int) -> bool:
         sample = self.samples[column]

@@ -8,7 +8,6 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import pyarrow as pa
 from pyarrow import parquet
@@ -61,7 +60,7 @@ def frame_table(frame: pd.DataFrame) -> Table:
     columns = [_from_pandas(frame.iloc[:, index]) for index in range(frame.shape[1])]
     unnamed = list(frame.columns) == list(range(frame.shape[1]))
     names = None if unnamed else [str(name).strip() for name in frame.columns]
-    return Table(names, iter([Block(columns, 1 + np.arange(len(frame)))]), "DataFrame", "row")
+    return Table(names, iter([Block(columns, range(1, len(frame) + 1))]), "DataFrame", "row")
 
 
 def _loaded(raw: Any) -> pa.BufferReader:
@@ -86,10 +85,10 @@ def _parquet_table(file: parquet.ParquetFile) -> Table:
     def blocks() -> Iterator[Block]:
         row = 1
         for batch in file.iter_batches(_BLOCK_ROWS):
-            yield Block(list(map(_plain, batch.columns)), row + np.arange(len(batch)))
+            yield Block(list(map(_plain, batch.columns)), range(row, row + len(batch)))
             row += len(batch)
         if row == 1:
-            yield Block(list(map(_plain, file.schema_arrow.empty_table().columns)), np.arange(0))
+            yield Block(list(map(_plain, file.schema_arrow.empty_table().columns)), [])
 
     return Table(file.schema_arrow.names, blocks(), "Parquet", "row")
 
@@ -103,7 +102,7 @@ def _json_table(lines: Iterable[str]) -> Table:
         records, broken = first
         while records or broken:
             columns = [_json_column([row.get(name) for row in records.values()]) for name in names]
-            yield Block(columns, np.fromiter(records, np.int64), broken)
+            yield Block(columns, list(records), broken)
             records, broken = _json_records(numbered)
 
     if not names:

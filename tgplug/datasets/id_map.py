@@ -55,11 +55,11 @@ class IdMap:
         if space not in self._lookups:
             nodes = self._nodes(role)
             known = self._names.take(nodes).to_pylist()
-            self._lookups[space] = dict(zip(map(_composed, known), nodes.tolist(), strict=True))
+            self._lookups[space] = dict(zip(map(composed, known), nodes.tolist(), strict=True))
         listed = names.tolist() if hasattr(names, "tolist") else names
         listed = [listed] if isinstance(listed, str | int) else listed
         try:
-            numbers = [self._lookups[space][_composed(name)] for name in listed]
+            numbers = [self._lookups[space][composed(name)] for name in listed]
         except KeyError as error:
             raise DataError(
                 f"The {role} id {error.args[0]!r} is not in the data. Ids are text, so write it "
@@ -129,7 +129,7 @@ class IdMap:
         new = np.flatnonzero(numbers < 0)
         numbers[new] = len(self) + np.arange(len(new))
         grown = IdMap(bipartite=self.bipartite)
-        grown._names = pa.concat_arrays([self._names, names.take(new)])
+        grown._names = pa.concat_arrays([self._names, names.take(new) if len(known) else names])
         spaces = np.full(len(new), self._space(role))
         grown._in_destination_space = np.concatenate([self._in_destination_space, spaces])
         return grown, numbers
@@ -141,49 +141,6 @@ def map_of(sources: pa.Array, destinations: pa.Array | None = None) -> IdMap:
     return ids if destinations is None else ids._extended(destinations, "destination")[0]
 
 
-def number_nodes(
-    ids: IdMap, sources: pa.ChunkedArray, destinations: pa.ChunkedArray, order: np.ndarray
-) -> tuple[IdMap, np.ndarray, np.ndarray]:
-    """Extend `ids` and give the node numbers of the rows `order`.
-
-    New ids are numbered as they first appear in that order; in a bipartite map, sources first.
-    """
-    if ids.bipartite:
-        names, codes = _factorize(sources)
-        ids, src = _number(ids, names, codes[order], "source")
-        names, codes = _factorize(destinations)
-        ids, dst = _number(ids, names, codes[order], "destination")
-        return ids, src, dst
-    names, codes = _factorize(pa.chunked_array(sources.chunks + destinations.chunks, sources.type))
-    ids, both = _number(ids, names, codes.reshape(2, -1).T[order].ravel(), "source")
-    return ids, both[0::2].copy(), both[1::2].copy()
-
-
-def _factorize(texts: pa.ChunkedArray) -> tuple[pa.Array, np.ndarray]:
-    chunks = texts.dictionary_encode().chunks
-    if not chunks:
-        return pa.array([], pa.string()), np.zeros(0, dtype=np.int32)
-    names = chunks[-1].dictionary
-    codes = np.concatenate([chunk.indices.to_numpy() for chunk in chunks])
-    accented = pc.invert(pc.string_is_ascii(names))
-    if not pc.any(accented).as_py():
-        return names, codes
-    composed = pa.array(map(_composed, names.filter(accented).to_pylist()), names.type)
-    merged = pc.replace_with_mask(names, accented, composed).dictionary_encode()
-    return merged.dictionary, merged.indices.to_numpy()[codes]
-
-
-def _composed(name: object) -> str:
+def composed(name: object) -> str:
     """One spelling for "é", which some systems save as an "e" and an accent."""
     return unicodedata.normalize("NFC", str(name))
-
-
-def _number(ids: IdMap, names: pa.Array, codes: np.ndarray, role: Role) -> tuple[IdMap, np.ndarray]:
-    first_seen = np.full(len(names), len(codes))
-    np.minimum.at(first_seen, codes, np.arange(len(codes)))
-    # Names that only skipped rows hold sort last and are left out.
-    used = np.argsort(first_seen)[: np.count_nonzero(first_seen < len(codes))]
-    ids, numbers = ids._extended(names.take(used), role)
-    by_code = np.zeros(len(names), dtype=np.int64)
-    by_code[used] = numbers
-    return ids, by_code[codes]

@@ -3,24 +3,22 @@
 import os
 import warnings
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
-from itertools import chain
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.compute as pc
 import torch
 from torch_geometric.data import TemporalData
 
 from tgplug.datasets.columns import ColumnFinder
 from tgplug.datasets.formats import frame_table, open_table
-from tgplug.datasets.id_map import IdMap, number_nodes
+from tgplug.datasets.id_columns import number_nodes, share_ids
+from tgplug.datasets.id_map import IdMap
 from tgplug.datasets.rows import Rows, without_blank_rows
-from tgplug.datasets.table import Column, ReadOptions, Table, option
-from tgplug.datasets.times import parse_times
+from tgplug.datasets.table import Block, Column, ReadOptions, Table, option
 from tgplug.errors import DataError, SettingError
 
 Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
@@ -134,38 +132,33 @@ def read_table(source: Source, options: ReadOptions, *, ids: IdMap | None = None
 
 def _read(table: Table, options: ReadOptions, ids: IdMap | None) -> Reading:
     blocks = map(without_blank_rows, table.blocks)
-    head = next(blocks)
-    while not len(head.lines) and not head.broken:
-        if (following := next(blocks, None)) is None:
-            return _no_events(table, options, ids)
-        head = following
-    if not len(head.lines) and not options.skip_bad_rows:
+    head = next((block for block in blocks if block.lines or block.broken), None)
+    if head is None:
+        return _no_events(table, options, ids)
+    if not head.lines and not options.skip_bad_rows:
         line, fault = head.broken[0]
         raise DataError(f"In {table.row_word} {line}, {fault}. Correct it, or the header.")
     finder = ColumnFinder(table.names, head)
     roles = finder.find(options)
     rows = Rows(finder, roles, head, options, table.row_word)
-    for block in chain([head], blocks):
-        rows.add(block)
-    times = parse_times(rows.column("time"), options, rows.decimal)
-    order = rows.usable(times.valid)
-    if not len(order) and ids is None:
-        raise DataError("No row is a whole event. Read it without skipping rows to see why.")
-    t = times.values[order]
-    if (t[1:] < t[:-1]).any():
-        by_time = _stable_order(t)
-        order, t = order[by_time], t[by_time]
-    if t.dtype.kind == "f" and rows.skipped and not (t % 1).any():
-        t = t.astype(np.int64)
-
-    sources = _without_point_zero(rows.column("src"), ids)
-    destinations = _without_point_zero(rows.column("dst"), ids)
-    if ids is None:
-        bipartite = roles.bipartite if options.bipartite is None else options.bipartite
-        if bipartite is None:
-            bipartite = _disjoint(sources.take(order), destinations.take(order))
-        ids = IdMap(bipartite=bipartite)
-    ids, src, dst = number_nodes(ids, sources, destinations, order)
+    # Arrow and NumPy release the GIL, so a second thread can parse ahead and share the numbering.
+    with ThreadPoolExecutor(1) as helper:
+        block: Block | None = head
+        while block is not None:
+            following = helper.submit(next, blocks, None)
+            rows.add(block)
+            block = following.result()
+        sources, destinations = rows.ids(roles.src, ids), rows.ids(roles.dst, ids)
+        times = rows.times()
+        t, order = _in_time_order(times.values, rows.usable())
+        if ids is None:
+            if not len(order):
+                raise DataError("No row is a whole event. Read it without skipping to see why.")
+            bipartite = roles.bipartite if options.bipartite is None else options.bipartite
+            if bipartite is None:
+                bipartite = not share_ids(sources, destinations, order)
+            ids = IdMap(bipartite=bipartite)
+        ids, src, dst = number_nodes(ids, sources, destinations, order, helper)
     fields = {"src": src, "dst": dst, "t": t}
     if roles.features:
         fields["msg"] = rows.features(order)
@@ -209,25 +202,25 @@ def _lasting(options: ReadOptions) -> dict[str, Any]:
     return {name: value for name, value in asdict(options).items() if name != "skip_bad_rows"}
 
 
-def _without_point_zero(names: pa.ChunkedArray, ids: IdMap | None) -> pa.ChunkedArray:
-    """A column that is all "7.0", "12.0" and so on held whole numbers before it was saved."""
-    for part in (names[:100], names):
-        if not pc.all(pc.match_substring_regex(part, r"^(\d+\.0)?$")).as_py():
-            return names
-    if ids is not None and ids._holds_any(names.unique()):
-        return names
-    return pc.utf8_slice_codeunits(names, 0, -2)
-
-
-def _stable_order(t: np.ndarray) -> np.ndarray:
-    bits = len(t).bit_length()
-    if t.dtype.kind == "i" and (int(t.max()) - int(t.min())).bit_length() + bits < 63:
-        # Sorting time and position packed in one integer is several times faster than argsort.
-        packed = (t - t.min()) << bits | np.arange(len(t))
-        packed.sort()
-        return packed & ((1 << bits) - 1)
-    return np.argsort(t, kind="stable")
-
-
-def _disjoint(sources: pa.ChunkedArray, destinations: pa.ChunkedArray) -> bool:
-    return not pc.any(pc.is_in(sources.unique(), destinations.unique())).as_py()
+def _in_time_order(t: np.ndarray, rows: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """The times of `rows` (None for all) in stable order, and those rows in that order."""
+    if rows is not None:
+        t = t[rows]
+        t, order = _in_time_order(t if (t % 1).any() else t.astype(np.int64), None)
+        return t, rows[order]
+    order = np.arange(len(t))
+    if not (t[1:] < t[:-1]).any():
+        return t.copy(), order
+    bits, first = len(t).bit_length(), t.min()
+    if t.dtype.kind == "f" or (int(t.max()) - int(first)).bit_length() + bits > 63:
+        order = np.argsort(t, kind="stable")
+        return t[order], order
+    # Sorting time and position packed in one integer is several times faster than argsort.
+    packed = t - first
+    packed <<= bits
+    packed |= order
+    packed.sort()
+    np.bitwise_and(packed, (1 << bits) - 1, out=order)
+    packed >>= bits
+    packed += first
+    return packed, order

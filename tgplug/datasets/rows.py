@@ -1,76 +1,95 @@
 """Gathers the cells in use from a table's blocks, and keeps account of the broken rows."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tgplug.datasets import cells
 from tgplug.datasets.columns import ColumnFinder, Roles
+from tgplug.datasets.id_columns import IdColumn
+from tgplug.datasets.id_map import IdMap
 from tgplug.datasets.table import Block, ReadOptions, option
+from tgplug.datasets.times import Times, as_integers, parse_times
+from tgplug.datasets.vocabulary import Vocabulary
 from tgplug.errors import DataError
+
+# Like 1.23457E+18, which may stand for several ids.
+_ROUNDED_ID = r"^\d([.,]\d+)?[eE]\+\d\d$"
 
 
 class Rows:
+    """Takes every block with `add`; then gives the `ids`, the `times` and which rows are usable."""
+
     def __init__(
         self, finder: ColumnFinder, roles: Roles, head: Block, options: ReadOptions, row_word: str
     ) -> None:
         self.skipped = 0
         self.decimal = options.decimal or _decimal_mark(head, [roles.time, *roles.features])
-        self._label, self._roles, self._row_word = finder.label, roles, row_word
-        self._skip = options.skip_bad_rows
+        self._label, self._roles, self._options = finder.label, roles, options
+        self._row_word = row_word
         self._widths = {c: cells.feature_width(head.columns[c]) for c in roles.features}
-        self._cells: dict[str, list[pa.Array]] = {"src": [], "dst": [], "time": []}
+        self._vocabularies = {roles.src: Vocabulary(), roles.dst: Vocabulary()}
+        self._codes: dict[int, list[np.ndarray]] = {roles.src: [], roles.dst: []}
+        self._times: list[pa.Array] = []
         self._features: list[np.ndarray] = []
-        self._lines: list[np.ndarray] = []
-        self._whole: list[np.ndarray] = []
+        self._lines: list[Sequence[int]] = []
+        self._count = 0
+        self._broken_rows: list[np.ndarray] = []
         self._first_fault: tuple[int, str] | None = None
 
     def add(self, block: Block) -> None:
+        self._lines.append(block.lines)
         self.skipped += len(block.broken)
         for line, fault in block.broken[:1]:
             self._note(line, f"{fault}. Correct it")
-        whole = np.ones(len(block.lines), dtype=bool)
-        for role, column in (("src", self._roles.src), ("dst", self._roles.dst)):
+        for column, vocabulary in self._vocabularies.items():
             names = cells.as_ids(block.columns[column], str(self._label(column)))
-            self._cells[role].append(names)
-            missing = pc.binary_length(names).to_numpy() == 0
-            if missing.any():
-                fault = f"the id in column {self._label(column)!r} is missing. Fill it in"
-                self._note(block.lines[missing][0], fault)
-                whole &= ~missing
-            if (rounded := cells.rounded_ids(names)).any():
-                cell = _quoted(names[int(rounded.argmax())])
-                fault = f"the id {cell} was rounded by a spreadsheet. Export its column as text"
-                self._note(block.lines[rounded][0], fault)
-                whole &= ~rounded
-        self._cells["time"].append(self._times(block))
+            self._codes[column].append(vocabulary.encode(names))
+        self._times.append(self._time_cells(block))
         if self._roles.features:
-            parts = [self._feature(block, column, whole) for column in self._roles.features]
-            self._features.append(np.hstack(parts))
-        self._lines.append(block.lines)
-        self._whole.append(whole)
+            self._features.append(
+                np.hstack([self._feature(block, c) for c in self._roles.features])
+            )
+        self._count += len(block.lines)
 
-    def column(self, role: str) -> pa.ChunkedArray:
-        return pa.chunked_array(self._cells[role])
+    def ids(self, column: int, earlier: IdMap | None) -> IdColumn:
+        codes = np.concatenate(self._codes.pop(column))
+        ids = IdColumn(self._vocabularies.pop(column).texts(), codes).tidied(earlier)
+        if len(rows := ids.rows_like(f"^$|{_ROUNDED_ID}")):
+            name, place = ids.names[ids.codes[rows[0]]].as_py(), f"column {self._label(column)!r}"
+            rounded = f"a spreadsheet rounded the id {name!r} in {place}. Export that as text"
+            self._reject(rows, rounded if name else f"the id in {place} is missing. Fill it in")
+        return ids
+
+    def times(self) -> Times:
+        if len({part.type for part in self._times}) > 1:
+            self._times = list(map(cells.as_text, self._times))
+        column, self._times = pa.chunked_array(self._times), []
+        times = parse_times(column, self._options, self.decimal)
+        if not times.valid.all():
+            rows = np.flatnonzero(~times.valid)
+            self._reject(
+                rows,
+                f"{_quoted(column[rows[0]])} in column {self._label(self._roles.time)!r} is not a "
+                f"time. Correct it, give its spelling as {option('time_format')}",
+            )
+        return times
 
     def features(self, order: np.ndarray) -> np.ndarray:
-        joined = np.concatenate(self._features)
-        self._features.clear()
+        joined, self._features = np.concatenate(self._features), []
         return joined[order]
 
-    def usable(self, has_time: np.ndarray) -> np.ndarray:
-        """The positions of the whole rows. Raises at the first broken one, unless skipping."""
-        if not has_time.all():
-            row = int(has_time.argmin())
-            cell = _quoted(self.column("time")[row])
-            self._note(
-                np.concatenate(self._lines)[row],
-                f"{cell} in column {self._label(self._roles.time)!r} is not a time. Correct it, "
-                f"give its spelling as {option('time_format')}",
-            )
-        whole = np.concatenate(self._whole) & has_time
+    def usable(self) -> np.ndarray | None:
+        """The positions of the whole rows, or None for all. Raises unless asked to skip."""
+        if self._first_fault is None:
+            return None
+        whole = np.ones(self._count, dtype=bool)
+        for rows in self._broken_rows:
+            whole[rows] = False
         self.skipped += int(np.count_nonzero(~whole))
-        if self._first_fault and not self._skip:
+        if not self._options.skip_bad_rows:
             line, fault = self._first_fault
             count = f" {self.skipped} rows are broken in all." if self.skipped > 1 else ""
             raise DataError(
@@ -79,34 +98,56 @@ class Rows:
             )
         return np.flatnonzero(whole)
 
-    def _times(self, block: Block) -> pa.Array:
+    def _time_cells(self, block: Block) -> pa.Array:
         times = block.columns[self._roles.time]
         if self._roles.clock is not None:
             clock = cells.as_text(block.columns[self._roles.clock])
             return pc.binary_join_element_wise(cells.as_text(times), clock, " ")
         kind = times.type
-        typed = pa.types.is_integer(kind) or pa.types.is_floating(kind)
-        typed = typed or (pa.types.is_temporal(kind) and not pa.types.is_time(kind))
-        return times if typed else cells.as_text(times)
+        numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind)
+        if numeric or (pa.types.is_temporal(kind) and not pa.types.is_time(kind)):
+            return times
+        plain = cells.is_text(times) and self._options.time_format in (None, "number")
+        whole = as_integers(times) if plain else None
+        return cells.as_text(times) if whole is None else whole
 
-    def _feature(self, block: Block, column: int, whole: np.ndarray) -> np.ndarray:
+    def _feature(self, block: Block, column: int) -> np.ndarray:
         width = self._widths[column]
         values = cells.as_features(block.columns[column], self.decimal, width)
-        finite = np.isfinite(values).all(axis=1)
-        if not finite.all():
-            row = int(finite.argmin())
+        if len(rows := np.flatnonzero(~np.isfinite(values).all(axis=1))):
             wanted = "a finite number" if width == 1 else f"a list of {width} finite numbers"
-            self._note(
-                block.lines[row],
-                f"{_quoted(block.columns[column][row])} in column {self._label(column)!r} is not "
-                f"{wanted}. Correct it, choose other columns with {option('features')}",
+            self._reject(
+                self._count + rows,
+                f"{_quoted(block.columns[column][rows[0]])} in column {self._label(column)!r} is "
+                f"not {wanted}. Correct it, choose other columns with {option('features')}",
             )
-            whole &= finite
         return values
+
+    def _reject(self, rows: np.ndarray, first_fault: str) -> None:
+        self._broken_rows.append(rows)
+        row = int(rows[0])
+        for lines in self._lines:
+            if 0 <= row < len(lines):
+                self._note(lines[row], first_fault)
+            row -= len(lines)
 
     def _note(self, line: int, fault: str) -> None:
         if self._first_fault is None or line < self._first_fault[0]:
-            self._first_fault = int(line), fault
+            self._first_fault = line, fault
+
+
+def without_blank_rows(block: Block) -> Block:
+    blank = np.ones(len(block.lines), dtype=bool)
+    for column in block.columns:
+        if cells.is_text(column):
+            empty = np.asarray(pc.binary_length(column).fill_null(0)) == 0
+            blank &= empty | np.asarray(pc.ascii_is_space(column).fill_null(False))
+        else:
+            blank &= np.asarray(column.is_null(nan_is_null=True))
+        if not blank.any():
+            return block
+    columns = [column.filter(~blank) for column in block.columns]
+    return Block(columns, np.array(block.lines)[~blank].tolist(), block.broken)
 
 
 def _quoted(cell: pa.Scalar) -> str:
@@ -118,15 +159,3 @@ def _decimal_mark(head: Block, columns: list[int]) -> str | None:
     text = [head.columns[column] for column in columns if cells.is_text(head.columns[column])]
     marked = (column.filter(pc.match_substring_regex(column, "[.,]"))[:200] for column in text)
     return cells.find_decimal_mark(cell.strip() for part in marked for cell in part.to_pylist())
-
-
-def without_blank_rows(block: Block) -> Block:
-    blank = np.ones(len(block.lines), dtype=bool)
-    for column in block.columns:
-        empty = pc.equal(cells.as_text(column), "") if cells.is_text(column) else None
-        blank &= np.asarray(column.is_null(nan_is_null=True) if empty is None else empty)
-        if not blank.any():
-            return block
-    return Block(
-        [column.filter(~blank) for column in block.columns], block.lines[~blank], block.broken
-    )

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
 import pyarrow as pa
 
 from tgplug._common import require_choice
@@ -57,7 +56,7 @@ class Block:
     """Consecutive rows of a table."""
 
     columns: list[pa.Array]
-    lines: np.ndarray
+    lines: Sequence[int]
     """Where each row is in its file, counted from 1."""
     broken: list[tuple[int, str]] = field(default_factory=list)
     """The line and the fault of each row that could not be split into these columns."""

@@ -9,7 +9,6 @@ import io
 from collections.abc import Iterator
 from typing import TextIO
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
@@ -25,6 +24,7 @@ from tgplug.datasets.text_layout import (
 )
 
 BLOCK_CHARACTERS = 1 << 22
+_PIECE_BYTES = 1 << 20
 _HEAD_LINES = 100
 _SEPARATOR_NAMES = {",": "commas", ";": "semicolons", "\t": "tabs", " ": "spaces"}
 
@@ -59,24 +59,29 @@ def _blocks(stream: TextIO, text: str, layout: Layout) -> Iterator[Block]:
 
 def _regular_block(text: str, first_line: int, layout: Layout) -> Block | None:
     separator = layout.separator
-    if '"' in text and (text.count('"') % 2 or f'{separator} "' in text):
+    quoted = '"' in text
+    if quoted and (text.count('"') % 2 or f'{separator} "' in text):
         return None
     if separator == " " and ("\t" in text or "  " in text or "\n " in text or text[:1] == " "):
         return None
     names = list(map(str, range(layout.width)))
     data = text.encode()
+    # Arrow's threads would cut a quoted cell at a line end.
+    piece = len(data) + 1 if quoted else _PIECE_BYTES
     try:
         table = arrow_csv.read_csv(
             pa.py_buffer(data),
-            arrow_csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1),
-            arrow_csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
+            arrow_csv.ReadOptions(column_names=names, block_size=piece),
+            arrow_csv.ParseOptions(
+                delimiter=separator, quote_char=quoted and '"', ignore_empty_lines=False
+            ),
             arrow_csv.ConvertOptions(
                 column_types=dict.fromkeys(names, pa.string()), check_utf8=False
             ),
         )
     except pa.ArrowInvalid:
         return None
-    if '"' in text and len(table) != text.count("\n") + (not text.endswith("\n")):
+    if quoted and len(table) != text.count("\n") + (not text.endswith("\n")):
         return None
     columns = [column.combine_chunks() for column in table.columns]
     marks = [mark for mark in COMMENT_MARKS if mark[0] in text]
@@ -84,7 +89,7 @@ def _regular_block(text: str, first_line: int, layout: Layout) -> Block | None:
         return None
     if layout.names and pc.any(pc.equal(columns[1], layout.names[1])).as_py():
         return None  # the header again, as in files joined end to end
-    return Block(columns, first_line + np.arange(len(table)))
+    return Block(columns, range(first_line, first_line + len(table)))
 
 
 def _irregular_block(lines: list[str], stream: TextIO, first_line: int, layout: Layout) -> Block:
@@ -128,4 +133,4 @@ def _irregular_block(lines: list[str], stream: TextIO, first_line: int, layout: 
             rows.append(row)
             numbers.append(first_line + start)
     columns = [pa.array([row[index] for row in rows], pa.string()) for index in range(layout.width)]
-    return Block(columns, np.array(numbers, dtype=np.int64), broken)
+    return Block(columns, numbers, broken)

@@ -75,7 +75,7 @@ def _kind_of(column: pa.ChunkedArray) -> str | None:
 def _numbers(column: pa.ChunkedArray, decimal: str | None) -> tuple[np.ndarray, np.ndarray]:
     if not (cells.is_text(column) or pa.types.is_floating(column.type)):
         column = column.cast(pa.string()) if column.type != pa.int64() else column
-    if cells.is_text(column) and (whole := _integers(column)) is not None:
+    if cells.is_text(column) and (whole := as_integers(column)) is not None:
         column = whole
     if column.type == pa.int64():
         return column.fill_null(0).to_numpy(), np.asarray(column.is_valid())
@@ -85,12 +85,12 @@ def _numbers(column: pa.ChunkedArray, decimal: str | None) -> tuple[np.ndarray, 
     if cells.is_text(column) and np.abs(values).max(initial=0) >= 2.0**53:
         # Too long for float64, so go by the digits.
         plain = pc.if_else(valid, cells.plain_numbers(column, decimal), "0")
-        if (whole := _integers(pc.replace_substring_regex(plain, r"\.0*$", ""))) is not None:
+        if (whole := as_integers(pc.replace_substring_regex(plain, r"\.0*$", ""))) is not None:
             return whole.fill_null(0).to_numpy(), valid
     return (values if (values != np.floor(values)).any() else values.astype(np.int64)), valid
 
 
-def _integers(text: pa.ChunkedArray) -> pa.ChunkedArray | None:
+def as_integers(text: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray | None:
     try:
         # A failing cast is slow, so a few cells try it first.
         text[:100].cast(pa.int64())

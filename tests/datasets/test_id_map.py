@@ -1,0 +1,66 @@
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load, save
+
+from tgplug.datasets import IdMap, read_events
+from tgplug.datasets.vocabulary import Vocabulary
+from tgplug.errors import DataError
+
+
+def shop(users, items, ids=None):
+    return read_events(pd.DataFrame({"user": users, "item": items, "t": 1}), ids=ids)[1]
+
+
+def test_both_ways_in_two_spaces():
+    ids = shop(["7", "007"], ["é", "7"])
+    assert ids.encode(["007", 7]).tolist() == [1, 0]
+    assert ids.encode(["7", "e\u0301"], role="destination").tolist() == [3, 2]
+    assert ids.decode(torch.tensor([2, 1])) == ["é", "007"]
+    with pytest.raises(DataError, match="source id 'é'"):
+        ids.encode(["é"])
+    for node in (-1, 4):
+        with pytest.raises(DataError, match="has no id"):
+            ids.decode(torch.tensor([node]))
+
+
+def test_new_ids_are_appended_to_a_copy():
+    old = shop(["a"], ["x"])
+    new = shop(["b", "a"], ["x", "a"], old)
+    assert new.decode(range(4)) == ["a", "x", "b", "a"]
+    assert new.encode(["a", "x"], "destination").tolist() == [3, 1]
+    assert len(old) == 2
+
+
+@pytest.mark.parametrize("ids", [IdMap(), shop(["a\0b", "太郎"], ["x\ny", "太郎"])])
+def test_round_trip_through_safetensors(ids):
+    assert IdMap.from_tensors(load(save(ids.to_tensors()))) == ids
+
+
+def test_other_tensors_are_refused():
+    tensors = shop(["a"], ["x"]).to_tensors() | {"lengths": torch.tensor([1, 99])}
+    with pytest.raises(DataError, match="not an id map"):
+        IdMap.from_tensors(tensors)
+
+
+def assert_exact(blocks):
+    vocabulary = Vocabulary()
+    codes = [vocabulary.encode(pa.array(["pad", *block])[1:]) for block in blocks]
+    texts = vocabulary.texts().to_pylist()
+    assert [[texts[code] for code in block] for block in codes] == blocks
+    assert sorted(texts) == sorted({text for block in blocks for text in block})
+
+
+@given(st.lists(st.lists(st.text("a\0é", max_size=70), max_size=30), max_size=5))
+def test_vocabulary_is_exact(blocks):
+    assert_exact(blocks + blocks)
+
+
+def test_vocabulary_stays_exact_as_it_grows_and_widens():
+    random = np.random.default_rng(0)
+    prefixes = ["", "x" * 7, "x" * 61, "", "x" * 7]
+    assert_exact([[f"{p}{n}" for n in random.integers(9000, size=40_000)] for p in prefixes])
