@@ -4,6 +4,8 @@ The kernel is the mean of five Gaussians `exp(-‖a - b‖² / γ)`, with `γ` f
 times one bandwidth. No square root is taken, so an estimate may be negative.
 """
 
+import itertools
+
 import torch
 from torch import Tensor
 
@@ -11,6 +13,8 @@ from tgplug._common import require_number
 from tgplug.errors import EventError
 
 MEDIAN_ROWS = 256
+# Work goes in blocks that stay in the processor's cache.
+BLOCK_ROWS = 512
 
 
 def linear_mmd(x: Tensor, y: Tensor, *, bandwidth: float | None = None) -> Tensor:
@@ -30,15 +34,14 @@ def linear_mmd(x: Tensor, y: Tensor, *, bandwidth: float | None = None) -> Tenso
     pairs = min(len(x), len(y)) // 2
     if not pairs:
         return x[:0].sum()
-    x, y = (sample[: 2 * pairs].unflatten(0, (pairs, 2)) for sample in (x, y))
-    within = torch.stack([_squared_norm(s.diff(dim=1)).squeeze(1) for s in (x, y)], dim=1)
-    distances = torch.stack([within, _squared_norm(x - y.flip(1))])
+    blocks = (s[: 2 * pairs].unflatten(0, (pairs, 2)).split(BLOCK_ROWS) for s in (x, y))
+    distances = torch.cat([_pair_distances(*block) for block in zip(*blocks, strict=True)], dim=1)
     same, across = _kernel(distances, bandwidth or _median(distances)).sum(dim=(1, 2))
     return (same - across) / pairs
 
 
 def quadratic_mmd(x: Tensor, y: Tensor, *, bandwidth: float | None = None) -> Tensor:
-    """N-ForGOT's Definition 5, over all pairs of rows: less noise, quadratic time and memory.
+    """N-ForGOT's Definition 5, over all pairs of rows: less noise, in quadratic time.
 
     Args:
         x: `[m, D]`.
@@ -58,11 +61,19 @@ def quadratic_mmd(x: Tensor, y: Tensor, *, bandwidth: float | None = None) -> Te
     few = torch.cat([s.detach()[:: -(-len(s) // MEDIAN_ROWS)] for s in (x, y)])
     gamma = bandwidth or _median(torch.pdist(few).square())
 
-    def mean_within(sample: Tensor) -> Tensor:
-        kernel = _kernel(_squared_distances(sample, sample), gamma)
-        return (kernel.sum() - kernel.trace()) / (len(sample) * (len(sample) - 1))
+    def total(a: Tensor, b: Tensor) -> Tensor:
+        tiles = itertools.product(a.split(BLOCK_ROWS), b.split(BLOCK_ROWS))
+        return torch.stack([_kernel(_squared_distances(*t), gamma).sum() for t in tiles]).sum()
 
-    return mean_within(x) + mean_within(y) - 2 * _kernel(_squared_distances(x, y), gamma).mean()
+    # A row's kernel with itself is 1, and takes no part.
+    within = [(total(s, s) - len(s)) / (len(s) * (len(s) - 1)) for s in (x, y)]
+    return within[0] + within[1] - 2 * total(x, y) / (len(x) * len(y))
+
+
+def _pair_distances(x: Tensor, y: Tensor) -> Tensor:
+    """[2, P, 2] from pairs [P, 2, D]: the two distances within a sample, then the two across."""
+    within = torch.cat([_squared_norm(sample.diff(dim=1)) for sample in (x, y)], dim=1)
+    return torch.stack([within, _squared_norm(x - y.flip(1))])
 
 
 def _kernel(squared_distances: Tensor, bandwidth: Tensor | float) -> Tensor:

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from tgplug.adapters import HistoryModel, TemporalModel, pack_model, unpack_model, with_history
+from tgplug.adapters.queries import query_nodes
 from tgplug.continual.reading import node_features
 from tgplug.errors import CheckpointError, ModelError
+from tgplug.graph.column import Column
 from tgplug.storage import prefixed, section
 
 
@@ -19,12 +21,34 @@ class Teacher(nn.Module):
         # In one call, so that weights which the two share stay shared.
         self.model, self.head = copy.deepcopy((model, head))
         self.requires_grad_(False).eval()
+        self._memo: tuple[Tensor, Column] | None = None
 
     @torch.no_grad()
     def forward(self, nodes: Any, t: Any) -> tuple[Tensor, Tensor]:
         """Embeddings [B, D] and logits [B, C]."""
-        z = with_history(self.model).embed(nodes, t)
+        model = with_history(self.model)
+        z = self._present(model, nodes) if t is None else model.embed(nodes, t)
         return z, self.head(z)
+
+    def changing(self) -> TemporalModel:
+        """The model, for a call that changes its state and so outdates what it has embedded."""
+        self._memo = None
+        return self.model
+
+    def _present(self, model: HistoryModel, nodes: Any) -> Tensor:
+        """Between two events a node's embedding is fixed, so later epochs only look it up."""
+        nodes = query_nodes(nodes, "nodes", model.id_limit, model.device)
+        if not len(nodes) or int(nodes.max()) >= model.num_nodes:
+            return model.embed(nodes, model.history.now())
+        places, rows = self._memo or (nodes.new_full((model.num_nodes,), -1), None)
+        missing = nodes[places[nodes] < 0].unique()
+        if rows is None or len(missing):
+            z = model.embed(missing, model.history.now())
+            rows = Column(z[:0]) if rows is None else rows
+            rows.append(z)
+            places[missing] = torch.arange(len(rows) - len(z), len(rows), device=model.device)
+            self._memo = places, rows
+        return rows.data[places[nodes]]
 
     def grow_like(self, student: TemporalModel) -> None:
         """Take over the nodes that `student` has gained, with their fixed features."""
@@ -32,14 +56,13 @@ class Teacher(nn.Module):
             table = node_features(student)
             fixed = table is not None and table.table is None
             rows = table.weight[self.model.num_nodes :] if table is not None and fixed else None
-            self.model.grow(student.num_nodes, rows)
+            self.changing().grow(student.num_nodes, rows)
 
     def require_in_step(self, student: TemporalModel) -> None:
         if _position(student) != _position(self.model):
             raise ModelError(
                 "The teacher and the model have observed different events. Follow each "
-                "model.observe(events) with ticr.observe(events), and model.reset() with "
-                "ticr.reset()."
+                "model.observe(events) with ticr.observe(events), and likewise reset and restore."
             )
 
     def pack(self) -> dict[str, Tensor]:

@@ -10,6 +10,7 @@ from torch_geometric.data import TemporalData
 
 from tgplug._common import require_number
 from tgplug.adapters import TemporalModel, with_history
+from tgplug.adapters.contract import State
 from tgplug.adapters.queries import query_nodes
 from tgplug.continual.buffers import ResizableBuffers
 from tgplug.continual.reading import embeddings
@@ -38,8 +39,8 @@ class TICRRegularizer(ResizableBuffers):
     """A penalty that keeps a model's old decision boundaries and its distances between classes.
 
     It is `L_DB + connectivity * L_IC` (Eq. 1–4) against a teacher: the model and its head, frozen
-    by `end_task`. Until then it is zero. The teacher has temporal state of its own, so give
-    `observe` and `reset` the same calls as the model's.
+    by `end_task`. Until then it is zero. The teacher has temporal state of its own, so repeat
+    here each `observe`, `reset`, `snapshot` and `restore` of the model.
 
     Args:
         model: The encoder being trained. It is borrowed, and no part of `state_dict()`.
@@ -72,11 +73,6 @@ class TICRRegularizer(ResizableBuffers):
         self.register_buffer("prototypes", torch.zeros(0, 0, device=device))
         for name in ("counts", "old_classes"):
             self.register_buffer(name, torch.zeros(0, dtype=torch.long, device=device))
-
-    @property
-    def teacher(self) -> TemporalModel | None:
-        """The frozen model, for `snapshot` and `restore`. `None` during the first task."""
-        return self._cast.teacher.model if self._cast.teacher else None
 
     def forward(
         self, nodes: Tensor, z: Tensor, logits: Tensor, labels: Tensor, t: Any = None
@@ -143,15 +139,29 @@ class TICRRegularizer(ResizableBuffers):
         """Show the teacher the events that the model has just observed."""
         if teacher := self._cast.teacher:
             teacher.grow_like(self._cast.student)
-            teacher.model.observe(events)
+            teacher.changing().observe(events)
 
     def reset(self) -> None:
         """Make the teacher forget every event, as `model.reset()` does the model."""
         if teacher := self._cast.teacher:
-            teacher.model.reset()
+            teacher.changing().reset()
+
+    def snapshot(self) -> State:
+        """The teacher's temporal state, to keep beside `model.snapshot()`."""
+        return self._cast.teacher.model.snapshot() if self._cast.teacher else {}
+
+    def restore(self, state: State) -> None:
+        """Take the teacher back to a snapshot made since the last `end_task`."""
+        if teacher := self._cast.teacher:
+            if not state:
+                raise ModelError(
+                    "This snapshot is older than the teacher. Take one after end_task."
+                )
+            teacher.changing().restore(state)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "TICRRegularizer":
         if teacher := self._cast.teacher:
+            teacher.changing()
             teacher._apply(fn)
         return super()._apply(fn, recurse)
 

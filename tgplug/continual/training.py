@@ -52,7 +52,7 @@ class Student(nn.Module):
 class Finetune(Strategy):
     """Trains on each task and does nothing against forgetting. The others add to it."""
 
-    lr: float = 3e-3
+    lr: float = 1e-3
     epochs: int = 10
     patience: int = 2
     batch_size: int = 128

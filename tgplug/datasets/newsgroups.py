@@ -6,15 +6,11 @@ and hold people's names, so only derived features leave this module or reach the
 
 import os
 import re
-import shutil
 import tarfile
-import tempfile
-import urllib.request
 import zlib
 from contextlib import suppress
 from email.parser import HeaderParser
 from email.utils import mktime_tz, parseaddr, parsedate_tz
-from http.client import HTTPException
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -24,13 +20,14 @@ import torch
 from torch import Tensor
 from torch_geometric.data import TemporalData
 
+from tgplug.datasets.folders import Folders
 from tgplug.datasets.open_graph import OpenTemporalGraph, build_open_graph, co_interaction_graph
 from tgplug.errors import CheckpointError, DataError
 from tgplug.storage import file_checksum, read_checkpoint, write_checkpoint
 
 ARCHIVE = "20_newsgroups.tar.gz"
 URL = f"https://archive.ics.uci.edu/ml/machine-learning-databases/20newsgroups-mld/{ARCHIVE}"
-RECIPE = "newsgroups-1"
+RECIPE = "newsgroups-2"
 FEATURES = 300
 WEEK = 7 * 86_400
 AUTHOR_LINKS = 5
@@ -50,12 +47,13 @@ def load_newsgroups(
     that sees all posts and no label. Posts in several groups are left out.
 
     Args:
-        path: The archive. By default it is downloaded from UCI into the user's cache folder.
+        path: The archive. By default it is looked for in the folder that TGPLUG_DATA names, then
+            in the user's cache folder, into which it is downloaded from UCI.
         classes_per_task: How many groups arrive at once.
         seed: Seed of the order of classes and of the split.
     """
-    cache = Path(platformdirs.user_cache_dir("tgplug"))
-    archive = _download(cache / ARCHIVE) if path is None else Path(path)
+    cache, folders = Path(platformdirs.user_cache_dir("tgplug")), Folders(None)
+    archive = Path(path or (folders.find(ARCHIVE) or [folders.fetch(URL)])[0])
     if not archive.is_file():
         raise DataError(f"{archive} does not exist. Download it from {URL}.")
     folder = cache / f"{RECIPE}-{file_checksum(archive)[:16]}"
@@ -75,24 +73,6 @@ def load_newsgroups(
         seed=seed,
         name="newsgroups",
     )
-
-
-def _download(file: Path) -> Path:
-    if file.is_file():
-        return file
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
-            draft = Path(scratch) / ARCHIVE
-            with urllib.request.urlopen(URL, timeout=60) as source, draft.open("wb") as target:
-                shutil.copyfileobj(source, target)
-            # Reading to the end catches a cut-off transfer before it is kept for good.
-            with tarfile.open(draft) as tar:
-                tar.getmembers()
-            draft.replace(file)
-    except (OSError, HTTPException, tarfile.TarError, EOFError, zlib.error) as error:
-        raise DataError(f"Could not download {URL} ({error}). Put that file at {file}.") from error
-    return file
 
 
 def _derive(archive: Path) -> tuple[list[str], dict[str, Tensor]]:
@@ -147,16 +127,16 @@ def _parse(text: str) -> dict[str, object] | None:
 
 
 def _text_features(bodies: pd.Series) -> np.ndarray:
-    """`[N, 300]` rows of length one, or zero for a post with no known word."""
+    """`[N, 300]`, standardised: at length one, a model's time encodings would drown them."""
     from sklearn.decomposition import TruncatedSVD
     from sklearn.feature_extraction.text import TfidfVectorizer
-    from sklearn.preprocessing import normalize
+    from sklearn.preprocessing import normalize, scale
 
     try:
         words = TfidfVectorizer(sublinear_tf=True, min_df=3, stop_words="english")
         weights = words.fit_transform(bodies)
         svd = TruncatedSVD(min(FEATURES, *weights.shape), random_state=0)
-        return normalize(svd.fit_transform(weights)).astype(np.float32)
+        return scale(normalize(svd.fit_transform(weights))).astype(np.float32)
     except ValueError as error:
         raise DataError(
             f"The posts have too few words in common for features. Use {URL}."
