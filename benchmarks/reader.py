@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+READERS = ("pandas", "pandas_numbered_sorted", "tgplug")
 SEED = 0
 CHUNK_ROWS = 500_000
 
@@ -35,9 +36,15 @@ def write_log(file: Path, rows: int) -> None:
         pd.DataFrame(chunk).to_csv(file, mode="a", header=not start, index=False)
 
 
+def read_number_sort(file: Path) -> pd.DataFrame:
+    """What a user of pandas would write to get the same events."""
+    table = pd.read_csv(file).sort_values("timestamp", kind="stable")
+    return table.assign(**{end: pd.factorize(table[end])[0] for end in ("user_id", "item_id")})
+
+
 def measure(reader: str, file: Path) -> tuple[float, float]:
     """Seconds, and the peak resident memory in GB."""
-    read: Callable[[Path], Any] = pd.read_csv
+    read: Callable[[Path], Any] = pd.read_csv if reader == "pandas" else read_number_sort
     if reader == "tgplug":
         from tgplug.datasets import read_events as read
     start = time.perf_counter()
@@ -63,7 +70,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder) / "events.csv"
             in_new_process(write_log, file, rows)
-            runs: dict[str, list[tuple[float, float]]] = {"pandas": [], "tgplug": []}
+            runs: dict[str, list[tuple[float, float]]] = {reader: [] for reader in READERS}
             for reader in list(runs) * arguments.repeats:
                 runs[reader].append(in_new_process(measure, reader, file))
             row: dict[str, Any] = {"rows": rows, "file_mb": round(file.stat().st_size / 1e6)}

@@ -68,6 +68,8 @@ def _loaded(raw: Any) -> pa.BufferReader:
 
 
 def _from_pandas(series: pd.Series) -> pa.Array:
+    if isinstance(series.dtype, pd.PeriodDtype):
+        series = series.dt.start_time
     try:
         column = pa.array(series, from_pandas=True)
     except (pa.ArrowException, OverflowError):  # cells of mixed types

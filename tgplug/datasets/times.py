@@ -9,6 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 from dateutil import parser
+from pandas.tseries.api import guess_datetime_format
 
 from tgplug.datasets import cells
 from tgplug.datasets.table import ReadOptions, option
@@ -17,7 +18,7 @@ from tgplug.errors import DataError, SettingError
 _NO_DATE = np.iinfo(np.int64).min
 _EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
 _YEAR_LAST = (
-    r"^(?P<first>\d{1,2})(?P<mark>[-/.]) ?(?P<second>\d{1,2})[-/.] ?(?P<year>\d{4}|\d\d)"
+    r"^(?P<first>\d{1,2})[-/.] ?(?P<second>\d{1,2})[-/.] ?(?P<year>\d{4}|\d\d)"
     r"(?:[ ,T]+(?P<clock>.*))?$"
 )
 _COMPACT_DATE = r"^(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(([01]\d|2[0-3])([0-5]\d){2})?$"
@@ -128,57 +129,75 @@ def _dates(distinct: pa.Array, dayfirst: bool | None) -> tuple[np.ndarray, bool 
     # dateutil takes GMT+2 the POSIX way, as two hours behind.
     text = pc.replace_substring_regex(text, r" ?(?:UTC|GMT)([-+]\d+(?::\d\d)?)( \(.*\))?$", r" \1")
     text = pc.replace_substring_regex(text, r" (UTC|GMT)$", "Z")
-    spelled, dayfirst = _year_first(text.to_pandas(), dayfirst)
+    spelled, dayfirst = _year_first(text, dayfirst)
     ticks = np.full(len(spelled), _NO_DATE)
     numeric = spelled.str.match(r"\d{4}[-/.]\d{1,2}[-/.]\d|\d{8}(T|$)").to_numpy(bool)
     for pattern in _QUICK_FORMATS:
         pending = numeric & (ticks == _NO_DATE)
         ticks[pending] = _with_format(spelled[pending], pattern)
     pending = ticks == _NO_DATE
+    if pending.any() and (pattern := _month_name_format(spelled.iloc[pending.argmax()])):
+        ticks[pending] = _with_format(spelled[pending], pattern)
+    pending = ticks == _NO_DATE
     ticks[pending] = [_free_form(cell) for cell in spelled[pending]]
     return ticks, dayfirst
 
 
-def _year_first(text: pd.Series, dayfirst: bool | None) -> tuple[pd.Series, bool | None]:
+def _year_first(text: pa.Array, dayfirst: bool | None) -> tuple[pd.Series, bool | None]:
     """Respell dates such as 31/01/2024 as 2024-01-31, with one order for the whole column."""
-    parts = text.str.extract(_YEAR_LAST).dropna(subset="year")
-    if parts.empty:
-        return text, dayfirst
+    matches = pc.extract_regex(text, _YEAR_LAST)
+    parts = matches.drop_null()
+    if not len(parts):
+        return text.to_pandas(), dayfirst
     if dayfirst is None:
-        dayfirst = _find_dayfirst(text, parts)
-    day, month = (
-        (parts["first"], parts["second"]) if dayfirst else (parts["second"], parts["first"])
+        dayfirst = _find_dayfirst(text.filter(matches.is_valid()), parts)
+    first, second = (pc.utf8_lpad(parts.field(name), 2, "0") for name in ("first", "second"))
+    year = pc.replace_substring_regex(parts.field("year"), r"^(69|[7-9]\d)$", r"19\1")
+    year = pc.replace_substring_regex(year, r"^(\d\d)$", r"20\1")
+    dash, space = (pa.scalar(mark, text.type) for mark in "- ")
+    date = pc.binary_join_element_wise(
+        year, *(second, first) if dayfirst else (first, second), dash
     )
-    year = parts["year"].astype(int)
-    year = year.where(year >= 100, year + np.where(year < 69, 2000, 1900)).astype(str)
-    date = year + "-" + month.str.zfill(2) + "-" + day.str.zfill(2)
-    text = text.copy()
-    text[parts.index] = (date + " " + parts["clock"].fillna("")).str.strip()
-    return text, dayfirst
+    spelled = pc.utf8_rtrim(pc.binary_join_element_wise(date, parts.field("clock"), space), " ")
+    return pc.replace_with_mask(text, matches.is_valid(), spelled).to_pandas(), dayfirst
 
 
-def _find_dayfirst(text: pd.Series, parts: pd.DataFrame) -> bool | None:
-    first, second = parts["first"].astype(int), parts["second"].astype(int)
+def _find_dayfirst(dates: pa.Array, parts: pa.StructArray) -> bool | None:
+    first, second = (parts.field(name).cast(pa.int64()).to_numpy() for name in ("first", "second"))
+
+    def example(rows: np.ndarray) -> str:
+        return repr(dates[int(rows.argmax())].as_py())
+
     cure = (
         "Pass dayfirst=True or dayfirst=False (--dayfirst or --monthfirst), "
         f"or a pattern as {option('time_format')}."
     )
-    short = parts.index[(parts["mark"] == "-") & (parts["year"].str.len() == 2)]
-    if len(short):
-        raise DataError(f"Day, month and year cannot be told apart in {text[short[0]]!r}. {cure}")
-    day_first = parts.index[first.between(13, 31) & (second <= 12)]
-    month_first = parts.index[second.between(13, 31) & (first <= 12)]
-    if len(day_first) and len(month_first):
+    short = np.asarray(pc.match_substring_regex(dates, r"^\d\d-\d+-\d\d\b"))
+    if short.any():
+        raise DataError(f"Day, month and year cannot be told apart in {example(short)}. {cure}")
+    day_first = (first > 12) & (first <= 31) & (second <= 12)
+    month_first = (second > 12) & (second <= 31) & (first <= 12)
+    if day_first.any() and month_first.any():
         raise DataError(
-            f"{text[day_first[0]]!r} has the day first and {text[month_first[0]]!r} the month. "
+            f"{example(day_first)} has the day first and {example(month_first)} the month. "
             f"Spell all dates one way. {cure}"
         )
-    if len(day_first) or len(month_first):
-        return bool(len(day_first))
-    unsure = parts.index[(first != second) & (first <= 12) & (second <= 12)]
-    if len(unsure):
-        raise DataError(f"Day and month cannot be told apart in {text[unsure[0]]!r}. {cure}")
+    if day_first.any() or month_first.any():
+        return bool(day_first.any())
+    unsure = (first != second) & (first <= 12) & (second <= 12)
+    if unsure.any():
+        raise DataError(f"Day and month cannot be told apart in {example(unsure)}. {cure}")
     return None
+
+
+def _month_name_format(cell: str) -> str:
+    """The strptime pattern of a date that spells out its month and its year, or ""."""
+    if not re.search("[A-Za-z]{3}", cell) or _free_form(cell) == _NO_DATE:
+        return ""
+    pattern = guess_datetime_format(cell) or ""
+    whole = "%b" in pattern.lower() and "%Y" in pattern and "%Z" not in pattern
+    agrees = whole and _with_format(pd.Series([cell]), pattern)[0] == _free_form(cell)
+    return pattern if agrees else ""
 
 
 def _free_form(cell: str) -> int:
