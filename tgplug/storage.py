@@ -16,6 +16,7 @@ from filelock import FileLock
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from tgplug._distributed import is_mine
 from tgplug.errors import CheckpointError
 
 FORMAT_VERSION = 1
@@ -28,8 +29,7 @@ def write_checkpoint(
     path: StrPath, kind: str, meta: Mapping[str, Any], tensors: Mapping[str, Tensor]
 ) -> None:
     """Atomically store JSON-able `meta` and `tensors` in the folder `path`; rank 0 alone writes."""
-    shared = torch.distributed.is_available() and torch.distributed.is_initialized()
-    if shared and torch.distributed.get_rank() != 0:
+    if not is_mine(0):
         return
     folder = Path(path)
     if folder.exists() and not folder.is_dir():

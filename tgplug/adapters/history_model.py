@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -93,8 +93,10 @@ class HistoryModel(TemporalModel):
         with torch.inference_mode(False), torch.no_grad():
             events = self.admit(events)
             if len(events):
-                with self.undone_on_failure(events.nodes):
+                with ExitStack() as undo:
+                    undo.callback(self.way_back(events.nodes))
                     self.advance(events)
+                    undo.pop_all()
 
     def admit(self, data: TemporalData | Events) -> Events:
         """`data` checked against this model and its history, in time order. Changes nothing."""
@@ -151,24 +153,28 @@ class HistoryModel(TemporalModel):
     def rewind(self, mark: State) -> None:
         self.history.rewind(section("history", mark))
 
-    @contextmanager
-    def undone_on_failure(self, nodes: Tensor, depth: int = 0) -> Iterator[State]:
-        """Yield a bookmark; if the block fails, return to it and to today's number of nodes."""
+    def way_back(self, nodes: Tensor, depth: int = 0) -> Callable[[], None]:
+        """A function that comes back to the present and to today's number of nodes."""
         size, mark = self.num_nodes, self.bookmark(nodes, depth)
-        try:
-            yield mark
-        except BaseException:
+
+        def go_back() -> None:
             self.rewind(mark)
             self.resize(size)
-            raise
+
+        return go_back
+
+    @contextmanager
+    def excursion(self, nodes: Tensor, depth: int = 0) -> Iterator[None]:
+        """Come back to the present after the block."""
+        mark = self.bookmark(nodes, depth)
+        try:
+            yield
+        finally:
+            self.rewind(mark)
 
     def forget(self, count: int) -> None:
         """Drop the `count` oldest events from the history."""
         self.history.forget(count)
-
-    def pattern_parameters(self) -> Iterator[nn.Parameter]:
-        """Weights that learn how often pairs repeat, which a reduced set would mislead."""
-        return iter(())
 
     def settings(self) -> dict[str, Any]:
         named = {name: getattr(self, name) for name in self.saved_settings}

@@ -1,6 +1,6 @@
 """A learned score from pair and item history, on top of any model's own."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,15 +10,16 @@ from tgplug._common import seeded
 from tgplug.adapters import HistoryModel, TemporalModel, with_history
 from tgplug.adapters.contract import State
 from tgplug.graph import Events
-from tgplug.graph.history import incoming
 from tgplug.graph.ragged import find, pair_key
 from tgplug.models.prior_features import (
     HABIT_DIM,
+    INDEXES,
     NODE_DIM,
     PAIR_DIM,
-    fresh,
+    WALK_DIM,
     node_features,
     pair_features,
+    walk_features,
 )
 
 _HIDDEN, _RANK = 64, 16
@@ -27,10 +28,11 @@ _HIDDEN, _RANK = 64, 16
 class RecencyPrior(HistoryModel):
     """Adds to `model`'s logits a small learned score from pair and item history.
 
-    Every destination gets a term from its recent rates of visits and of first visits, weighed by
-    the source's own activity. A pair that has occurred gets a second term from its age, count,
-    share and rank in the source's history. Both start at zero and are learned, so the prior favours
-    repeats only where the data does. It reads the model's own history and keeps no table of pairs.
+    Every destination gets a term from its recent rates of visits, weighed by the source's own
+    activity. A pair that has occurred gets a term from its age, count, share and rank in the
+    source's history, and one that has not from the short walks that join its ends. All start at
+    zero and are learned, as is how far to trust the model, so the prior favours repeats only where
+    the data does. It reads the model's own history and keeps no table of pairs.
 
     Args:
         model: Any `TemporalModel`. The result is one too.
@@ -42,8 +44,8 @@ class RecencyPrior(HistoryModel):
         self.model = base
         self.looks_back, self.max_nodes = base.looks_back, base.max_nodes
         self.history = base.history
-        self.history.add_index("incoming", incoming)
-        self.history.add_index("fresh", fresh)
+        for name, selector in INDEXES.items():
+            self.history.add_index(name, selector)
         cpu = torch.device("cpu")
         with seeded(cpu, "prior"), cpu:
             self.scorer = _Scorer().to(base.device, base.dtype)
@@ -53,10 +55,10 @@ class RecencyPrior(HistoryModel):
         return self.model.num_nodes
 
     def score_rows(self, src: Tensor, dst: Tensor, t: Tensor) -> Tensor:
-        return self.model.score_rows(src, dst, t) + self.prior_rows(src, dst, t)
+        return self.on_top_of(self.model.score_rows(src, dst, t), src, dst, t)
 
-    def prior_rows(self, src: Tensor, dst: Tensor, t: Tensor) -> Tensor:
-        """The prior's own part of `score_rows`."""
+    def on_top_of(self, own: Tensor, src: Tensor, dst: Tensor, t: Tensor) -> Tensor:
+        """`score_rows`, given the model's `own` logits [B, K]."""
         history, scorer = self.history, self.scorer
         bound = history.bound(t)
         own_bound = bound.expand(len(src))
@@ -73,10 +75,14 @@ class RecencyPrior(HistoryModel):
         partner = node_features(history, pairs.node, own_bound[pairs.row])
         inputs = torch.cat([pairs.features, partner, source[pairs.row]], dim=1).to(self.dtype)
         bonus = scorer.pair(inputs).squeeze(1).to(logits.dtype)
-        return logits + _lay_out(bonus, pairs.row, pairs.node, dst, len(src))
-
-    def pattern_parameters(self) -> Iterator[nn.Parameter]:
-        return self.scorer.parameters()
+        reach = walk_features(history, src, own_bound, pairs)
+        nearness = (scorer.walk(source).index_select(0, reach.row) * reach.features).sum(1)
+        return (
+            scorer.trust * own
+            + logits
+            + _lay_out(bonus, pairs.row, pairs.node, dst, len(src))
+            + _lay_out(nearness, reach.row, reach.node, dst, len(src))
+        )
 
     # The state is the model's alone.
 
@@ -127,6 +133,8 @@ class _Scorer(nn.Module):
         super().__init__()
         self.source = _mlp(NODE_DIM + HABIT_DIM, _HIDDEN // 2, _RANK, last_bias=1.0)
         self.target = _mlp(NODE_DIM, _HIDDEN // 2, _RANK)
+        self.walk = _mlp(NODE_DIM + HABIT_DIM, _HIDDEN // 2, WALK_DIM)
+        self.trust = nn.Parameter(torch.ones(()))
         self.pair = _mlp(PAIR_DIM + 2 * NODE_DIM + HABIT_DIM, _HIDDEN, _HIDDEN, 1)
 
 

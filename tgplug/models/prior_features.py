@@ -10,20 +10,29 @@ import torch
 from torch import Tensor
 
 from tgplug.graph import History
-from tgplug.graph.index import DESTINATION, SOURCE
-from tgplug.graph.ragged import pair_key, rank_in_group, reduce_by, split_key
+from tgplug.graph.history import incoming
+from tgplug.graph.index import SOURCE
+from tgplug.graph.ragged import find, pair_key, rank_in_group, reduce_by, split_key
 
 WINDOW = 256
 """How many of a source's newest events its pairs are read from."""
 _FRESH_WINDOW = 32
 # The age of a node's n-th newest event measures its rate, at a scale that grows with n.
-_NTH = {"all": (1, 2, 4, 16, 64), "incoming": (1, 4, 16), "fresh": (1, 2, 4, 8, 16, 32, 64)}
+_NTH = {
+    "all": (1, 2, 4, 16, 64),
+    "incoming": (1, 4, 16),
+    "fresh": (1, 2, 4, 8, 16, 32, 64),
+    "debut": (1, 2, 4, 8, 16, 32),
+}
+# How many of a node's newest partners a walk follows, at each of its three hops.
+_FAN_OUT = (16, 32, 4)
 _HALF_LIVES = (2.0, 8.0, 32.0)
 _NEVER = 2.0
 
 NODE_DIM = sum(len(nth) + 1 for nth in _NTH.values()) + 2
 PAIR_DIM = 11 + len(_HALF_LIVES)
 HABIT_DIM = 3
+WALK_DIM = 4
 
 
 class Pairs(NamedTuple):
@@ -37,14 +46,33 @@ class Pairs(NamedTuple):
     """[B, HABIT_DIM]: how varied each source's partners are, and how often it is the sender."""
 
 
+class Reach(NamedTuple):
+    """The P nodes that are no partner of a source, but a short walk away from it."""
+
+    row: Tensor
+    node: Tensor
+    features: Tensor
+    """[P, WALK_DIM]"""
+
+
 def fresh(history: History, first: int) -> Tensor:
-    """Selects the destination of each event whose ends had not met in the source's last events."""
-    picked = torch.zeros(len(history) - first, 2, dtype=torch.bool, device=history.device)
+    """Selects both ends of each event whose ends had not met in the source's last events."""
+    unmet = []
     for e_id in torch.arange(first, len(history), device=history.device).split(1 << 16):
         row, entries = history.index().newest(history["src"][e_id], e_id, _FRESH_WINDOW)
         met = history.other_end(entries) == history["dst"][e_id][row]
-        picked[e_id - first, DESTINATION] = reduce_by(row, met.long(), len(e_id), "amax") == 0
-    return picked
+        unmet.append(reduce_by(row, met.long(), len(e_id), "amax") == 0)
+    return torch.cat(unmet).unsqueeze(1).expand(-1, 2)
+
+
+def debut(history: History, first: int) -> Tensor:
+    """Selects the destination of each source's very first event."""
+    e_id = torch.arange(first, len(history), device=history.device)
+    _, earlier = history.index().before(history["src"][first:], e_id)
+    return incoming(history, first) & (earlier == 0).unsqueeze(1)
+
+
+INDEXES = {"incoming": incoming, "fresh": fresh, "debut": debut}
 
 
 def node_features(history: History, nodes: Tensor, bound: Tensor) -> Tensor:
@@ -97,6 +125,31 @@ def pair_features(history: History, src: Tensor, bound: Tensor) -> Pairs:
         torch.bincount(row[sent], minlength=len(src)) / length.clamp(min=1),
     ]
     return Pairs(owner, node, torch.stack(features, dim=1), torch.stack(habits, dim=1))
+
+
+def walk_features(history: History, src: Tensor, bound: Tensor, partners: Pairs) -> Reach:
+    """How much of a short walk from `src` [B] ends at each node, after two hops and after three.
+
+    Two hops find friends of friends. Three find what others who visited the same items visited.
+    """
+    row = torch.arange(len(src), device=src.device)
+    node, previous, mass = src, src, torch.ones_like(src, dtype=torch.float32)
+    hops = []
+    for fan_out in _FAN_OUT:
+        walker, entries = history.index("fresh").newest(node, bound[row], fan_out)
+        mass = mass * torch.bincount(walker, minlength=len(node)).float().rsqrt()
+        step = history.other_end(entries)
+        onward = (step != previous[walker]) & (step != src[row[walker]])
+        walker, step = walker[onward], step[onward]
+        row, previous, node, mass = row[walker], node[walker], step, mass[walker]
+        hops.append((pair_key(row, node), mass))
+    keys, masses = zip(*hops[1:], strict=True)
+    ends, end = torch.cat(keys).unique(return_inverse=True)
+    parts = zip(end.split([len(key) for key in keys]), masses, strict=True)
+    total = torch.stack([reduce_by(at, mass, len(ends), "sum") for at, mass in parts], dim=1)
+    is_new = ~find(pair_key(partners.row, partners.node), ends)[1]
+    features = torch.cat([(3 * total).log1p(), (30 * total).log1p() / 2], dim=1)
+    return Reach(*split_key(ends[is_new]), features[is_new])
 
 
 def _squash(count: Tensor) -> Tensor:

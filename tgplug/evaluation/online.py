@@ -1,0 +1,149 @@
+"""TGOnline's protocol: train on the first periods, then test on each later one before updating."""
+
+import copy
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch_geometric.data import TemporalData
+
+from tgplug._common import Progress, require_choice, require_count, silent
+from tgplug.adapters import TemporalModel
+from tgplug.errors import SettingError
+from tgplug.evaluation.ranking import rank_period
+from tgplug.graph import Events, as_events
+from tgplug.graph.periods import split_periods
+from tgplug.online import EdgeReducer, OnlineMetaWrapper
+
+_PLAIN: dict[str, Any] = {"meta_steps": 0, "sigma": None}
+STRATEGIES: Mapping[str, Mapping[str, Any]] = {
+    "frozen": _PLAIN | {"steps": 0},
+    "finetune": _PLAIN | {"restart": "previous"},
+    "retrain": _PLAIN,
+    "roland": _PLAIN | {"restart": "average"},
+    "tgonline": {},
+    "tgonline-paper": {"meta": "weights", "optimizer": "sgd", "lr": 0.1, "reducer": EdgeReducer()},
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class PeriodResult:
+    """The test on one period.
+
+    Attributes:
+        period: Its number, from 0.
+        is_test: False for a validation period.
+        metrics: `recall@K` and `ndcg@K` for K = 5, 10 and 20, and at 20 also over `repeat/` and
+            `novel/` pairs and the degree quartiles `q1/` to `q4/`. NaN for an empty group.
+        update_seconds: The time of the update that followed the test.
+    """
+
+    period: int
+    is_test: bool
+    metrics: dict[str, float]
+    update_seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnlineResult:
+    """A strategy's `periods`, with their means."""
+
+    name: str
+    periods: Sequence[PeriodResult]
+
+    @property
+    def test(self) -> dict[str, float]:
+        """Each metric, and `update_seconds`, averaged over the test periods."""
+        return _mean([period for period in self.periods if period.is_test])
+
+    @property
+    def validation(self) -> dict[str, float]:
+        """The same over the validation periods. Choose settings on these."""
+        return _mean([period for period in self.periods if not period.is_test])
+
+
+def evaluate_online(
+    model: TemporalModel,
+    events: TemporalData | Events,
+    *,
+    strategy: str = "tgonline",
+    periods: int = 40,
+    offline: int = 30,
+    validation: int = 2,
+    epochs: int | None = None,
+    progress: Progress = silent,
+    **settings: Any,
+) -> OnlineResult:
+    """Run the paper's protocol on a copy of the untrained `model`.
+
+    Args:
+        model: Any `TemporalModel`. It is left as it is.
+        events: The whole stream.
+        strategy: `frozen`, `finetune`, `retrain`, `roland`, `tgonline` or `tgonline-paper`.
+        periods: Periods of equal size to cut the stream into.
+        offline: How many of them `fit` gets.
+        validation: How many of the following ones validate. The rest are the test.
+        epochs: Epochs of `fit`, if not its default.
+        progress: Called with `(stage, done, total)`.
+        **settings: Options of `OnlineMetaWrapper`, which override the strategy's.
+    """
+    require_choice("strategy", strategy, STRATEGIES)
+    require_count("offline", offline)
+    require_count("validation", validation, least=0)
+    events = as_events(events)
+    parts = split_periods(events, periods)
+    if offline + validation > periods or offline == periods:
+        raise SettingError(f"offline and validation must leave some of the {periods} periods.")
+    fit_options = {} if epochs is None else {"epochs": epochs}
+
+    def fitted(count: int) -> OnlineMetaWrapper:
+        online = OnlineMetaWrapper(copy.deepcopy(model), **{**STRATEGIES[strategy], **settings})
+        online.model.grow(max(events.num_nodes, online.model.num_nodes))
+        history = Events.cat(parts[:count])
+        return online.fit(history, periods=count, progress=progress, **fit_options)
+
+    refit = fitted if strategy == "retrain" else None
+    results = []
+    for result in rank_then_update(fitted(offline), parts, offline, validation, refit):
+        results.append(result)
+        progress("periods", result.period + 1 - offline, periods - offline)
+    return OnlineResult(name=strategy, periods=results)
+
+
+def rank_then_update(
+    online: OnlineMetaWrapper,
+    periods: Sequence[Events],
+    first: int,
+    validation: int,
+    refit: Callable[[int], OnlineMetaWrapper] | None = None,
+) -> Iterator[PeriodResult]:
+    """Rank all the data's destinations for each period from `first` on, and then learn from it."""
+    everything = Events.cat(periods)
+    destinations = everything.dst.unique()
+    for index in range(first, len(periods)):
+        period, past = periods[index], everything[: sum(map(len, periods[:index]))]
+        if not len(period):
+            continue
+        metrics = rank_period(online, period, past, destinations)
+        began = time.perf_counter()
+        if refit is None:
+            online.update(period)
+        else:
+            online = refit(index + 1)
+        yield PeriodResult(
+            period=index,
+            is_test=index >= first + validation,
+            metrics=metrics,
+            update_seconds=time.perf_counter() - began,
+        )
+
+
+def _mean(periods: Sequence[PeriodResult]) -> dict[str, float]:
+    rows = [period.metrics | {"update_seconds": period.update_seconds} for period in periods]
+    means = {}
+    for key in rows[0] if rows else ():
+        known = [row[key] for row in rows if not math.isnan(row[key])]
+        means[key] = sum(known) / len(known) if known else math.nan
+    return means

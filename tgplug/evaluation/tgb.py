@@ -1,0 +1,169 @@
+"""TGB's streaming protocol, batched: rank each event's destination among its negatives."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric.data import TemporalData
+
+from tgplug._common import Progress, mode, require_count, seeded, silent
+from tgplug._distributed import is_mine, summed
+from tgplug.adapters import HistoryModel, TemporalModel, with_history
+from tgplug.errors import EventError, SettingError
+from tgplug.graph.events import Events, as_events, as_ids, checked_rows
+from tgplug.graph.periods import split_chunks
+from tgplug.graph.ragged import pair_key, spread
+from tgplug.online import OnlineMetaWrapper
+from tgplug.online.serving import PAIRS_AT_ONCE
+
+_HITS_AT = 10
+
+
+def tgb_split(events: TemporalData | Events) -> tuple[Events, Events, Events]:
+    """TGB's training, validation and test events: cut at the 70% and 85% quantiles of time."""
+    events = as_events(events)
+    # Between two times, a quantile cuts where the lower one does, and that is exact.
+    cuts = [int(share * (len(events) - 1)) for share in (0.7, 0.85)] if len(events) else []
+    ends = torch.searchsorted(events.t.contiguous(), events.t[cuts], right=True).tolist()
+    if not ends or not ends[0] < ends[1] < len(events):
+        raise EventError("The events have too few distinct times for a 70/15/15 split.")
+    return events[: ends[0]], events[ends[0] : ends[1]], events[ends[1] :]
+
+
+def evaluate_tgb(
+    model: TemporalModel | OnlineMetaWrapper,
+    events: TemporalData | Events,
+    *,
+    negatives: Sequence[Any] | None = None,
+    destinations: Tensor | None = None,
+    batch_size: int = 200,
+    update_every: int | None = None,
+    progress: Progress = silent,
+) -> dict[str, float]:
+    """Stream `events` through `model`, which has observed all before them: `mrr` and `hits@10`.
+
+    The figures are those of TGB's `Evaluator`, except that a NaN score ranks last, not first.
+    Afterwards `model` has observed `events`.
+
+    Args:
+        model: A model, or its wrapper.
+        events: The validation or the test events.
+        negatives: For each event, its negative destinations. The lists may differ in length.
+        destinations: Instead, rank against all of these, except those that the event's source
+            has at the same time.
+        batch_size: The history advances after this many events; 1 means after each timestamp.
+        update_every: Update the wrapper after this many events. TGB's leaderboard forbids this.
+        progress: Called with `(stage, done, total)`.
+    """
+    require_count("batch_size", batch_size)
+    if (negatives is None) == (destinations is None):
+        raise SettingError("Give either negatives or destinations.")
+    online = model if isinstance(model, OnlineMetaWrapper) else None
+    if update_every is not None:
+        require_count("update_every", update_every)
+        if online is None:
+            raise SettingError("update_every needs an OnlineMetaWrapper in place of the model.")
+    logged = model._model if isinstance(model, OnlineMetaWrapper) else with_history(model)
+    rows = checked_rows(events)
+    stream = logged.admit(rows)
+    if not len(stream):
+        raise EventError("There are no events to evaluate.")
+    if destinations is None:
+        assert negatives is not None
+        rivals: _Listed | _All = _Listed(negatives, rows.t, logged.device)
+    else:
+        rivals = _All(as_ids(destinations, "destinations").to(logged.device).unique(), stream)
+    logged.grow(max(stream.num_nodes, rivals.num_nodes))
+    ranks, done = [], 0
+    for period in split_chunks(stream, update_every or len(stream)):
+        start = logged.bookmark(period.nodes)
+        with torch.no_grad(), mode(logged, training=False), seeded(logged.device, "read"):
+            for part in _stream(logged, period, batch_size):
+                for first in range(0, len(part), rivals.rows_at_once):
+                    block = part[first : first + rivals.rows_at_once]
+                    rank = torch.zeros_like(block.t, dtype=torch.float64)
+                    if is_mine(len(ranks)):
+                        rank += _ranks(logged, block, rivals, done)
+                    ranks.append(rank)
+                    done += len(rank)
+                    progress("ranking", done, len(stream))
+        if online is not None and update_every is not None:
+            logged.rewind(start)
+            online.update(period)
+    rank = summed(torch.cat(ranks))
+    return {"mrr": float((1 / rank).mean()), "hits@10": float((rank <= _HITS_AT).double().mean())}
+
+
+def _stream(model: HistoryModel, events: Events, batch_size: int) -> Iterator[Events]:
+    """The events to score next. Advances `model` through all of them."""
+    if batch_size == 1 and model.looks_back:
+        # It hides each event's present and future by itself, so many timestamps share a batch.
+        model.advance(events)
+        yield events
+        return
+    for chunk in split_chunks(events, batch_size):
+        yield chunk
+        model.advance(chunk)
+
+
+class _Listed:
+    """Each event's own negatives."""
+
+    def __init__(self, negatives: Sequence[Any], t: Tensor, device: torch.device) -> None:
+        if len(negatives) != len(t):
+            raise EventError(
+                f"`negatives` has {len(negatives)} rows, but there are {len(t)} events."
+            )
+        self._lists = [negatives[row] for row in t.argsort(stable=True).tolist()]
+        self._device, self.num_nodes = device, 0
+        self.rows_at_once = max(PAIRS_AT_ONCE // max(*map(len, self._lists), 1), 1)
+
+    def of(self, events: Events, first: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Candidates [B or 1, C], each event's own column [B], and its negatives' counts [B, C]."""
+        lists = [torch.as_tensor(one).long() for one in self._lists[first : first + len(events)]]
+        ids = as_ids(torch.cat(lists), "negatives").to(self._device)
+        sizes = torch.tensor([len(one) for one in lists], device=self._device)
+        row, column = spread(torch.ones_like(sizes), sizes)
+        shared, place = torch.cat([events.dst, ids]).unique(return_inverse=True)
+        width = int(sizes.max()) + 1
+        if len(shared) <= 2 * width:  # The lists mostly agree, so score their union once.
+            candidates, own, column = shared[None], place[: len(events)], place[len(events) :]
+        else:
+            candidates, own = events.dst.unsqueeze(1).repeat(1, width), torch.zeros_like(sizes)
+            candidates[row, column] = ids
+        cells = len(events) * candidates.size(1)
+        counts = torch.bincount(row * candidates.size(1) + column, minlength=cells)
+        return candidates, own, counts.view(len(events), -1)
+
+
+class _All:
+    """Every destination but those that are true for the event's source at its time."""
+
+    def __init__(self, destinations: Tensor, stream: Events) -> None:
+        self._ids = torch.cat([destinations, stream.dst]).unique()
+        self._is_rival = torch.isin(self._ids, destinations).long()
+        self.num_nodes = int(self._ids[-1]) + 1
+        self.rows_at_once = max(PAIRS_AT_ONCE // len(self._ids), 1)
+        moment = stream.t.unique_consecutive(return_inverse=True)[1]
+        _, self._group, self._size = pair_key(moment, stream.src).unique(
+            return_inverse=True, return_counts=True
+        )
+        self._start = self._size.cumsum(0) - self._size
+        self._true = torch.searchsorted(self._ids, stream.dst[self._group.argsort()])
+
+    def of(self, events: Events, first: int) -> tuple[Tensor, Tensor, Tensor]:
+        group = self._group[first : first + len(events)]
+        row, place = spread(self._start[group], self._size[group])
+        counts = self._is_rival.repeat(len(events), 1)
+        counts[row, self._true[place]] = 0
+        return self._ids[None], torch.searchsorted(self._ids, events.dst.contiguous()), counts
+
+
+def _ranks(model: HistoryModel, events: Events, rivals: _Listed | _All, first: int) -> Tensor:
+    """Ranks [B] from 1, with ties at their mean rank."""
+    candidates, own, counts = rivals.of(events, first)
+    scores = model.score(events.src, candidates.expand(len(events), -1), events.t)
+    target = scores.gather(1, own.unsqueeze(1))
+    ahead = 2 * ~(scores <= target) + (scores == target)
+    return 1 + (ahead * counts).sum(1) / 2

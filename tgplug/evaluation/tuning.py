@@ -1,0 +1,58 @@
+"""Chooses an update's settings on validation periods."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+from torch_geometric.data import TemporalData
+
+from tgplug._common import Progress, require_count, silent
+from tgplug.adapters import TemporalModel
+from tgplug.errors import SettingError
+from tgplug.evaluation.online import OnlineResult, rank_then_update
+from tgplug.graph import Events, as_events
+from tgplug.graph.periods import split_periods
+from tgplug.online import OnlineMetaWrapper
+
+
+def tune_online(
+    model: TemporalModel,
+    events: TemporalData | Events,
+    *,
+    periods: int = 32,
+    validation: int = 6,
+    lr: Sequence[float] = (3e-4, 1e-3, 3e-3),
+    sigma: Sequence[float | None] = (0.1, None),
+    restart: Sequence[str] = ("global", "average", "previous"),
+    epochs: int | None = None,
+    progress: Progress = silent,
+    **settings: Any,
+) -> dict[str, Any]:
+    """The `lr`, `sigma` and `restart` with the best Recall@20 plus NDCG@20 on the last periods.
+
+    One copy of the untrained `model` is fitted on the earlier periods, and every combination
+    goes on from it. Give only events that you may train on. Pass the result to `OnlineMetaWrapper`
+    with the same other `settings`.
+    """
+    require_count("validation", validation, least=2)
+    events = as_events(events)
+    parts, first = split_periods(events, periods), periods - validation
+    grid = [{"lr": a, "sigma": b, "restart": c} for a, b, c in product(lr, sigma, restart)]
+    if first < 1 or not grid:
+        raise SettingError("Leave a period before validation, and a value for each setting.")
+    fitted = OnlineMetaWrapper(copy.deepcopy(model), **settings)
+    trials = [replace(fitted._settings, **choice) for choice in grid]  # type: ignore[arg-type]
+    fitted.model.grow(max(events.num_nodes, fitted.model.num_nodes))
+    options = {} if epochs is None else {"epochs": epochs}
+    fitted.fit(Events.cat(parts[:first]), periods=first, progress=progress, **options)
+    merits = []
+    for trial in trials:
+        online = copy.deepcopy(fitted)
+        online._settings = trial
+        results = list(rank_then_update(online, parts, first, validation))
+        means = OnlineResult(name="", periods=results).validation
+        merits.append(means.get("recall@20", 0) + means.get("ndcg@20", 0))
+        progress("settings", len(merits), len(grid))
+    return grid[merits.index(max(merits))]

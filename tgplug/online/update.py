@@ -1,0 +1,121 @@
+"""The online update (Algorithm 2)."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch_geometric.data import TemporalData
+
+from tgplug._common import seeded
+from tgplug.adapters import HistoryModel
+from tgplug.errors import SettingError
+from tgplug.graph import Events
+from tgplug.online import guard
+from tgplug.online.anchor import Anchor, put
+from tgplug.online.batches import Span
+from tgplug.online.descent import Adaptation, Descent
+from tgplug.online.lessons import losses
+from tgplug.online.objective import Objective
+from tgplug.online.reducer import EdgeReducer
+from tgplug.online.report import UpdateReport
+from tgplug.online.settings import Settings
+from tgplug.online.weights import learning
+from tgplug.online.window import Window
+
+Reducer = Callable[[TemporalData, TemporalData], Tensor]
+
+
+@dataclass(frozen=True)
+class Update:
+    """Trains `model` on a `new` period and those before it. Observing `new` is left to the caller."""
+
+    model: HistoryModel
+    settings: Settings
+    reducer: Reducer | None
+    gains: Mapping[str, float]
+    window: Window
+    new: Events
+
+    def run(self, anchor: Anchor, undo: ExitStack) -> tuple[UpdateReport, Anchor]:
+        """The report and the next anchor. `undo` gets the way back to the served weights."""
+        model, settings = self.model, self.settings
+        periods = [*self.window.periods(model), self.new]
+        spans = [Span.whole(period) for period in periods]
+        for period, kept in spans if settings.guard else ():
+            kept[len(period) - guard.held_out(period) :] = False
+        spans = reduced(spans, self.window.lookback(model, self.new), self.reducer)
+        support, count = sum(map(len, periods)), sum(int(span.kept.sum()) for span in spans)
+        objective = Objective(settings, self._destinations())
+        nodes = torch.cat([period.nodes for period in periods])
+
+        def examine() -> list[guard.Marks]:
+            if not settings.guard:
+                return []
+            with model.excursion(nodes, self.window.depth):
+                return guard.examine(model, self.window, periods, objective)
+
+        served_marks, served = examine(), anchor.served(model)
+        adaptation = Adaptation(Descent(model, settings, self.gains, max(count, 1)))
+
+        def back_to_served() -> None:
+            adaptation.undo()
+            put(model, served)
+
+        undo.callback(back_to_served)
+        anchor.restart(model)
+        with model.excursion(nodes, self.window.depth):
+            self.window.rewind(model)
+            step_losses = self._descend(adaptation, spans, objective)
+        reason = None
+        if not step_losses:
+            back_to_served()
+        elif not adaptation.is_finite():
+            reason = "the trained weights are not finite"
+        else:
+            reason = guard.objection(served_marks, examine())
+        if reason is not None:
+            back_to_served()
+        elif step_losses:
+            anchor = anchor.after(model, adaptation.start, settings.restart)
+        report = UpdateReport(
+            support=support,
+            kept=count,
+            losses=step_losses,
+            kl=adaptation.descent.kl(),
+            accepted=reason is None,
+            reason=reason,
+        )
+        return report, anchor
+
+    def _descend(
+        self, adaptation: Adaptation, spans: Sequence[Span], objective: Objective
+    ) -> tuple[float, ...]:
+        model, seen = self.model, []
+        stream = seeded(model.device, self.settings.seed, "update", model.history.total)
+        with stream, learning(model, statistics=False):
+            for loss in losses(model, spans, objective, self.settings.steps, finish=False):
+                adaptation.step(loss)
+                seen.append(loss.detach())
+        return tuple(torch.stack(seen).tolist()) if seen else ()
+
+    def _destinations(self) -> Tensor:
+        index, new = self.model.history.index("incoming"), self.new.dst.unique()
+        _, visits = index.before(new, new.new_full((1,), len(self.model.history)))
+        return torch.cat([index.counts.nonzero().squeeze(1), new[visits == 0]])
+
+
+def reduced(spans: Sequence[Span], lookback: Events, reducer: Reducer | None) -> list[Span]:
+    """`spans`, keeping only the events that `reducer` keeps too."""
+    if reducer is None:
+        return list(spans)
+    support = Events.cat([span.events for span in spans])
+    if isinstance(reducer, EdgeReducer):
+        keep = reducer(support, lookback)
+    else:
+        keep = reducer(support.to_pyg(), lookback.to_pyg())
+    if not isinstance(keep, Tensor) or keep.dtype != torch.bool or keep.shape != support.t.shape:
+        raise SettingError(f"reducer must return a bool mask of shape [{len(support)}].")
+    masks = keep.split([len(span.events) for span in spans])
+    return [Span(span.events, span.kept & mask) for span, mask in zip(spans, masks, strict=True)]

@@ -1,0 +1,81 @@
+"""Which weights learn, and how to read and write only the rows of an id table that matter."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from tgplug._common import mode
+
+
+class Values(NamedTuple):
+    """Values of a parameter: of its sorted `rows` if it is an id table, else of all of it."""
+
+    rows: Tensor | None
+    data: Tensor
+
+    @staticmethod
+    def read(parameter: Tensor, rows: Tensor | None) -> "Values":
+        whole = parameter.detach()
+        if rows is None:
+            return Values(None, whole.clone())
+        rows = rows.to(whole.device)
+        return Values(rows, whole.index_select(0, rows))
+
+    def write(self, parameter: Tensor) -> None:
+        whole = parameter.detach()
+        if self.rows is None:
+            whole[tuple(map(slice, self.data.shape))] = self.data  # It may have grown since.
+        else:
+            whole[self.rows.to(whole.device)] = self.data.to(whole)
+
+
+def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
+    """By name; a tied parameter appears once."""
+    return {name: p for name, p in model.named_parameters() if p.requires_grad}
+
+
+def adaptable(model: nn.Module) -> dict[str, nn.Parameter]:
+    """The weights that an update trains.
+
+    A time encoder is left out: its input can be millions, so the smallest step scrambles it.
+    """
+    encoders = (m for m in model.modules() if type(m).__name__ == "TimeEncoder")
+    fixed = {p for encoder in encoders for p in encoder.parameters()}
+    return {name: p for name, p in trainable(model).items() if p not in fixed}
+
+
+def tables(model: nn.Module) -> set[Tensor]:
+    return {m.weight for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)}
+
+
+@contextmanager
+def learning(model: nn.Module, *, statistics: bool, sparse: bool = True) -> Iterator[None]:
+    """Train mode, with gradients on, and with sparse (or dense) gradients for every id table.
+
+    Without `statistics`, normalisation layers keep their running means.
+    """
+    was_sparse = {
+        m: m.sparse for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)
+    }
+    norms = (m for m in model.modules() if getattr(m, "track_running_stats", False))
+    try:
+        for table in was_sparse:
+            table.sparse = sparse and not table.scale_grad_by_freq
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            mode(model, training=True),
+            mode(nn.ModuleList([] if statistics else norms), training=False),
+        ):
+            yield
+    finally:
+        for table, flag in was_sparse.items():
+            table.sparse = flag
+
+
+def row_gradient(gradient: Tensor) -> Tensor:
+    """A table's gradient by rows. It arrives dense if the table is also used as a matrix."""
+    return (gradient if gradient.is_sparse else gradient.to_sparse(1)).coalesce()

@@ -1,0 +1,90 @@
+"""The newest periods, with the way back to the start of each."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tgplug.adapters import HistoryModel
+from tgplug.adapters.contract import State
+from tgplug.graph import Events
+from tgplug.storage import prefixed, section
+
+LOOKBACK = 2
+"""How many periods before the support set the reducer looks at."""
+
+
+@dataclass(frozen=True)
+class Window:
+    """Oldest first: the `sizes` of the last periods, and `marks` at the starts of the very last."""
+
+    support: int
+    sizes: tuple[int, ...] = ()
+    marks: tuple[State, ...] = ()
+    end: int = 0
+    """The history's total length after the last period."""
+
+    def of(self, model: HistoryModel) -> Window:
+        """This window, or an empty one if `model` was moved without it."""
+        return self if self.end == model.history.total else Window(self.support)
+
+    @property
+    def depth(self) -> int:
+        """How many observed events belong to the next support set."""
+        return sum(self._marked_sizes)
+
+    @property
+    def _marked_sizes(self) -> tuple[int, ...]:
+        return self.sizes[len(self.sizes) - len(self.marks) :]
+
+    def observe(self, model: HistoryModel, period: Events) -> Window:
+        """Let `model` observe `period`, and return the window that ends with it."""
+        if not len(period):
+            return self
+        marks = (*self.marks, model.bookmark(period.nodes))
+        model.advance(period)
+        sizes = (*self.sizes, len(period))[-(self.support - 1 + LOOKBACK) :]
+        marks = marks[1:] if len(marks) == self.support else marks
+        return Window(self.support, sizes, marks, model.history.total)
+
+    def periods(self, model: HistoryModel) -> list[Events]:
+        """Copies of the observed periods that belong to the next support set."""
+        events, periods = model.history.events, []
+        first = len(events) - self.depth
+        for size in self._marked_sizes:
+            periods.append(Events.cat([events[first : first + size]]))
+            first += size
+        return periods
+
+    def lookback(self, model: HistoryModel, new: Events) -> Events:
+        """The periods before the support set. An adopted history's count as the size of `new`."""
+        known = self.sizes[: len(self.sizes) - len(self.marks)][-LOOKBACK:]
+        size = sum(known) + (LOOKBACK - len(known)) * len(new)
+        end = len(model.history) - self.depth
+        return model.history.events[max(end - size, 0) : end]
+
+    def go_back(self, model: HistoryModel) -> Iterator[None]:
+        """Pause at the present, then at the start of each earlier period of the support set."""
+        yield
+        for mark in reversed(self.marks):
+            model.rewind(mark)
+            yield
+
+    def rewind(self, model: HistoryModel) -> None:
+        for _ in self.go_back(model):
+            pass
+
+    def to_state(self) -> State:
+        state = {"sizes": torch.tensor([*self.sizes, self.end], device="cpu")}
+        for index, mark in enumerate(self.marks):
+            state |= prefixed(str(index), mark)
+        return state
+
+    @staticmethod
+    def from_state(support: int, state: Mapping[str, Tensor]) -> Window:
+        *sizes, end = state["sizes"].tolist()
+        marks = (section(str(index), state) for index in range(support))
+        return Window(support, tuple(sizes), tuple(mark for mark in marks if mark), end)
