@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -93,10 +93,8 @@ class HistoryModel(TemporalModel):
         with torch.inference_mode(False), torch.no_grad():
             events = self.admit(events)
             if len(events):
-                with ExitStack() as undo:
-                    undo.callback(self.way_back(events.nodes))
+                with self.undone_on_failure(events.nodes):
                     self.advance(events)
-                    undo.pop_all()
 
     def admit(self, data: TemporalData | Events) -> Events:
         """`data` checked against this model and its history, in time order. Changes nothing."""
@@ -153,15 +151,16 @@ class HistoryModel(TemporalModel):
     def rewind(self, mark: State) -> None:
         self.history.rewind(section("history", mark))
 
-    def way_back(self, nodes: Tensor, depth: int = 0) -> Callable[[], None]:
-        """A function that comes back to the present and to today's number of nodes."""
+    @contextmanager
+    def undone_on_failure(self, nodes: Tensor, depth: int = 0) -> Iterator[None]:
+        """If the block fails, come back to the present and to today's number of nodes."""
         size, mark = self.num_nodes, self.bookmark(nodes, depth)
-
-        def go_back() -> None:
+        try:
+            yield
+        except BaseException:
             self.rewind(mark)
             self.resize(size)
-
-        return go_back
+            raise
 
     @contextmanager
     def excursion(self, nodes: Tensor, depth: int = 0) -> Iterator[None]:

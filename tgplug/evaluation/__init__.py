@@ -1,11 +1,12 @@
 """The three protocols: TGOnline's periods, TGB's stream, and class-incremental tasks."""
 
-from tgplug.evaluation.continual import ContinualResult, evaluate_continual
+from tgplug.evaluation.continual import ContinualEvaluator, ContinualResult, evaluate_continual
 from tgplug.evaluation.online import OnlineResult, PeriodResult, evaluate_online
 from tgplug.evaluation.tgb import evaluate_tgb, tgb_split
 from tgplug.evaluation.tuning import tune_online
 
 __all__ = [
+    "ContinualEvaluator",
     "ContinualResult",
     "OnlineResult",
     "PeriodResult",

@@ -11,7 +11,6 @@ from tgplug._common import Progress, seeded
 from tgplug.adapters import HistoryModel
 from tgplug.errors import CheckpointError, SettingError
 from tgplug.graph import Events
-from tgplug.models import RecencyPrior
 from tgplug.online.batches import Span
 from tgplug.online.descent import gradients
 from tgplug.online.lessons import losses
@@ -37,8 +36,8 @@ class Fit:
         periods: Sequence[Events],
         settings: Settings,
         reducer: Reducer | None,
-        *,
         epochs: int,
+        fresh_ids: bool,
         progress: Progress,
     ) -> None:
         self.model, self.periods, self.settings, self.reducer = model, periods, settings, reducer
@@ -48,22 +47,20 @@ class Fit:
         wanted = max(round(_TASK_SHARE * len(periods)), settings.support + 2)
         self.first_task = len(periods) - wanted
         self.meta = settings.meta if settings.meta_steps and self.first_task >= 2 else None
-        # Ids memorise their events, and a prior trained beside such ids would trust them blindly.
-        restarted = tables(model) & set(trainable(model).values())
-        self.first_ids = {
-            p: p.detach().clone() for p in restarted if isinstance(model, RecencyPrior)
-        }
+        weights = set(trainable(model).values())
+        ids = tables(model) & weights
+        self.first_ids = {p: p.detach().clone() for p in ids if fresh_ids and ids != weights}
 
     def run(self, checkpoint: StrPath | None) -> dict[str, float]:
         """Train, and return the meta-learned gains on the learning rate."""
         everything = range(len(self.periods))
-        # Rates are learned on periods that the weights have not seen yet, as after deployment.
+        # Rates are learned on periods that the last epoch has yet to reach, as after deployment.
         head = everything[: self.first_task] if self.meta == "rates" and self.epochs else everything
         for epoch in range(self._resume(checkpoint), self.epochs):
             self.model.reset()
             for table, values in self.first_ids.items():
                 table.detach().copy_(values)
-            self._train(epoch, head)
+            self._train(epoch, head if epoch + 1 == self.epochs else everything)
             if checkpoint is not None and epoch + 1 < self.epochs:
                 self._save(checkpoint, epoch + 1)
         if self.meta is None:
@@ -98,7 +95,7 @@ class Fit:
 
     def _identity(self) -> str:
         """Tells this fit from one with other events or settings."""
-        digest = hashlib.sha256(repr((asdict(self.settings), self.epochs)).encode())
+        digest = hashlib.sha256(repr((asdict(self.settings), self.epochs, len(self.first_ids))).encode())
         digest.update(repr({n: p.shape for n, p in self.model.state_dict().items()}).encode())
         for period in self.periods:
             for field in (period.src, period.dst, period.t, period.msg.float()):

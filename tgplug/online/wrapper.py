@@ -117,6 +117,7 @@ class OnlineMetaWrapper:
         *,
         periods: int = 30,
         epochs: int = 4,
+        fresh_ids: bool = True,
         checkpoint: StrPath | None = None,
         progress: Progress = silent,
     ) -> OnlineMetaWrapper:
@@ -126,6 +127,8 @@ class OnlineMetaWrapper:
             events: The past.
             periods: Equal parts to cut it into. Aim for the size of a later update.
             epochs: Passes of ordinary training. 0 keeps the weights of a trained model.
+            fresh_ids: Start id embeddings again at each epoch, if the model has other weights.
+                Ids memorise their events in one pass, and would then mislead those weights.
             checkpoint: A folder that gets each finished epoch. The same call resumes from it.
             progress: Called with `(stage, done, total)`.
         """
@@ -139,7 +142,7 @@ class OnlineMetaWrapper:
             gains: dict[str, float] = {}
             if trainable(model):
                 fit = Fit(
-                    model, parts, self._settings, self.reducer, epochs=epochs, progress=progress
+                    model, parts, self._settings, self.reducer, epochs, fresh_ids, progress
                 )
                 gains = fit.run(checkpoint)
             model.reset()
@@ -226,10 +229,13 @@ class OnlineMetaWrapper:
         x = None if x is None else as_features(x, "x")
         window, anchor, gains = self._live
         window, report = window.of(model), UpdateReport()
-        with torch.inference_mode(False), ExitStack() as undo:
+        nodes = torch.cat([part.nodes for part in (*window.periods(model), new)])
+        with (
+            torch.inference_mode(False),
+            model.undone_on_failure(nodes, window.depth),
+            ExitStack() as undo,
+        ):
             undo.callback(setattr, self, "_live", self._live)
-            nodes = torch.cat([part.nodes for part in (*window.periods(model), new)])
-            undo.callback(model.way_back(nodes, window.depth))
             if x is not None:
                 model.grow(model.num_nodes + len(x), x)
             model.grow(new.num_nodes)
