@@ -57,7 +57,7 @@ def write_checkpoint(
 def read_checkpoint(path: StrPath, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The `meta` and the CPU tensors of a checkpoint, after checking all of it."""
     folder = Path(path)
-    body = _read_manifest(folder, kind)
+    body = read_manifest(folder, kind)
     while True:
         file = _tensor_file(folder, body["tensors_sha256"])
         try:
@@ -66,7 +66,7 @@ def read_checkpoint(path: StrPath, kind: str) -> tuple[dict[str, Any], dict[str,
             return body["meta"], {name: value.clone() for name, value in load_file(file).items()}
         except FileNotFoundError:
             # Readers take no lock, so a writer may just have moved on to a newer checkpoint.
-            newer = _read_manifest(folder, kind)
+            newer = read_manifest(folder, kind)
             if newer == body:
                 raise _damaged(file, "the file is missing") from None
             body = newer
@@ -91,7 +91,7 @@ def file_checksum(file: Path) -> str:
     return digest.hexdigest()
 
 
-def _read_manifest(folder: Path, kind: str) -> dict[str, Any]:
+def read_manifest(folder: Path, kind: str) -> dict[str, Any]:
     file = folder / MANIFEST
     if not file.is_file():
         raise CheckpointError(f"{folder} holds no checkpoint: {MANIFEST} is missing.")

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from tgplug.cli import inspect
+from tgplug.cli import continual, fit, inspect, online, recommend, tgb, update
 from tgplug.cli.terminal import printable
 from tgplug.errors import TgplugError
 
@@ -16,12 +16,13 @@ app = typer.Typer(
 )
 
 
-@app.callback()
-def _group() -> None:
-    pass
-
-
+app.command()(online.online)
+app.command()(continual.continual)
+app.command()(tgb.tgb)
 app.command()(inspect.inspect)
+app.command()(fit.fit)
+app.command()(update.update)
+app.command()(recommend.recommend)
 
 
 def main() -> None:

@@ -13,6 +13,23 @@ if TYPE_CHECKING:
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 Seed = Annotated[int, typer.Option(help="Seed of every random draw.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+Data = Annotated[
+    str, typer.Argument(help="A table of events, a data set's name or a folder in TGB's layout.")
+]
+Folder = Annotated[Path, typer.Argument(help="The folder that `tgplug fit` made.")]
+Model = Annotated[
+    str | None,
+    typer.Option(help="attentive (the default), tgat, tgn, edgebank, recency or popularity."),
+]
+Prior = Annotated[
+    bool | None,
+    typer.Option(
+        "--prior/--no-prior",
+        help="Add RecencyPrior to a learned model. On, unless --model is given.",
+        show_default=False,
+    ),
+]
+Epochs = Annotated[int | None, typer.Option(help="Passes of offline training, if not the default.")]
 Plot = Annotated[
     Path | None, typer.Option(help="Also draw the result into this .png, .svg or .pdf file.")
 ]
@@ -28,3 +45,11 @@ def pick_device(name: str) -> "torch.device":
     if name not in known:
         raise SettingError(f"--device {name} is not available. Use auto, {', '.join(known)}.")
     return torch.device(name)
+
+
+def check_plot_path(path: Path) -> None:
+    """Refuse a path that cannot be drawn into, before the work whose result it is to show."""
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise SettingError(f"--plot {path} must end in .png, .svg or .pdf.")
+    if not path.parent.is_dir() or path.is_dir():
+        raise SettingError(f"--plot {path} must name a file in a folder that exists.")

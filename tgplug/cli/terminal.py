@@ -33,9 +33,14 @@ def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
         yield report
 
 
+def within(name: str, progress: Callable[[str, int, int], None]) -> Callable[[str, int, int], None]:
+    """`progress`, with `name` before each stage."""
+    return lambda stage, done, total: progress(f"{name}: {stage}", done, total)
+
+
 def print_json(result: Mapping[str, Any]) -> None:
     """One strict JSON object, in which a figure that does not exist is null."""
-    print(json.dumps(_without_nan(result), allow_nan=False))
+    print(json.dumps(without_nan(result), allow_nan=False))
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -43,13 +48,19 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[objec
     for index, name in enumerate(header):
         table.add_column(Text(name), justify="right" if index else "left", overflow="fold")
     for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
+        table.add_row(*(Text(_shown(cell)) for cell in row))
     Console().print(table)
 
 
-def _without_nan(value: Any) -> Any:
+def _shown(cell: object) -> str:
+    if without_nan(cell) is None:
+        return "–"
+    return f"{cell:.3f}" if isinstance(cell, float) else printable(cell)
+
+
+def without_nan(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {key: _without_nan(item) for key, item in value.items()}
+        return {key: without_nan(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_without_nan(item) for item in value]
+        return [without_nan(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

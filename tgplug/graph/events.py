@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -40,6 +41,13 @@ class Events:
 
     def to(self, device: torch.device) -> Events:
         return Events(*(field.to(device) for field in (self.src, self.dst, self.t, self.msg)))
+
+    def fingerprint(self) -> str:
+        """Equal for equal events, wherever they were read from."""
+        digest = hashlib.sha256()
+        for field in (self.src, self.dst, self.t, self.msg.float()):
+            digest.update(field.cpu().numpy().tobytes())
+        return digest.hexdigest()
 
     def to_pyg(self) -> TemporalData:
         return TemporalData(src=self.src, dst=self.dst, t=self.t, msg=self.msg)

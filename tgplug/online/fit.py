@@ -95,12 +95,10 @@ class Fit:
 
     def _identity(self) -> str:
         """Tells this fit from one with other events or settings."""
-        digest = hashlib.sha256(repr((asdict(self.settings), self.epochs, len(self.first_ids))).encode())
-        digest.update(repr({n: p.shape for n, p in self.model.state_dict().items()}).encode())
-        for period in self.periods:
-            for field in (period.src, period.dst, period.t, period.msg.float()):
-                digest.update(field.cpu().numpy().tobytes())
-        return digest.hexdigest()
+        shapes = {name: value.shape for name, value in self.model.state_dict().items()}
+        events = [period.fingerprint() for period in self.periods]
+        parts = asdict(self.settings), self.epochs, len(self.first_ids), shapes, events
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def _save(self, checkpoint: StrPath, epochs_done: int) -> None:
         tensors = prefixed("weights", self.model.state_dict()) | prefixed("adam", self.adam.state())

@@ -1,0 +1,17 @@
+"""The papers' main figures. Each function returns a matplotlib `Figure`, readable in greyscale."""
+
+from tgplug.plots.forgetting import forgetting_matrix
+from tgplug.plots.online import (
+    accuracy_against_time,
+    accuracy_per_period,
+    degree_quartiles,
+    online_overview,
+)
+
+__all__ = [
+    "accuracy_against_time",
+    "accuracy_per_period",
+    "degree_quartiles",
+    "forgetting_matrix",
+    "online_overview",
+]
