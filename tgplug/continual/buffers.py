@@ -9,7 +9,7 @@ from torch import nn
 class ResizableBuffers(nn.Module):
     """Lets a fresh module, whose buffers are still empty, load the `state_dict` of a used one."""
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         for name, own in self.named_buffers(recurse=False):
             if prefix + name in state:
                 setattr(self, name, torch.empty_like(state[prefix + name], device=own.device))

@@ -8,17 +8,17 @@ from typing import Any
 
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 from torch_geometric.data import TemporalData
 
 from tgplug._common import Progress, require_count, seeded, silent
-from tgplug.adapters import TemporalModel, pack_model, unpack_model, with_history
+from tgplug.adapters import HistoryModel, TemporalModel, pack_model, unpack_model, with_history
 from tgplug.adapters.contract import State
 from tgplug.adapters.packing import restored_on_failure
 from tgplug.continual.catalog import DEFAULT_STRATEGY, build_strategy
 from tgplug.continual.graph_updates import extend_graph, node_ids
 from tgplug.continual.labels import Label, encode_labels, label_array
-from tgplug.continual.reading import read_rows
+from tgplug.continual.reading import embeddings, read_rows
 from tgplug.continual.strategy import Task
 from tgplug.errors import EventError, ModelError
 from tgplug.storage import StrPath, prefixed, read_checkpoint, section, write_checkpoint
@@ -55,7 +55,12 @@ class ContinualClassifier:
         **settings: Any,
     ) -> None:
         require_count("seed", seed, least=0)
-        self._model, self._strategy = with_history(model), build_strategy(strategy, settings)
+        self._model, self._strategy = _ready(model), build_strategy(strategy, settings)
+        if model.last_time is not None and not len(self._model.history):
+            raise ModelError(
+                f"{type(model).__name__} has observed events that tgplug cannot replay. "
+                "Call its reset(), and give those events to the classifier's observe."
+            )
         self.model, self.strategy, self.num_tasks = model, strategy, 0
         self._seed = int(seed)
         self._classes: list[Label] = []
@@ -102,6 +107,8 @@ class ContinualClassifier:
         with (
             torch.inference_mode(False),
             torch.enable_grad(),
+            # A caller's autocast would keep its casts of the weights from step to step.
+            torch.autocast(model.device.type, enabled=False),
             seeded(model.device, self._seed, "task", self.num_tasks),
             restored_on_failure(model),
         ):
@@ -109,7 +116,8 @@ class ContinualClassifier:
             nodes, y, classes = self._labelled(nodes, labels, self._classes)
             if not len(nodes):
                 raise EventError("The task has no labelled node. Give events alone to observe.")
-            val_nodes, val_y, _ = self._labelled(*(validation or ([], [])), classes)
+            held_out, held_labels = validation or ([], [])
+            val_nodes, val_y, _ = self._labelled(held_out, held_labels, classes)
             model.grow(int(torch.cat([nodes, val_nodes]).max()) + 1)
             known = val_y < len(classes)
             sizes = len(self._classes), len(classes)
@@ -128,10 +136,20 @@ class ContinualClassifier:
         with torch.inference_mode(False):
             extend_graph(self._model, events, x)
 
-    def predict(self, nodes: Any) -> NDArray:
-        """`[N]` the likeliest label of each of `nodes` (ids or a mask), among all classes seen."""
-        columns = self._logits(nodes).argmax(dim=1).cpu().numpy()
-        return label_array(self._classes)[columns]
+    def predict(self, nodes: Any, *, among: Any = None) -> NDArray:
+        """`[N]` the likeliest label of each node.
+
+        Args:
+            nodes: `[N]` ids, or a mask over the model's nodes.
+            among: The labels to choose from, if the task is known. By default, all classes seen.
+        """
+        logits, labels = self._logits(nodes), label_array(self._classes)
+        if among is not None:
+            columns, _ = encode_labels(among, len(among), self._classes, logits.device)
+            if not len(columns) or columns.min() < 0 or columns.max() >= len(labels):
+                raise EventError("among must list one or more of the classes learned so far.")
+            logits, labels = logits[:, columns], labels[columns.cpu().numpy()]
+        return labels[logits.argmax(dim=1).cpu().numpy()]
 
     def predict_proba(self, nodes: Any) -> Tensor:
         """`[N, C]` probabilities on the model's device, with columns in the order of `classes`."""
@@ -155,10 +173,12 @@ class ContinualClassifier:
     def load(cls, path: StrPath, model: TemporalModel) -> ContinualClassifier:
         """Carry on from a checkpoint. `model` is built as before, and is overwritten."""
         meta, tensors = read_checkpoint(path, KIND)
-        learner = cls(model, strategy=meta["strategy"], seed=meta["seed"], **meta["settings"])
-        learner._state = section("strategy", tensors)
+        build_strategy(meta["strategy"], meta["settings"])  # Refuse before the model changes.
+        logged = _ready(model)
+        unpack_model(logged, meta["model"], section("model", tensors))
+        learner = cls(logged, strategy=meta["strategy"], seed=meta["seed"], **meta["settings"])
+        learner.model, learner._state = model, section("strategy", tensors)
         learner._classes, learner.num_tasks = meta["classes"], meta["num_tasks"]
-        unpack_model(learner._model, meta["model"], section("model", tensors))
         return learner
 
     def _labelled(
@@ -181,3 +201,12 @@ class ContinualClassifier:
         """The state, on the device that the model is on now."""
         self._state = {name: value.to(self._model.device) for name, value in self._state.items()}
         return self._state
+
+
+def _ready(model: TemporalModel) -> HistoryModel:
+    """`model` with a log of its events, and with weights in its lazy layers."""
+    logged = with_history(model)
+    if any(nn.parameter.is_lazy(weight) for weight in logged.parameters()):
+        with seeded(logged.device, "lazy layers"):
+            embeddings(logged, torch.zeros(1, dtype=torch.long, device=logged.device))
+    return logged

@@ -45,6 +45,6 @@ def grown_head(state: State, like: Tensor, hidden: int, num_classes: int) -> Sta
 
 
 def _fresh_rows(like: Tensor, rows: int, width: int) -> Tensor:
-    """He's initialisation. Rows that start smaller than the trained ones lose to the old classes."""
+    """He's initialisation: a class whose row starts smaller loses to the trained ones."""
     bound = (6 / width) ** 0.5
     return like.new_empty(rows, width).uniform_(-bound, bound)

@@ -43,7 +43,7 @@ class Teacher(nn.Module):
         places, rows = self._memo or (nodes.new_full((model.num_nodes,), -1), None)
         missing = nodes[places[nodes] < 0].unique()
         if rows is None or len(missing):
-            z = model.embed(missing, model.history.now())
+            z = model.embed(missing, model.history.now()).to(model.dtype)  # Autocast may end.
             rows = Column(z[:0]) if rows is None else rows
             rows.append(z)
             places[missing] = torch.arange(len(rows) - len(z), len(rows), device=model.device)

@@ -170,7 +170,7 @@ class TICRRegularizer(ResizableBuffers):
         if teacher := self._cast.teacher:
             destination.update(prefixed(f"{prefix}teacher", teacher.pack()))
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         teacher = None
         if saved := section(f"{prefix}teacher", state):
             teacher = Teacher(self._cast.student, self._cast.head)

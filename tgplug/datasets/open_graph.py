@@ -13,6 +13,7 @@ from torch_geometric.data import TemporalData
 
 from tgplug._common import require_choice, require_count, require_number, seeded
 from tgplug.errors import DataError, SettingError
+from tgplug.graph import as_events
 
 SPLITS = ("train", "val", "test")
 RANDOM_FEATURES = 64
@@ -88,7 +89,7 @@ def build_open_graph(
     start. Nodes of a class that is in no task are dropped, and the rest renumbered (see `n_id`).
 
     Args:
-        events: Events among the nodes `0..N-1`.
+        events: Events among the nodes `0..N-1`. Their `msg` is not kept.
         labels: `[N]` strings or integers; `None` or NaN for no label.
         x: `[N, F]` node features. Without them, nodes get seeded random ones.
         tasks: The number of classes a task, or each task's classes.
@@ -98,8 +99,9 @@ def build_open_graph(
     """
     require_choice("order", order, ("time", "random"))
     codes, names = _class_codes(labels)
-    src, dst, t = (np.asarray(events[key].cpu()) for key in ("src", "dst", "t"))
-    src, dst, t = _node_numbers(src, len(codes)), _node_numbers(dst, len(codes)), _times(t)
+    rows = as_events(events).to(torch.device("cpu"))
+    src, dst = (_node_numbers(end.numpy(), len(codes)) for end in (rows.src, rows.dst))
+    t = rows.t.numpy()
     if isinstance(tasks, Sequence):
         groups = _named_groups(tasks, names)
     else:
@@ -107,7 +109,7 @@ def build_open_graph(
         if order == "random":
             arrival = np.random.default_rng([abs(seed), 0]).permutation(len(names))
         else:
-            ends = np.stack([src, dst], axis=1)[np.argsort(t, kind="stable")].ravel()
+            ends = np.stack([src, dst], axis=1).ravel()
             arrival = pd.unique(np.concatenate([codes[ends], codes]))
             arrival = arrival[arrival >= 0]
         groups = [arrival[start : start + tasks] for start in range(0, len(names), tasks)]

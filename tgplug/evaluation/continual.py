@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from tgplug._common import Progress, require_choice, silent
+from tgplug.adapters import with_history
 from tgplug.continual import ContinualClassifier, quadratic_mmd
 from tgplug.continual.reading import reading
 from tgplug.continual.subtrees import subtree_features
@@ -135,22 +135,19 @@ def _accuracies(
     learner: ContinualClassifier, graph: OpenTemporalGraph, split: str
 ) -> Iterator[tuple[float, float]]:
     """Class-incremental and task-aware accuracy on each task learned so far."""
-    classes = torch.tensor(learner.classes, device="cpu")
+    evaluator = ContinualEvaluator()
     for task in range(learner.num_tasks):
-        nodes = _nodes(graph, task, split)
-        # Logits, since the probabilities of a forgotten task's classes all round to zero.
-        logits = learner._logits(nodes).cpu()
-        own = torch.isin(classes, graph.y[graph.mask(task, "train")])
-        choices = classes[logits.argmax(dim=1)], classes[own][logits[:, own].argmax(dim=1)]
+        nodes, own = _nodes(graph, task, split), graph.y[graph.mask(task, "train")].unique()
+        choices = learner.predict(nodes), learner.predict(nodes, among=own)
         overall, aware = (
-            ContinualEvaluator().eval({"y_true": graph.y[nodes], "y_pred": choice})["accuracy"]
+            evaluator.eval({"y_true": graph.y[nodes], "y_pred": choice})["accuracy"]
             for choice in choices
         )
         yield overall, aware
 
 
 def _shift(learner: ContinualClassifier, earlier: Tensor, later: Tensor) -> float:
-    model, samples = learner._model, []
+    model, samples = with_history(learner.model), []
     now = model.history.now()
     with reading(model):
         for nodes in (earlier, later):
