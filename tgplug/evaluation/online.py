@@ -24,7 +24,7 @@ STRATEGIES: Mapping[str, Mapping[str, Any]] = {
     "retrain": _PLAIN,
     "roland": _PLAIN | {"restart": "average"},
     "tgonline": {},
-    "tgonline-paper": {"meta": "weights", "optimizer": "sgd", "lr": 0.1, "reducer": EdgeReducer()},
+    "tgonline-paper": {"restart": "global", "optimizer": "sgd", "lr": 0.1, "reducer": EdgeReducer()},
 }
 
 

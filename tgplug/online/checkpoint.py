@@ -30,7 +30,6 @@ class Live(NamedTuple):
 
     window: Window
     anchor: Anchor
-    gains: dict[str, float]
 
 
 class Saved(NamedTuple):
@@ -52,7 +51,6 @@ def write(path: StrPath, model: HistoryModel, saved: Saved) -> None:
         "settings": vars(saved.settings),
         "reducer": vars(reducer) if type(reducer) is EdgeReducer else reducer and _OWN_REDUCER,
         "model": model_meta,
-        "gains": saved.live.gains,
         "notes": saved.notes,
     }
     tensors = (
@@ -77,6 +75,6 @@ def read(path: StrPath, model: HistoryModel, reducer: Reducer | None) -> Saved:
 
         ids = IdMap.from_tensors(section("ids", tensors))
     window = Window.from_state(settings.support, section("window", tensors))
-    live = Live(window, Anchor.from_state(section("global", tensors)), meta["gains"])
+    live = Live(window, Anchor.from_state(section("global", tensors)))
     unpack_model(model, meta["model"], section("model", tensors))
     return Saved(settings, reducer, live, ids, meta["notes"])

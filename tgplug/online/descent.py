@@ -11,10 +11,8 @@ from tgplug.online.weights import Values, adaptable, row_gradient, tables
 
 # A row of an id table hears from few events, and has to move further to matter.
 _TABLE_GAIN = 30.0
-_TINY = 1e-20
-
-Gains = Mapping[str, float] | Mapping[str, Tensor]
-"""Meta-learned factors on the learning rate, by parameter name."""
+# Keeps the rounding noise of a gradient that is truly zero from being scaled up to a full step.
+_TINY = 1e-12
 
 
 class Descent:
@@ -24,8 +22,8 @@ class Descent:
     one rate then suits all tensors, but unlike with Adam a rarely seen id moves less than a busy.
     """
 
-    def __init__(self, model: nn.Module, settings: Settings, gains: Gains, events: int) -> None:
-        self.settings, self.gains, self.events = settings, gains, events
+    def __init__(self, model: nn.Module, settings: Settings, events: int) -> None:
+        self.settings, self.events = settings, max(events, 1)
         self.parameters = adaptable(model)
         by_row = tables(model)
         self.tables = {name for name, p in self.parameters.items() if p in by_row}
@@ -51,7 +49,7 @@ class Descent:
         return float(kl_divergence(self.offsets.values(), sigma)) if self.offsets else 0.0
 
     def _rate(self, name: str, gradient: Tensor) -> Tensor | float:
-        rate = self.settings.lr * self.gains.get(name, 1.0)
+        rate = self.settings.lr
         if self.settings.optimizer == "sgd" or not gradient.numel():
             return rate
         squares = self._squares.setdefault(name, [])

@@ -1,11 +1,8 @@
-"""The offline stage: ordinary training, with meta-training in or after its last epoch."""
+"""Ordinary training, which can stop after any epoch and resume."""
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
-
-import torch
 
 from tgplug._common import Progress, seeded
 from tgplug.adapters import HistoryModel
@@ -14,97 +11,71 @@ from tgplug.graph import Events
 from tgplug.online.batches import Span
 from tgplug.online.descent import gradients
 from tgplug.online.lessons import losses
-from tgplug.online.meta import meta_train
 from tgplug.online.objective import Objective
 from tgplug.online.optimizer import Adam
-from tgplug.online.settings import Settings
-from tgplug.online.update import Reducer
-from tgplug.online.weights import learning, tables, trainable
+from tgplug.online.weights import learning, tables
 from tgplug.storage import MANIFEST, StrPath, prefixed, read_checkpoint, section, write_checkpoint
 
 _KIND = "an unfinished fit"
-# Tasks come from this newest share of the periods.
-_TASK_SHARE = 0.25
 
 
 class Fit:
-    """Trains `model` on non-empty `periods`. Its temporal state is left anywhere."""
+    """Trains `model` on non-empty `periods`, oldest first. Its temporal state is left anywhere."""
 
     def __init__(
         self,
         model: HistoryModel,
         periods: Sequence[Events],
-        settings: Settings,
-        reducer: Reducer | None,
+        objective: Objective,
+        *,
         epochs: int,
         fresh_ids: bool,
-        progress: Progress,
     ) -> None:
-        self.model, self.periods, self.settings, self.reducer = model, periods, settings, reducer
-        self.epochs, self.progress = epochs, progress
-        self.objective = Objective(settings, torch.cat([p.dst for p in periods]).unique())
-        self.adam = Adam(model, settings.fit_lr)
-        wanted = max(round(_TASK_SHARE * len(periods)), settings.support + 2)
-        self.first_task = len(periods) - wanted
-        self.meta = settings.meta if settings.meta_steps and self.first_task >= 2 else None
-        weights = set(trainable(model).values())
-        ids = tables(model) & weights
-        self.first_ids = {p: p.detach().clone() for p in ids if fresh_ids and ids != weights}
+        self.model, self.periods, self.objective, self.epochs = model, periods, objective, epochs
+        self.adam = Adam(model, objective.settings.fit_lr)
+        ids = {name: p for name, p in self.adam.parameters.items() if p in tables(model)}
+        restarts = fresh_ids and len(ids) < len(self.adam.parameters)
+        self.first_ids = {name: p.detach().clone() for name, p in ids.items() if restarts}
 
-    def run(self, checkpoint: StrPath | None) -> dict[str, float]:
-        """Train, and return the meta-learned gains on the learning rate."""
-        everything = range(len(self.periods))
-        # Rates are learned on periods that the last epoch has yet to reach, as after deployment.
-        head = everything[: self.first_task] if self.meta == "rates" and self.epochs else everything
+    def run(self, checkpoint: StrPath | None, progress: Progress) -> None:
         for epoch in range(self._resume(checkpoint), self.epochs):
-            self.model.reset()
-            for table, values in self.first_ids.items():
-                table.detach().copy_(values)
-            self._train(epoch, head if epoch + 1 == self.epochs else everything)
-            if checkpoint is not None and epoch + 1 < self.epochs:
+            self._train(epoch, progress)
+            if not all(bool(p.isfinite().all()) for p in self.adam.parameters.values()):
+                raise SettingError(
+                    f"Training diverged in epoch {epoch + 1}: the weights are not finite. Lower "
+                    "fit_lr, or give the model a time_origin and a time_unit that keep times small."
+                )
+            if checkpoint is not None:
                 self._save(checkpoint, epoch + 1)
-        if self.meta is None:
-            return {}
-        if head == everything:
-            self.model.reset()
-            for period in self.periods[: self.first_task]:
-                self.model.advance(period)
-        gains = meta_train(
-            self.model, self.periods, self.first_task, self.objective, self.reducer, self.progress
-        )
-        self._train(self.epochs - 1, everything[len(head) :])
-        return gains
 
-    def _train(self, epoch: int, indexes: range) -> None:
-        model, count = self.model, len(self.periods)
-        for index in indexes:
-            done = epoch * count + index
-            self.adam.anneal(min(1.0, 2 - 2 * done / (self.epochs * count)))
-            with (
-                learning(model, statistics=True),
-                seeded(model.device, self.settings.seed, "fit", epoch, index),
-            ):
-                for loss in losses(model, [Span.whole(self.periods[index])], self.objective):
+    def _train(self, epoch: int, progress: Progress) -> None:
+        model, total = self.model, self.epochs * len(self.periods)
+        model.reset()
+        for name, values in self.first_ids.items():
+            self.adam.parameters[name].detach().copy_(values)
+        for done, period in enumerate(self.periods, start=epoch * len(self.periods)):
+            self.adam.anneal(min(1.0, 2 - 2 * done / total))
+            stream = seeded(model.device, self.objective.settings.seed, "fit", done)
+            with stream, learning(model, statistics=True):
+                for loss in losses(model, [Span.whole(period)], self.objective):
                     self.adam.step(gradients(loss, self.adam.parameters))
-            self.progress("training", done + 1, self.epochs * count)
-        if not all(bool(p.isfinite().all()) for p in self.adam.parameters.values()):
-            raise SettingError(
-                f"Training diverged in epoch {epoch + 1}: the weights are not finite. Lower fit_lr, "
-                "or give the model a time_origin and a time_unit that keep its times small."
-            )
+            progress("training", done + 1, total)
 
     def _identity(self) -> str:
         """Tells this fit from one with other events or settings."""
         shapes = {name: value.shape for name, value in self.model.state_dict().items()}
         events = [period.fingerprint() for period in self.periods]
-        parts = asdict(self.settings), self.epochs, len(self.first_ids), shapes, events
+        parts = self.objective.settings, self.epochs, list(self.first_ids), shapes, events
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def _save(self, checkpoint: StrPath, epochs_done: int) -> None:
-        tensors = prefixed("weights", self.model.state_dict()) | prefixed("adam", self.adam.state())
-        ids = {n: self.first_ids[p] for n, p in self.adam.parameters.items() if p in self.first_ids}
+        tensors = (
+            prefixed("weights", self.model.state_dict())
+            | prefixed("adam", self.adam.state())
+            | prefixed("first_ids", self.first_ids)
+        )
         meta = {"identity": self._identity(), "epochs_done": epochs_done}
-        write_checkpoint(checkpoint, _KIND, meta, tensors | prefixed("first_ids", ids))
+        write_checkpoint(checkpoint, _KIND, meta, tensors)
 
     def _resume(self, checkpoint: StrPath | None) -> int:
         """Load the last finished epoch, if there is one, and say how many are done."""
@@ -114,10 +85,9 @@ class Fit:
         if meta["identity"] != self._identity():
             raise CheckpointError(
                 f"{checkpoint} holds a fit with other events, settings or model. "
-                "Repeat that fit exactly, or name an empty folder."
+                "Repeat that fit exactly, or delete the folder."
             )
         self.model.load_state_dict(section("weights", tensors))
         self.adam.load(section("adam", tensors))
-        for name, values in section("first_ids", tensors).items():
-            self.first_ids[self.adam.parameters[name]] = values
+        self.first_ids = section("first_ids", tensors)
         return int(meta["epochs_done"])

@@ -63,7 +63,8 @@ def objection(served: Sequence[Marks], trained: Sequence[Marks]) -> str | None:
             ("mean reciprocal rank", old.reciprocal_rank, new.reciprocal_rank, -1),
         ):
             if _clearly(worse * (after - before), scale=before.mean()):
-                return f"the {name} on held-out events went from {before.mean():.3g} to {after.mean():.3g}"
+                change = f"from {before.mean():.3g} to {after.mean():.3g}"
+                return f"the {name} on held-out events went {change}"
     return None
 
 

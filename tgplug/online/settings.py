@@ -18,7 +18,6 @@ class Settings:
     advance: str
     batch_size: int
     fit_lr: float
-    meta: str
     meta_steps: int
     meta_tasks: int
     second_order: bool
@@ -40,7 +39,6 @@ class Settings:
             require_count("max_history", self.max_history)
         require_choice("restart", self.restart, ("global", "previous", "average"))
         require_choice("optimizer", self.optimizer, ("normalized", "sgd"))
-        require_choice("meta", self.meta, ("rates", "weights"))
         require_choice("loss", self.loss, ("softmax", "bce"))
         require_choice("advance", self.advance, ("period", "event"))
         require_choice("late", self.late, ("refuse", "drop", "clamp"))

@@ -1,6 +1,6 @@
 """The online update (Algorithm 2)."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -29,12 +29,11 @@ Reducer = Callable[[TemporalData, TemporalData], Tensor]
 
 @dataclass(frozen=True)
 class Update:
-    """Trains `model` on a `new` period and those before it. Observing `new` is left to the caller."""
+    """Trains `model` on a `new` period and those before it. The caller then observes `new`."""
 
     model: HistoryModel
     settings: Settings
     reducer: Reducer | None
-    gains: Mapping[str, float]
     window: Window
     new: Events
 
@@ -57,7 +56,7 @@ class Update:
                 return guard.examine(model, self.window, periods, objective)
 
         served_marks, served = examine(), anchor.served(model)
-        adaptation = Adaptation(Descent(model, settings, self.gains, max(count, 1)))
+        adaptation = Adaptation(Descent(model, settings, count))
 
         def back_to_served() -> None:
             adaptation.undo()

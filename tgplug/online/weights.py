@@ -1,8 +1,8 @@
 """Which weights learn, and how to read and write only the rows of an id table that matter."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +25,7 @@ class Values(NamedTuple):
         return Values(rows, whole.index_select(0, rows))
 
     def write(self, parameter: Tensor) -> None:
+        torch.clear_autocast_cache()
         whole = parameter.detach()
         if self.rows is None:
             whole[tuple(map(slice, self.data.shape))] = self.data  # It may have grown since.
@@ -61,7 +62,11 @@ def learning(model: nn.Module, *, statistics: bool, sparse: bool = True) -> Iter
         m: m.sparse for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)
     }
     norms = (m for m in model.modules() if getattr(m, "track_running_stats", False))
+    # Autocast would go on using its low-precision copies of weights that have since moved.
+    caches_casts = torch.is_autocast_cache_enabled()
     try:
+        torch.set_autocast_cache_enabled(False)
+        torch.clear_autocast_cache()
         for table in was_sparse:
             table.sparse = sparse and not table.scale_grad_by_freq
         with (
@@ -72,8 +77,30 @@ def learning(model: nn.Module, *, statistics: bool, sparse: bool = True) -> Iter
         ):
             yield
     finally:
+        torch.set_autocast_cache_enabled(caches_casts)
         for table, flag in was_sparse.items():
             table.sparse = flag
+
+
+@contextmanager
+def standing_in(model: nn.Module, stand_ins: Mapping[Tensor, Tensor]) -> Iterator[None]:
+    """Run `model` with other tensors in place of some parameters, wherever those are tied.
+
+    `functional_call` only calls `forward`, and leaves a module that is used twice swapped.
+    """
+    slots: list[tuple[dict[str, Any], str, Tensor]] = [
+        (module._parameters, name, parameter)
+        for module in model.modules()
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
+        if parameter in stand_ins
+    ]
+    try:
+        for owner, name, parameter in slots:
+            owner[name] = stand_ins[parameter]
+        yield
+    finally:
+        for owner, name, parameter in slots:
+            owner[name] = parameter
 
 
 def row_gradient(gradient: Tensor) -> Tensor:

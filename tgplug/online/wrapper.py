@@ -25,6 +25,8 @@ from tgplug.online import checkpoint as checkpoints
 from tgplug.online.anchor import Anchor
 from tgplug.online.fit import Fit
 from tgplug.online.late import settle_late
+from tgplug.online.meta import meta_train
+from tgplug.online.objective import Objective
 from tgplug.online.report import UpdateReport
 from tgplug.online.serving import top_destinations
 from tgplug.online.settings import Settings
@@ -61,7 +63,6 @@ class OnlineMetaWrapper:
             history `"event"` by event.
         batch_size: Sources per step, or events per step with `advance="event"`.
         fit_lr: Adam's rate in `fit`.
-        meta: What meta-training learns: update `"rates"` per tensor, or the global `"weights"`.
         meta_steps: Outer steps of meta-training; 0 turns it off.
         meta_tasks: Tasks per outer step. The processes of `torchrun` share them out.
         second_order: Differentiate through the inner steps exactly.
@@ -82,7 +83,7 @@ class OnlineMetaWrapper:
         lr: float = 1e-3,
         steps: int = 20,
         sigma: float | None = 0.1,
-        restart: str = "global",
+        restart: str = "average",
         reducer: Reducer | None = None,
         seed: int = 0,
         support: int = 2,
@@ -92,8 +93,7 @@ class OnlineMetaWrapper:
         advance: str = "period",
         batch_size: int = 256,
         fit_lr: float = 3e-3,
-        meta: str = "rates",
-        meta_steps: int = 15,
+        meta_steps: int = 8,
         meta_tasks: int = 1,
         second_order: bool = False,
         guard: bool = True,
@@ -109,7 +109,7 @@ class OnlineMetaWrapper:
         self.notes: dict[str, Any] = {}
         self._model = with_history(model)
         self._model.history.add_index("incoming", incoming)
-        self._live = checkpoints.Live(Window(support), Anchor.at(self._model), {})
+        self._live = checkpoints.Live(Window(support), Anchor.at(self._model))
 
     def fit(
         self,
@@ -139,17 +139,16 @@ class OnlineMetaWrapper:
             events = model.admit(events)
             parts = [part for part in split_periods(events, periods) if len(part)]
             model.grow(events.num_nodes)
-            gains: dict[str, float] = {}
             if trainable(model):
-                fit = Fit(
-                    model, parts, self._settings, self.reducer, epochs, fresh_ids, progress
-                )
-                gains = fit.run(checkpoint)
+                objective = Objective(self._settings, events.dst.unique())
+                fit = Fit(model, parts, objective, epochs=epochs, fresh_ids=fresh_ids)
+                fit.run(checkpoint, progress)
+                meta_train(model, parts, objective, self.reducer, progress)
             model.reset()
             window = Window(self._settings.support)
             for part in parts:
                 window = window.observe(model, part)
-            self._live = checkpoints.Live(window, Anchor.at(model), gains)
+            self._live = checkpoints.Live(window, Anchor.at(model))
         self._bound_history()
         return self
 
@@ -227,7 +226,7 @@ class OnlineMetaWrapper:
         began, model, settings = time.perf_counter(), self._model, self._settings
         new, late = settle_late(model, data, settings.late)
         x = None if x is None else as_features(x, "x")
-        window, anchor, gains = self._live
+        window, anchor = self._live
         window, report = window.of(model), UpdateReport()
         nodes = torch.cat([part.nodes for part in (*window.periods(model), new)])
         with (
@@ -240,9 +239,9 @@ class OnlineMetaWrapper:
                 model.grow(model.num_nodes + len(x), x)
             model.grow(new.num_nodes)
             if learn and len(new):
-                update = Update(model, settings, self.reducer, gains, window, new)
+                update = Update(model, settings, self.reducer, window, new)
                 report, anchor = update.run(anchor, undo)
-            self._live = checkpoints.Live(window.observe(model, new), anchor, gains)
+            self._live = checkpoints.Live(window.observe(model, new), anchor)
             undo.pop_all()
         self._bound_history()
         return replace(report, events=len(new), late=late, seconds=time.perf_counter() - began)

@@ -1,0 +1,71 @@
+import pytest
+import torch
+
+import tgplug
+from tests.user_models import stream
+from tests.zoo import NODES, Counting
+from tgplug.errors import ModelError
+
+
+class Leaks(Counting):
+    def score(self, src, dst, t):
+        return super().score(src, dst, t + 1)
+
+
+class MixesRows(Counting):
+    def score(self, src, dst, t):
+        scores = super().score(src, dst, t)
+        return scores - scores.mean()
+
+
+class FlushesOnEval(Counting):
+    def train(self, mode=True):
+        self.dst = self.dst.flip(0) if mode else self.dst // 2
+        return super().train(mode)
+
+
+class ForgetsState(Counting):
+    def restore(self, state):
+        pass
+
+
+class TakesLateEvents(Counting):
+    def observe(self, events):
+        self.dst, self.t = torch.cat([self.dst, events.dst]), torch.cat([self.t, events.t])
+
+
+class RoundsTime(Counting):
+    last_time = 0
+
+
+class GivesNaN(Counting):
+    def score(self, src, dst, t):
+        return super().score(src, dst, t) * torch.nan
+
+
+class DrawsNumbers(Counting):
+    def score(self, src, dst, t):
+        return super().score(src, dst, t) + 0 * torch.rand(())
+
+
+@pytest.mark.parametrize(
+    ("kind", "guarantee"),
+    [
+        (Leaks, "own time or later. Hide"),
+        (MixesRows, "rest of its batch"),
+        (FlushesOnEval, "Reads change nothing"),
+        (ForgetsState, "Replay is exact"),
+        (TakesLateEvents, "Late events are refused"),
+        (RoundsTime, "Time is exact"),
+        (GivesNaN, "finite logits"),
+        (DrawsNumbers, "random state"),
+    ],
+)
+def test_each_fault_is_named(kind, guarantee):
+    with pytest.raises(ModelError, match=guarantee):
+        tgplug.check_model(kind(NODES), stream())
+
+
+def test_a_bare_module_is_pointed_to_the_adapters():
+    with pytest.raises(ModelError, match="from_tgn"):
+        tgplug.check_model(torch.nn.Linear(1, 1), stream())

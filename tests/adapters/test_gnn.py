@@ -1,0 +1,73 @@
+import pytest
+import torch
+
+import tgplug
+from tests.user_models import stock_tgat, stream
+from tests.zoo import NODES, user_tgat
+from tgplug.errors import EventError, ModelError
+
+
+def slow_tgat(gnn, ids, events, node, t, depth):
+    """TGAT's recursion, one node at a time."""
+    if depth == 0:
+        return ids.weight[node]
+    edges = [
+        (int(other), e)
+        for e in range(len(events))
+        for own, other in ((events.src[e], events.dst[e]), (events.dst[e], events.src[e]))
+        if own == node and events.t[e] < t
+    ][-3:]
+    rows = [(node, t)] + [(other, int(events.t[e])) for other, e in edges]
+    h = torch.stack([slow_tgat(gnn, ids, events, *row, depth - 1) for row in rows])
+    e_id = torch.tensor([e for _, e in edges], dtype=torch.long)
+    attributes = torch.cat([gnn.time_enc((t - events.t[e_id]).float()), events.msg[e_id]], 1)
+    edge_index = torch.stack([torch.arange(len(edges)) + 1, torch.zeros_like(e_id)])
+    if depth == 1:
+        return gnn.conv1(h, edge_index, attributes)[0]
+    return gnn.conv2(h.relu(), edge_index, attributes)[0]
+
+
+def test_each_depth_equals_tgats_recursion():
+    events, (gnn, link_pred, ids) = stream(50, bipartite=False), stock_tgat(NODES, 2)
+    model = tgplug.from_gnn(
+        gnn, link_pred, x=ids, num_neighbors=3, layers=["conv1", gnn.conv2], history=events
+    ).eval()
+    queries = [(1, 30), (2, 45), (19, 20)]
+    layers = model.layers(*map(torch.tensor, zip(*queries, strict=True)))
+    assert len(layers) == 3
+    for depth, found in enumerate(layers):
+        expected = torch.stack([slow_tgat(gnn, ids, events, *query, depth) for query in queries])
+        torch.testing.assert_close(found, expected)
+    with pytest.raises(ModelError, match="time_enc, conv1, conv2"):
+        tgplug.from_gnn(gnn, x=ids, layers=["conv3"])
+
+
+def test_growth_keeps_the_users_parameter_even_while_an_old_loss_is_alive():
+    model = user_tgat()
+    table = model.features.table
+    weight, before = table.weight, table.weight.detach().clone()
+    old_loss = model.score([0], [1])
+    model.grow(NODES + 2, x=torch.ones(2, 8))
+    model.score([0], [NODES + 1]).backward()
+    assert table.weight is weight and old_loss.requires_grad
+    assert torch.equal(weight, torch.cat([before, torch.ones(2, 8)]))
+    assert weight.grad[NODES + 1].any()
+
+
+def test_growth_leaves_the_users_feature_tensor_alone():
+    everyone = torch.ones(NODES + 5, 8)
+    model = tgplug.from_gnn(stock_tgat(NODES, 2)[0], x=everyone[:NODES])
+    model.grow(NODES + 3)
+    assert everyone.shape == (NODES + 5, 8) and everyone.all()
+    assert model.layers([NODES - 1, NODES])[0].sum(1).tolist() == [8, 0]
+    with pytest.raises(EventError, match="`x` has 3 features"):
+        model.grow(NODES + 4, x=torch.ones(1, 3))
+    assert model.num_nodes == NODES + 3
+
+
+def test_coarser_refreshes_use_only_earlier_events():
+    events, informed, blind = stream(), user_tgat().eval(), user_tgat().eval()
+    informed.refresh = blind.refresh = 25
+    informed.observe(events)
+    blind.observe(events[events.t < 110])
+    torch.testing.assert_close(informed.embed([0, 13], 110), blind.embed([0, 13], 110))

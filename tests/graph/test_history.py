@@ -1,0 +1,72 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.user_models import stream
+from tests.zoo import assert_same
+from tgplug.errors import EventError
+from tgplug.graph import History, as_events
+from tgplug.graph.column import Column
+from tgplug.graph.periods import split_chunks, split_periods
+
+
+def filled(events, size):
+    history = History(torch.device("cpu"))
+    for chunk in split_chunks(events, size):
+        history.append(chunk)
+    return history
+
+
+def slow_neighbors(events, node, t, k):
+    found = []
+    for e_id, (u, v, when) in enumerate(zip(events.src, events.dst, events.t, strict=True)):
+        ends = [(u, v), (v, u)] if when < t else []
+        found += [(int(other), e_id) for own, other in ends if own == node]
+    return found[::-1][:k]
+
+
+@given(seed=st.integers(0, 99), size=st.integers(1, 50), t=st.integers(0, 70), undo=st.booleans())
+def test_neighbors_equal_a_plain_search(seed, size, t, undo):
+    events = as_events(stream(60, sources=5, items=5, bipartite=False, seed=seed))
+    history = filled(events[:30], size)
+    if undo:
+        mark = history.bookmark(5)
+        history.append(events[45:])
+        history.rewind(mark)
+    history.append(events[30:])
+    found = history.neighbors(torch.arange(7), torch.full((7,), t), 4)
+    for node in range(7):
+        mask = found.mask[node]
+        pairs = list(zip(found.n_id[node, mask].tolist(), found.e_id[node, mask].tolist(), strict=True))
+        assert pairs == slow_neighbors(events, node, t, 4)
+
+
+def test_a_snapshot_survives_rewinding_and_writing_over_it():
+    events = as_events(stream(40))
+    history = filled(events[:20], 10)
+    mark = history.bookmark(0)
+    history.append(events[20:25])
+    snapshot = history.snapshot()
+    history.rewind(mark)
+    history.append(events[30:35])
+    assert_same(snapshot["t"], events.t[:25])
+
+
+def test_a_column_reallocates_a_logarithmic_number_of_times():
+    column, buffers = Column(torch.zeros(0)), []
+    for row in range(1000):
+        column.append(torch.tensor([float(row)]))
+        buffers.append(column.data.untyped_storage().nbytes())
+    assert column.data.tolist() == list(range(1000))
+    assert len(set(buffers)) < 20
+
+
+def test_cuts_move_to_the_end_of_a_tie():
+    events = as_events(stream(8))
+    events.t[:] = torch.tensor([1, 2, 2, 2, 2, 3, 4, 4])
+    assert [len(period) for period in split_periods(events, 4)] == [5, 0, 1, 2]
+    assert [len(chunk) for chunk in split_chunks(events, 1)] == [1, 4, 1, 2]
+    assert [len(chunk) for chunk in split_chunks(events, 2)] == [5, 3]
+    with pytest.raises(EventError, match="8 events are too few for 9 periods"):
+        split_periods(events, 9)

@@ -1,0 +1,92 @@
+"""Everything follows the model's device and float type."""
+
+import copy
+
+import pytest
+import torch
+
+import tgplug
+from tests.user_models import stream
+from tests.zoo import all_scores, both_adapters, every_model, wrap
+from tgplug.evaluation import evaluate_online, evaluate_tgb
+
+EVENTS = stream(300)
+
+
+def life_cycle(model, folder, **settings):
+    blank = copy.deepcopy(model)
+    online = wrap(model, reducer=tgplug.EdgeReducer(), max_history=150, negatives=4, **settings)
+    online.fit(EVENTS[:200], periods=6, epochs=1).update(EVENTS[200:250])
+    online.save(folder)
+    online = tgplug.OnlineMetaWrapper.load(folder, blank)
+    evaluate_tgb(online, EVENTS[250:], destinations=EVENTS.dst, batch_size=10)
+    return online.recommend([0, 1, 99], 3, exclude_seen=True)
+
+
+@every_model
+@pytest.mark.parametrize("settings", [{}, {"advance": "event", "loss": "bce"}])
+def test_no_tensor_is_made_on_the_default_device(make, settings, tmp_path):
+    """With `meta` as the default, a tensor made without naming a device has no data, and fails."""
+    expected, model = life_cycle(make(), tmp_path, **settings), make()
+    with torch.device("meta"):
+        found = life_cycle(model, tmp_path, **settings)
+    torch.testing.assert_close(found, expected)
+
+
+def test_the_protocol_makes_no_tensor_on_the_default_device():
+    model, options = tgplug.models.build_model("recency", EVENTS), {"periods": 8, "offline": 4}
+    expected = evaluate_online(model, EVENTS, **options).test["ndcg@5"]
+    with torch.device("meta"):
+        assert evaluate_online(model, EVENTS, **options).test["ndcg@5"] == expected
+
+
+@every_model
+def test_bfloat16_autocast_keeps_times_exact(make):
+    events = EVENTS.clone()
+    events.t += 2**24
+    with torch.autocast("cpu", dtype=torch.bfloat16):
+        online = wrap(make()).fit(events[:200], periods=6, epochs=1)
+        online.update(events[200:])
+        assert online.recommend([0], 3)[1].isfinite().all()
+    assert torch.equal(online.model.history["t"], events.t)
+    assert all(p.dtype == torch.float32 for p in online.model.parameters())
+
+
+@both_adapters
+def test_autocast_does_not_serve_stale_weights(make):
+    online = wrap(make(), lr=0.01, guard=False)
+    online.observe(EVENTS[:200])
+    with torch.autocast("cpu", dtype=torch.bfloat16):
+        all_scores(online)
+        online.update(EVENTS[200:])
+        inside = all_scores(online)
+    with torch.autocast("cpu", dtype=torch.bfloat16):
+        torch.testing.assert_close(inside, all_scores(online), rtol=0, atol=0)
+
+
+@every_model
+def test_the_state_follows_a_change_of_float_type(make):
+    model = make().eval()
+    model.observe(EVENTS)
+    before = all_scores(model)
+    torch.testing.assert_close(all_scores(model.double()), before.double(), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.gpu
+@every_model
+def test_a_gpu_scores_as_the_cpu_does(make):
+    cpu, gpu, moved = make().eval(), make().cuda().eval(), make().eval()
+    for model in (cpu, gpu, moved):
+        model.observe(EVENTS)
+    for model in (gpu, moved.cuda()):
+        torch.testing.assert_close(all_scores(model).cpu(), all_scores(cpu), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.gpu
+@every_model
+@pytest.mark.parametrize(("first", "second"), [("cuda", "cpu"), ("cpu", "cuda")])
+def test_a_checkpoint_moves_between_devices(make, first, second, tmp_path):
+    life_cycle(make().to(first), tmp_path)
+    here, there = (tgplug.OnlineMetaWrapper.load(tmp_path, make().to(d)) for d in (first, second))
+    torch.testing.assert_close(all_scores(there).cpu(), all_scores(here).cpu(), rtol=1e-3, atol=1e-3)
+    assert there.update(EVENTS[250:]).events == 50
