@@ -53,6 +53,7 @@ class Fit:
         model.reset()
         for name, values in self.first_ids.items():
             self.adam.parameters[name].detach().copy_(values)
+            self.adam.forget(name)
         for done, period in enumerate(self.periods, start=epoch * len(self.periods)):
             self.adam.anneal(min(1.0, 2 - 2 * done / total))
             stream = seeded(model.device, self.objective.settings.seed, "fit", done)

@@ -39,6 +39,11 @@ class Adam:
         for part in self._decaying:
             part.param_groups[0]["lr"] = part.defaults["lr"] * share
 
+    def forget(self, name: str) -> None:
+        """Drop a parameter's moments."""
+        for part in self._parts:
+            part.state.pop(self.parameters[name], None)
+
     def step(self, gradients: Mapping[str, Tensor]) -> None:
         users_own = {p: p.grad for p in self.parameters.values()}
         try:
