@@ -197,4 +197,5 @@ class HistoryModel(TemporalModel):
 def float_like(*modules: nn.Module | None) -> Tensor:
     """A tensor with the device and the float type of the first weights among `modules`."""
     tensors = (t for m in modules if m is not None for t in (*m.parameters(), *m.buffers()))
-    return next((t for t in tensors if t.is_floating_point()), torch.empty(0, device="cpu"))
+    first = next((t for t in tensors if t.is_floating_point()), torch.empty(0, device="cpu"))
+    return torch.empty(0, dtype=first.dtype, device=first.device)  # `first` may be lazy.
