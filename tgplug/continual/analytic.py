@@ -22,7 +22,7 @@ from tgplug.storage import prefixed, section
 class Analytic(Strategy):
     """Equals ridge regression on all tasks at once. It leaves the model's weights alone."""
 
-    ridge: float = 0.1
+    ridge: float = 0.3
     hops: int = 2
     num_neighbors: int = 20
     encoder: bool = True

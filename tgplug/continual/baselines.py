@@ -25,6 +25,8 @@ FISHER_BATCH_SIZE = 16
 class Joint(Finetune):
     """The upper reference: keeps every labelled node, and trains on them all at each task."""
 
+    lr: float = 3e-4
+
     def learn(self, model: HistoryModel, state: State, task: Task) -> State:
         seen = {name: getattr(task, name) for name in ("nodes", "y", "val_nodes", "val_y")}
         for name, kept in section("kept", state).items():
@@ -40,7 +42,8 @@ class EWC(Finetune):
     The anchor is the weights that the last task left, so only the diagonal is stored.
     """
 
-    strength: float = 100.0
+    lr: float = 1e-3
+    strength: float = 30.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -81,7 +84,8 @@ class EWC(Finetune):
 class LwF(Finetune):
     """Learning without forgetting (Li and Hoiem 2016): distillation on the new task's nodes."""
 
-    alpha: float = 1.0
+    lr: float = 3e-4
+    alpha: float = 3.0
     temperature: float = TEMPERATURE
 
     def __post_init__(self) -> None:
@@ -103,9 +107,10 @@ class LwF(Finetune):
 class ERGNN(Finetune):
     """ER-GNN (Zhou and Cao 2021): replays the nodes nearest to each class's mean embedding."""
 
+    lr: float = 3e-4
     loss_over: Literal["task", "seen"] = "seen"
     per_class: int = 20
-    strength: float = 1.0
+    strength: float = 10.0
 
     def __post_init__(self) -> None:
         super().__post_init__()

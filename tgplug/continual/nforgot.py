@@ -33,6 +33,7 @@ DRIFT_ROWS = 8192
 class NForgot(Finetune):
     """`alpha` weighs TICR and `beta` LTDO. At 0, a module is off and stores nothing."""
 
+    lr: float = 3e-4
     alpha: float = 1.0
     beta: float = 1.0
     temperature: float = TEMPERATURE
@@ -95,6 +96,7 @@ class Rebalanced(NForgot):
     affine map from old features to new ones, fitted on that task's nodes.
     """
 
+    lr: float = 1e-3
     ridge: float = Analytic.ridge
     hops: int = Analytic.hops
     num_neighbors: int = Analytic.num_neighbors

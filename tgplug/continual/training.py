@@ -50,9 +50,12 @@ class Student(nn.Module):
 
 @dataclass(frozen=True, kw_only=True)
 class Finetune(Strategy):
-    """Trains on each task and does nothing against forgetting. The others add to it."""
+    """Trains on each task and does nothing against forgetting. The others add to it.
 
-    lr: float = 1e-3
+    Each strategy's defaults are those that won on validation nodes in `benchmarks.continual`.
+    """
+
+    lr: float = 1e-4
     epochs: int = 10
     patience: int = 2
     batch_size: int = 128
