@@ -8,17 +8,17 @@ from typing import Any
 
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 from torch_geometric.data import TemporalData
 
 from tgplug._common import Progress, require_count, seeded, silent
-from tgplug.adapters import HistoryModel, TemporalModel, pack_model, unpack_model, with_history
+from tgplug.adapters import TemporalModel, pack_model, unpack_model, with_history
 from tgplug.adapters.contract import State
 from tgplug.adapters.packing import restored_on_failure
 from tgplug.continual.catalog import DEFAULT_STRATEGY, build_strategy
 from tgplug.continual.graph_updates import extend_graph, node_ids
 from tgplug.continual.labels import Label, encode_labels, label_array
-from tgplug.continual.reading import embeddings, read_rows
+from tgplug.continual.reading import read_rows
 from tgplug.continual.strategy import Task
 from tgplug.errors import EventError, ModelError
 from tgplug.storage import StrPath, prefixed, read_checkpoint, section, write_checkpoint
@@ -55,7 +55,7 @@ class ContinualClassifier:
         **settings: Any,
     ) -> None:
         require_count("seed", seed, least=0)
-        self._model, self._strategy = _ready(model), build_strategy(strategy, settings)
+        self._model, self._strategy = with_history(model), build_strategy(strategy, settings)
         if model.last_time is not None and not len(self._model.history):
             raise ModelError(
                 f"{type(model).__name__} has observed events that tgplug cannot replay. "
@@ -174,7 +174,7 @@ class ContinualClassifier:
         """Carry on from a checkpoint. `model` is built as before, and is overwritten."""
         meta, tensors = read_checkpoint(path, KIND)
         build_strategy(meta["strategy"], meta["settings"])  # Refuse before the model changes.
-        logged = _ready(model)
+        logged = with_history(model)
         unpack_model(logged, meta["model"], section("model", tensors))
         learner = cls(logged, strategy=meta["strategy"], seed=meta["seed"], **meta["settings"])
         learner.model, learner._state = model, section("strategy", tensors)
@@ -201,12 +201,3 @@ class ContinualClassifier:
         """The state, on the device that the model is on now."""
         self._state = {name: value.to(self._model.device) for name, value in self._state.items()}
         return self._state
-
-
-def _ready(model: TemporalModel) -> HistoryModel:
-    """`model` with a log of its events, and with weights in its lazy layers."""
-    logged = with_history(model)
-    if any(nn.parameter.is_lazy(weight) for weight in logged.parameters()):
-        with seeded(logged.device, "lazy layers"):
-            embeddings(logged, torch.zeros(1, dtype=torch.long, device=logged.device))
-    return logged
