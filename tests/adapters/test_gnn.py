@@ -1,9 +1,10 @@
 import pytest
 import torch
+from torch_geometric.nn import TransformerConv
 
 import tgplug
 from tests.user_models import stock_tgat, stream
-from tests.zoo import NODES, user_tgat
+from tests.zoo import NODES, all_scores, assert_same, user_tgat, user_tgn, wrap
 from tgplug.errors import EventError, ModelError
 
 
@@ -71,3 +72,26 @@ def test_coarser_refreshes_use_only_earlier_events():
     informed.observe(events)
     blind.observe(events[events.t < 110])
     torch.testing.assert_close(informed.embed([0, 13], 110), blind.embed([0, 13], 110))
+
+
+def test_first_features_of_the_wrong_width_are_refused():
+    for model in (user_tgat(), user_tgn()):
+        with pytest.raises(EventError, match="`msg` has 3 features"):
+            model.observe(stream(msg_dim=3))
+        assert model.last_time is None
+
+
+def test_lazy_layers_fit_and_load(tmp_path):
+    def lazy():
+        conv = TransformerConv(-1, 4, edge_dim=-1)
+        return tgplug.from_gnn(conv, x=torch.eye(NODES), call=lambda g, x, e, t, m: g(x, e, m))
+
+    online = wrap(lazy()).fit(stream(), periods=6, epochs=1)
+    online.save(tmp_path)
+    assert_same(all_scores(tgplug.OnlineMetaWrapper.load(tmp_path, lazy())), all_scores(online))
+
+
+def test_a_bound_method_brings_its_modules_weights():
+    gnn, link_pred, ids = stock_tgat(NODES, 2)
+    model = tgplug.from_gnn(gnn, link_pred.forward, x=ids)
+    assert set(link_pred.parameters()) <= set(model.parameters())

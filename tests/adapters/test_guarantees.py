@@ -186,7 +186,9 @@ def test_odd_but_valid_events_mean_what_their_plain_form_means(make):
     shuffled = events[torch.randperm(61, generator=torch.Generator().manual_seed(0))]
     odd.observe(events[:0])
     odd.observe(
-        TemporalData(shuffled.src.int(), shuffled.dst.int(), shuffled.t.double(), shuffled.msg.double())
+        TemporalData(
+            shuffled.src.int(), shuffled.dst.int(), shuffled.t.double(), shuffled.msg.double()
+        )
     )
     torch.testing.assert_close(all_scores(odd), all_scores(plain))
     assert odd.score(events.src[:0], events.dst[:0], events.t[:0]).shape == (0,)

@@ -112,7 +112,9 @@ def test_tgbs_names_and_its_decoder_that_returns_probabilities():
     logits = all_scores(tgplug.from_tgn(memory, gnn, link_pred, loader, history=stream()).eval())
     memory.memory_updater = memory.gru
     del memory.gru
-    squashed = tgplug.from_tgn(memory, gnn, lambda a, b: link_pred(a, b).sigmoid(), history=stream())
+    squashed = tgplug.from_tgn(
+        memory, gnn, lambda a, b: link_pred(a, b).sigmoid(), history=stream()
+    )
     assert_same(all_scores(squashed.eval()), logits)
 
 
@@ -122,7 +124,9 @@ def test_a_decoder_that_cannot_broadcast_gets_one_row_per_pair():
     def link_pred(a, b):
         return (a * b).sum(dim=1)
 
-    flat, dot = (tgplug.from_tgn(memory, gnn, d, history=stream()).eval() for d in (link_pred, None))
+    flat, dot = (
+        tgplug.from_tgn(memory, gnn, d, history=stream()).eval() for d in (link_pred, None)
+    )
     torch.testing.assert_close(all_scores(flat), all_scores(dot))
 
 
@@ -148,3 +152,14 @@ def test_what_does_not_fit_is_pointed_to_the_cure():
         tgplug.from_tgn(memory, link_pred)
     with pytest.raises(ModelError, match="must take 11 input channels"):
         tgplug.from_tgn(memory, gnn, x=torch.zeros(NODES, 3))
+
+
+@pytest.mark.parametrize("mean", [False, True])
+def test_forgetting_a_nodes_events_keeps_its_memory(mean):
+    events, model = stream(), user_tgn(mean=mean).eval()
+    events.dst[:3] = NODES
+    model.observe(events)
+    before = model.layers([NODES])[0]
+    for _ in range(2):
+        model.forget(50)
+        torch.testing.assert_close(model.layers([NODES])[0], before)

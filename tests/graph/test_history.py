@@ -38,7 +38,9 @@ def test_neighbors_equal_a_plain_search(seed, size, t, undo):
     found = history.neighbors(torch.arange(7), torch.full((7,), t), 4)
     for node in range(7):
         mask = found.mask[node]
-        pairs = list(zip(found.n_id[node, mask].tolist(), found.e_id[node, mask].tolist(), strict=True))
+        pairs = list(
+            zip(found.n_id[node, mask].tolist(), found.e_id[node, mask].tolist(), strict=True)
+        )
         assert pairs == slow_neighbors(events, node, t, 4)
 
 

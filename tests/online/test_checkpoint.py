@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.user_models import stream
+from tests.user_models import MeanAggregator, stock_tgn, stream
 from tests.zoo import (
     NODES,
     assert_same,
@@ -17,7 +17,7 @@ from tests.zoo import (
     with_prior,
     wrap,
 )
-from tgplug import EdgeReducer, OnlineMetaWrapper, storage
+from tgplug import EdgeReducer, OnlineMetaWrapper, from_tgn, storage
 from tgplug.errors import CheckpointError
 
 EVENTS = stream(320)
@@ -44,11 +44,14 @@ def test_a_new_process_carries_on_bit_for_bit(tmp_path):
         online.save(tmp_path / str(index))
         expected.append(carried_on(online))
     script = (
-        "from tests.online.test_checkpoint import *; torch.set_num_threads(1); d = Path(sys.argv[1]);"
+        "from tests.online.test_checkpoint import *; torch.set_num_threads(1);"
+        "d = Path(sys.argv[1]);"
         "torch.save([carried_on(OnlineMetaWrapper.load(d / str(i), make(seed=9)))"
         " for i, make in enumerate((user_tgn, user_tgat))], d / 'out.pt')"
     )
-    subprocess.run([sys.executable, "-c", script, tmp_path], check=True, cwd=Path(__file__).parents[2])
+    subprocess.run(
+        [sys.executable, "-c", script, tmp_path], check=True, cwd=Path(__file__).parents[2]
+    )
     assert_same(torch.load(tmp_path / "out.pt"), expected)
 
 
@@ -96,7 +99,8 @@ def test_damage_is_named(pattern, damage, message, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("other", "message"), [(user_tgn, "only .* has the weight"), (lambda: user_tgat(dim=4), "shape")]
+    ("other", "message"),
+    [(user_tgn, "only .* has the weight"), (lambda: user_tgat(dim=4), "shape")],
 )
 def test_another_model_is_refused_and_left_alone(other, message, tmp_path):
     started(user_tgat()).save(tmp_path)
@@ -118,6 +122,14 @@ def test_a_failed_save_leaves_the_last_checkpoint(commits, tmp_path, monkeypatch
     with pytest.raises(IndexError):
         online.save(tmp_path)
     assert_same(everything(OnlineMetaWrapper.load(tmp_path, user_tgn()).model), before)
+
+
+def test_another_aggregator_is_refused(tmp_path):
+    wrap(user_tgn()).save(tmp_path)
+    parts = stock_tgn(NODES, 2)
+    parts[0].aggr_module = MeanAggregator()
+    with pytest.raises(CheckpointError, match="LastAggregator"):
+        OnlineMetaWrapper.load(tmp_path, from_tgn(*parts))
 
 
 def test_a_reducer_of_ones_own_must_be_passed_again(tmp_path):
@@ -142,4 +154,6 @@ def test_an_interrupted_fit_resumes_to_the_same_result(make, tmp_path):
         wrap(make()).fit(EVENTS[:300], **options)
     resumed = wrap(make()).fit(EVENTS, **options, progress=lambda *step: told.append(step))
     assert told[0] == ("training", 13, 18)
-    assert_same(everything(resumed.model), everything(wrap(make()).fit(EVENTS, periods=6, epochs=3).model))
+    assert_same(
+        everything(resumed.model), everything(wrap(make()).fit(EVENTS, periods=6, epochs=3).model)
+    )

@@ -88,5 +88,7 @@ def test_a_gpu_scores_as_the_cpu_does(make):
 def test_a_checkpoint_moves_between_devices(make, first, second, tmp_path):
     life_cycle(make().to(first), tmp_path)
     here, there = (tgplug.OnlineMetaWrapper.load(tmp_path, make().to(d)) for d in (first, second))
-    torch.testing.assert_close(all_scores(there).cpu(), all_scores(here).cpu(), rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(
+        all_scores(there).cpu(), all_scores(here).cpu(), rtol=1e-3, atol=1e-3
+    )
     assert there.update(EVENTS[250:]).events == 50

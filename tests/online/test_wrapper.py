@@ -1,4 +1,5 @@
 import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -20,7 +21,7 @@ from tests.zoo import (
     with_prior,
     wrap,
 )
-from tgplug.errors import SettingError
+from tgplug.errors import EventError, SettingError
 
 EVENTS = stream(600)
 FAVOURITES = (torch.arange(12) + 1) % 8 + 12
@@ -31,7 +32,9 @@ def weights(model):
 
 
 def hits(online):
-    return int((online.recommend(range(12), 1, candidates=range(12, 20))[0][:, 0] == FAVOURITES).sum())
+    return int(
+        (online.recommend(range(12), 1, candidates=range(12, 20))[0][:, 0] == FAVOURITES).sum()
+    )
 
 
 def fitted(model, **settings):
@@ -83,7 +86,9 @@ def test_each_restart_starts_where_it_says(restart, share):
     assert not torch.equal(start["features.table.weight"], end["features.table.weight"])
     object.__setattr__(online._settings, "lr", 0)
     online.update(EVENTS[500:])
-    torch.testing.assert_close(weights(online.model), {n: start[n].lerp(end[n], share) for n in end})
+    torch.testing.assert_close(
+        weights(online.model), {n: start[n].lerp(end[n], share) for n in end}
+    )
 
 
 def test_a_newcomers_embedding_survives_a_restart():
@@ -135,7 +140,9 @@ def test_tied_and_frozen_parameters(second_order):
 def test_an_update_keeps_normalisation_statistics():
     gnn, _, ids = stock_tgat(NODES, 2)
     gnn.norm = nn.BatchNorm1d(8)
-    model = tgplug.from_gnn(gnn, x=ids, call=lambda g, *inputs: g.norm(g(*inputs)), history=EVENTS[:99])
+    model = tgplug.from_gnn(
+        gnn, x=ids, call=lambda g, *inputs: g.norm(g(*inputs)), history=EVENTS[:99]
+    )
     assert wrap(model).update(EVENTS[99:]).losses
     assert not gnn.norm.running_mean.any()
 
@@ -203,7 +210,9 @@ def interrupted(call, at):
 
     def trace(frame, event, argument):
         nonlocal count
-        count += "tgplug" in frame.f_globals.get("__name__", "") and not frame.f_code.co_flags & 0x20
+        count += (
+            "tgplug" in frame.f_globals.get("__name__", "") and not frame.f_code.co_flags & 0x20
+        )
         if count == at:
             sys.settrace(None)
             raise KeyboardInterrupt
@@ -254,7 +263,9 @@ def test_new_nodes_bring_their_features():
     assert model.layers([NODES - 1, NODES, NODES + 1])[0].sum(1).tolist() == [0, 8, 8]
 
 
-@pytest.mark.parametrize("make", [user_tgn, lambda: user_tgn(mean=True), lambda: with_prior(user_tgat())])
+@pytest.mark.parametrize(
+    "make", [user_tgn, lambda: user_tgn(mean=True), lambda: with_prior(user_tgat())]
+)
 def test_the_history_can_be_bounded(make, tmp_path):
     online = wrap(make(), max_history=80, steps=2)
     for first in range(0, 600, 20):
@@ -279,3 +290,23 @@ def test_observing_behind_the_wrappers_back_starts_a_new_window():
 def test_bad_settings_are_named(settings):
     with pytest.raises(SettingError, match=next(iter(settings))):
         wrap(user_tgn(), **settings)
+
+
+def test_the_guard_needs_only_one_held_out_source_to_see_a_wreck():
+    online = fitted(built_in("attentive"), lr=100.0, sigma=None, meta_steps=0, support=1)
+    assert not online.update(EVENTS[400:406]).accepted
+
+
+def test_ctrl_c_while_forgetting_undoes_the_update(monkeypatch):
+    online = fitted(user_tgn(), max_history=10)
+    online.observe(EVENTS[400:430])
+    before = everything(online.model)
+    monkeypatch.setattr(online.model.history, "forget", Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        online.observe(EVENTS[430:450])
+    assert_same(everything(online.model), before)
+
+
+def test_one_period_is_too_few_to_fit():
+    with pytest.raises(EventError, match="only one period"):
+        wrap(user_tgn()).fit(EVENTS, periods=1)

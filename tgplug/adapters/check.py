@@ -69,7 +69,12 @@ class _Trial:
 
 
 def _same(a: State, b: State) -> bool:
-    return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
+    return a.keys() == b.keys() and all(_equal(a[name], b[name]) for name in a)
+
+
+def _equal(a: Tensor, b: Tensor) -> bool:
+    """Bit for bit, except on a GPU, where a scatter's sums do not repeat exactly."""
+    return _close(a, b) if a.is_floating_point() and not a.is_cpu else torch.equal(a, b)
 
 
 def _close(a: Tensor, b: Tensor) -> bool:
@@ -94,7 +99,7 @@ def _reads(trial: _Trial) -> str | None:
     """Reads change nothing."""
     before, first = trial.everything(), trial.scores()
     trial.model.train().eval().train().eval()
-    if torch.equal(trial.scores(), first) and _same(trial.everything(), before):
+    if _equal(trial.scores(), first) and _same(trial.everything(), before):
         return None
     return (
         "Change state only in `observe`, never in `score`, `train` or `eval`; no dropout in eval."
@@ -128,11 +133,11 @@ def _replay(trial: _Trial) -> str | None:
         trial.observe(trial.future)
         ends.append(trial.everything())
         model.restore(start)
-        if not torch.equal(trial.scores(), first) or not _same(ends[0], ends[-1]):
+        if not _equal(trial.scores(), first) or not _same(ends[0], ends[-1]):
             return "Put all temporal state in `snapshot`, and copy it there and in `restore`."
     model.reset()
     trial.observe(trial.past)
-    return None if torch.equal(trial.scores(), first) else "Clear all temporal state in `reset`."
+    return None if _equal(trial.scores(), first) else "Clear all temporal state in `reset`."
 
 
 def _rows(trial: _Trial) -> str | None:

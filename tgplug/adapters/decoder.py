@@ -29,6 +29,8 @@ class Decoder(nn.Module):
     def __init__(self, link_pred: LinkPredictor | None) -> None:
         super().__init__()
         self.link_pred = link_pred
+        owner = getattr(link_pred, "__self__", None)
+        self.owner = owner if isinstance(owner, nn.Module) else None  # Of a bound method.
         self._habits: _Habits | None = None
 
     def forward(self, z_src: Tensor, z_dst: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch_geometric.data import TemporalData
 
 from tgplug._common import mode, seeded
 from tgplug.adapters.decoder import Decoder, LinkPredictor
@@ -16,6 +17,7 @@ from tgplug.adapters.queries import query_nodes
 from tgplug.errors import EventError, ModelError
 from tgplug.graph.clock import Clock
 from tgplug.graph.dedup import unique_pairs
+from tgplug.graph.events import Events
 
 Call = Callable[..., Tensor]
 
@@ -79,6 +81,18 @@ class EncoderModel(HistoryModel):
         if slot is not None and len(z_dst) > 1:
             z_dst = z_dst.index_select(0, slot)
         return self.decoder(z_src, z_dst)
+
+    def admit(self, data: TemporalData | Events) -> Events:
+        events = super().admit(data)
+        if len(events) and not len(self.history):
+            self._try_out(events.msg.size(1))
+        return events
+
+    def _try_out(self, msg_width: int) -> None:
+        """Refuse features of the wrong width, and give lazy layers their weights."""
+        if any(map(nn.parameter.is_lazy, self.parameters())):
+            with torch.no_grad(), seeded(self.device, "trial"), mode(self, training=False):
+                self.score([0], [0])
 
     def resize(self, num_nodes: int, x: Tensor | None = None) -> None:
         if self.features is not None:

@@ -5,11 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tgplug._common import mode, seeded
 from tgplug.adapters.contract import State, TemporalModel
 from tgplug.adapters.history_model import HistoryModel, float_like
-from tgplug.adapters.queries import query_nodes
-from tgplug.errors import EventError, LateEventError, ModelError
-from tgplug.graph.events import Events, refuse_rows
+from tgplug.adapters.queries import query_nodes, query_times
+from tgplug.errors import ModelError
+from tgplug.graph.clock import just_after
+from tgplug.graph.events import Events, as_times, refuse_rows
 from tgplug.storage import prefixed, section
 
 
@@ -39,11 +41,23 @@ class ForeignModel(HistoryModel):
     def num_nodes(self) -> int:
         return self.model.num_nodes
 
+    def newest(self) -> Tensor | None:
+        # The model may have a past that our log has not seen.
+        last = self.model.last_time
+        return None if last is None else as_times(last).to(self.device)
+
+    def read_times(self, t: Any, rows: int) -> Tensor:
+        newest = self.newest()
+        if t is None and newest is not None:
+            return just_after(newest.view(1))
+        return query_times(t, rows, self.history)  # Whether it can look back is for it to say.
+
     def score_rows(self, src: Tensor, dst: Tensor, t: Tensor) -> Tensor:
-        self._require_room(src, "src")
-        self._require_room(dst, "dst")
-        dst = dst.expand(len(src), -1).contiguous()
-        return self.model.score(src, dst, self._times(t, len(src)))
+        """A pair with a node that the model has no room for scores 0."""
+        known_src, known_dst = src < self.num_nodes, dst < self.num_nodes
+        dst = (dst * known_dst).expand(len(src), -1).contiguous()
+        scores = self.model.score(src * known_src, dst, t.expand(len(src)).contiguous())
+        return scores.where(known_src.unsqueeze(1) & known_dst, 0)
 
     def embed(self, nodes: Any, t: Any = None) -> Tensor:
         return self.model.embed(*self._nodes_at(nodes, t))
@@ -54,20 +68,16 @@ class ForeignModel(HistoryModel):
     def decode(self, z_src: Tensor, z_dst: Tensor) -> Tensor:
         return self.model.decode(z_src, z_dst)
 
-    def admit(self, data: Any) -> Events:
-        events = super().admit(data)
-        if self.model.last_time is not None:
-            rule = f"the model has reached {self.model.last_time}, and events may not be older"
-            refuse_rows(events.t < self.model.last_time, events.t, "t", rule, LateEventError)
-        return events
-
     def _absorb(self, events: Events) -> None:
         super()._absorb(events)
-        self.model.observe(events.to_pyg())
+        stream = seeded(self.device, "observe", self.history.total)
+        with stream, torch.no_grad(), mode(self.model, training=False):
+            self.model.observe(events.to_pyg())
 
     def resize(self, num_nodes: int, x: Tensor | None = None) -> None:
         if num_nodes > self.num_nodes:
-            self.model.grow(num_nodes, x)
+            with seeded(self.device, "grow", num_nodes):
+                self.model.grow(num_nodes, x)
 
     def snapshot(self) -> State:
         return super().snapshot() | prefixed("model", self.model.snapshot())
@@ -92,15 +102,6 @@ class ForeignModel(HistoryModel):
 
     def _nodes_at(self, nodes: Any, t: Any) -> tuple[Tensor, Tensor]:
         nodes = query_nodes(nodes, "nodes", self.id_limit, self.device)
-        self._require_room(nodes, "nodes")
-        return nodes, self._times(self.read_times(t, len(nodes)), len(nodes))
-
-    def _times(self, t: Tensor, rows: int) -> Tensor:
-        last = self.model.last_time
-        if not len(self.history) and last is not None:  # It came with a past that we never saw.
-            t = torch.where(t > last, t, last + 1)
-        return t.expand(rows).contiguous()
-
-    def _require_room(self, ids: Tensor, field: str) -> None:
         rule = f"{type(self.model).__name__} has {self.num_nodes} nodes. Call its `grow` first"
-        refuse_rows(ids >= self.num_nodes, ids, field, rule, EventError)
+        refuse_rows(nodes >= self.num_nodes, nodes, "nodes", rule)
+        return nodes, self.read_times(t, len(nodes)).expand(len(nodes)).contiguous()

@@ -13,7 +13,7 @@ from tgplug.adapters.decoder import LinkPredictor
 from tgplug.adapters.encoder_model import Call, EncoderModel
 from tgplug.adapters.features import NodeFeatures
 from tgplug.adapters.history_model import float_like
-from tgplug.errors import ModelError
+from tgplug.errors import EventError, ModelError
 from tgplug.graph.clock import Clock
 from tgplug.graph.subgraph import sample_subgraph
 
@@ -110,20 +110,27 @@ class GNNModel(EncoderModel):
                 hooks.enter_context(layer.register_forward_hook(lambda *io: outputs.append(io[2])))
             yield outputs
 
+    def _try_out(self, msg_width: int) -> None:
+        if msg_width:
+            if refusal := self._refusal_of(msg_width):
+                cause = f"gnn failed on them: {refusal}"
+                raise EventError(f"`msg` has {msg_width} features from row 0 on, and {cause}")
+            self._blank_width = msg_width
+        super()._try_out(msg_width)
+
     def _width_without_features(self) -> int:
         """How many zeros `gnn` wants per edge while no event has shown the width of `msg`."""
         if self._blank_width is None:
-            x = self._like.new_zeros(2, self.features.weight.size(1))
-            edge_index = torch.tensor([[1], [0]], device=self.device)
             weights = (p for p in self.gnn.parameters() if not nn.parameter.is_lazy(p))
             widest = max((p.size(-1) for p in weights if p.dim()), default=0)
-            trials = (
-                self._gnn_refusal(x, edge_index, x.new_ones(1), x.new_zeros(1, width))
-                for width in range(widest + 1)
-            )
             # If none fits, the real call shows the user their own error.
-            self._blank_width = next((w for w, error in enumerate(trials) if error is None), 0)
+            self._blank_width = next((w for w in range(widest + 1) if not self._refusal_of(w)), 0)
         return self._blank_width
+
+    def _refusal_of(self, msg_width: int) -> Exception | None:
+        x = self._like.new_zeros(2, self.features.weight.size(1))
+        edge_index = torch.tensor([[1], [0]], device=self.device)
+        return self._gnn_refusal(x, edge_index, x.new_ones(1), x.new_zeros(1, msg_width))
 
 
 def _name_within(gnn: nn.Module, layer: str | nn.Module) -> str:

@@ -50,7 +50,12 @@ class HistoryModel(TemporalModel):
 
     @property
     def last_time(self) -> int | float | None:
-        return self.history.last_time
+        newest = self.newest()
+        return None if newest is None else newest.item()
+
+    def newest(self) -> Tensor | None:
+        """`last_time` as a tensor."""
+        return self.history["t"][-1] if len(self.history) else None
 
     @property
     def device(self) -> torch.device:
@@ -102,9 +107,9 @@ class HistoryModel(TemporalModel):
         refuse_large_ids(rows.src, "src", self.id_limit)
         refuse_large_ids(rows.dst, "dst", self.id_limit)
         rows = self.history.conform(rows)
-        if len(self.history):
+        if (newest := self.newest()) is not None:
             rule = f"the history has reached {self.last_time}, and events may not be older"
-            refuse_rows(rows.t < self.history["t"][-1], rows.t, "t", rule, LateEventError)
+            refuse_rows(rows.t < newest, rows.t, "t", rule, LateEventError)
         return in_time_order(rows)
 
     def advance(self, events: Events) -> None:

@@ -65,7 +65,12 @@ class MemoryUpdater(nn.Module):
         else:
             merged = self.aggr_module(message, row, clock.elapsed(t), len(nodes))
         last_update = reduce_by(row, t, len(nodes), "amax", empty=clock.origin_like(t))
-        return Rows(self.cell(merged, rows.memory), last_update, rows.pending)
+        updated = Rows(self.cell(merged, rows.memory), last_update, rows.pending)
+        if not history.forgotten:
+            return updated
+        # These nodes' last messages went into their memory when the events were forgotten.
+        newest = rows.pending[:, :, 1].amax(1)
+        return rows.where((newest > 0) & (newest <= history.forgotten), updated)
 
 
 def _waiting(nodes: Tensor, ranges: Tensor, role: int, history: History) -> tuple[Tensor, Tensor]:

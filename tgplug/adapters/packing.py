@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from tgplug.adapters.contract import TemporalModel
 from tgplug.adapters.foreign import with_history
@@ -28,12 +29,15 @@ def unpack_model(
     weights = section("weights", tensors)
     _require_same("weight", weights, model.state_dict())
     _require_same("setting", meta["settings"], model.settings())
+    if meta["settings"].get("aggregator") != model.settings().get("aggregator"):
+        saved = meta["settings"]["aggregator"]
+        raise CheckpointError(f"The checkpoint is of another model: its aggregator is {saved}.")
     with restored_on_failure(model):
         model.reset()
         model.configure(meta["settings"])
         model.resize(meta["num_nodes"])
         for name, own in model.state_dict().items():
-            if own.shape != weights[name].shape:
+            if not is_lazy(own) and own.shape != weights[name].shape:
                 raise CheckpointError(
                     f"The checkpoint is of another model: its `{name}` has shape "
                     f"{list(weights[name].shape)}, and this model's has {list(own.shape)}."
@@ -46,7 +50,9 @@ def unpack_model(
 def restored_on_failure(model: HistoryModel, *, always: bool = False) -> Iterator[None]:
     """If the block fails, or `always`, give `model` back all that it was before."""
     size, settings, state = model.num_nodes, model.settings(), model.snapshot()
-    weights = {name: value.clone() for name, value in model.state_dict().items()}
+    weights = {
+        name: value.clone() for name, value in model.state_dict().items() if not is_lazy(value)
+    }
     keep = False
     try:
         yield

@@ -153,14 +153,11 @@ class TGNModel(EncoderModel):
         )
         return [z[: len(nodes)], out[: len(nodes)]]
 
-    def admit(self, data: TemporalData | Events) -> Events:
-        events = super().admit(data)
-        width, expected = events.msg.size(1), self.updater.msg_dim
-        if len(events) and width not in (0, expected):
-            raise EventError(
-                f"`msg` has {width} features from row 0 on; the memory takes {expected}."
-            )
-        return events
+    def _try_out(self, msg_width: int) -> None:
+        if msg_width not in (0, self.updater.msg_dim):
+            expected = f"the memory takes {self.updater.msg_dim}"
+            raise EventError(f"`msg` has {msg_width} features from row 0 on; {expected}.")
+        super()._try_out(msg_width)
 
     def _absorb(self, events: Events) -> None:
         first, previous = self.history.total, self.last_time
@@ -196,6 +193,10 @@ class TGNModel(EncoderModel):
     def resize(self, num_nodes: int, x: Tensor | None = None) -> None:
         super().resize(num_nodes, x)
         self.state.resize(num_nodes)
+
+    def settings(self) -> dict[str, Any]:
+        # An aggregator has no weights by which a checkpoint of another model would be noticed.
+        return super().settings() | {"aggregator": type(self.updater.aggr_module).__name__}
 
     def snapshot(self) -> State:
         active = self.state.rows.pending.flatten(1).any(1).nonzero().squeeze(1)

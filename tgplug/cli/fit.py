@@ -2,10 +2,11 @@
 
 import shutil
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+from tgplug._defaults import EPOCHS
 from tgplug.cli import options
 from tgplug.cli.table_options import TableOptions, load_links, with_table_options
 from tgplug.cli.terminal import print_json, printable, progress_bars
@@ -24,7 +25,7 @@ def fit(
     periods: Annotated[
         int, typer.Option(min=1, help="Parts to cut DATA into, each about the size of an update.")
     ] = 30,
-    epochs: options.Epochs = None,
+    epochs: options.Epochs = EPOCHS,
     max_history: Annotated[
         int | None, typer.Option(min=1, help="Keep only about this many of the newest events.")
     ] = None,
@@ -53,10 +54,13 @@ def fit(
     with deployment.exclusive(out):
         if (out / MANIFEST).exists() and not overwrite:
             raise CheckpointError(f"{out} already holds a model. Add --overwrite to replace it.")
-        given: dict[str, Any] = {} if epochs is None else {"epochs": epochs}
         with progress_bars() as progress:
             online.fit(
-                events, periods=periods, checkpoint=out / _UNFINISHED, progress=progress, **given
+                events,
+                periods=periods,
+                checkpoint=out / _UNFINISHED,
+                progress=progress,
+                epochs=epochs,
             )
         online.save(out)
         deployment.write_log(out, online.notes)

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from tgplug._defaults import EPOCHS
 from tgplug.cli import options
 from tgplug.cli.table_options import TableOptions, load_links, with_table_options
 from tgplug.cli.terminal import print_json, print_table, progress_bars, within
@@ -35,7 +36,7 @@ def online(
     periods: Annotated[
         int, typer.Option(min=4, help="Periods in all: 75% to fit, 5% to validate, 20% to test.")
     ] = 40,
-    epochs: options.Epochs = None,
+    epochs: options.Epochs = EPOCHS,
     seed: options.Seed = 0,
     device: options.Device = "auto",
     plot: options.Plot = None,

@@ -29,7 +29,7 @@ Prior = Annotated[
         show_default=False,
     ),
 ]
-Epochs = Annotated[int | None, typer.Option(help="Passes of offline training, if not the default.")]
+Epochs = Annotated[int, typer.Option(min=0, help="Passes of offline training.")]
 Plot = Annotated[
     Path | None, typer.Option(help="Also draw the result into this .png, .svg or .pdf file.")
 ]

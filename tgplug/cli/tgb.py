@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
+from tgplug._defaults import EPOCHS
 from tgplug.cli import options
 from tgplug.cli.table_options import TableOptions, load_links, with_table_options
 from tgplug.cli.terminal import print_json, print_table, progress_bars, within
@@ -26,7 +27,7 @@ def tgb(
         int | None,
         typer.Option(min=1, help="Update online after this many events. Not for the leaderboard."),
     ] = None,
-    epochs: options.Epochs = None,
+    epochs: options.Epochs = EPOCHS,
     seed: options.Seed = 0,
     device: options.Device = "auto",
     as_json: options.Json = False,
@@ -56,8 +57,7 @@ def tgb(
     weights = "frozen" if update_every is None else "updated online (not for the leaderboard)"
     result: dict[str, Any] = {"data": dataset.name, "model": str(recipe), "weights": weights}
     with progress_bars() as progress:
-        given: dict[str, Any] = {} if epochs is None else {"epochs": epochs}
-        wrapper.fit(train, periods=min(_PERIODS, len(train)), progress=progress, **given)
+        wrapper.fit(train, periods=min(_PERIODS, len(train)), progress=progress, epochs=epochs)
         for split, part_events in (("val", val), ("test", test)):
             official = dataset.negatives(split)
             figures = evaluate_tgb(

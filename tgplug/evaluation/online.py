@@ -10,8 +10,9 @@ from typing import Any
 from torch_geometric.data import TemporalData
 
 from tgplug._common import Progress, require_choice, require_count, silent
+from tgplug._defaults import EPOCHS
 from tgplug.adapters import TemporalModel
-from tgplug.errors import SettingError
+from tgplug.errors import EventError, SettingError
 from tgplug.evaluation.ranking import rank_period
 from tgplug.graph import Events, as_events
 from tgplug.graph.periods import split_periods
@@ -20,11 +21,16 @@ from tgplug.online import EdgeReducer, OnlineMetaWrapper
 _PLAIN: dict[str, Any] = {"meta_steps": 0, "sigma": None}
 STRATEGIES: Mapping[str, Mapping[str, Any]] = {
     "frozen": _PLAIN | {"steps": 0},
-    "finetune": _PLAIN | {"restart": "previous"},
+    "finetune": _PLAIN | {"restart": "previous", "support": 1, "lr": 3e-4},
     "retrain": _PLAIN,
     "roland": _PLAIN | {"restart": "average"},
     "tgonline": {},
-    "tgonline-paper": {"restart": "global", "optimizer": "sgd", "lr": 0.1, "reducer": EdgeReducer()},
+    "tgonline-paper": {
+        "restart": "global",
+        "optimizer": "sgd",
+        "lr": 0.3,
+        "reducer": EdgeReducer(),
+    },
 }
 
 
@@ -72,7 +78,7 @@ def evaluate_online(
     periods: int = 40,
     offline: int = 30,
     validation: int = 2,
-    epochs: int | None = None,
+    epochs: int = EPOCHS,
     progress: Progress = silent,
     **settings: Any,
 ) -> OnlineResult:
@@ -85,7 +91,7 @@ def evaluate_online(
         periods: Periods of equal size to cut the stream into.
         offline: How many of them `fit` gets.
         validation: How many of the following ones validate. The rest are the test.
-        epochs: Epochs of `fit`, if not its default.
+        epochs: Epochs of `fit`.
         progress: Called with `(stage, done, total)`.
         **settings: Options of `OnlineMetaWrapper`, which override the strategy's.
     """
@@ -96,13 +102,17 @@ def evaluate_online(
     parts = split_periods(events, periods)
     if offline + validation > periods or offline == periods:
         raise SettingError(f"offline and validation must leave some of the {periods} periods.")
-    fit_options = {} if epochs is None else {"epochs": epochs}
+    if not any(map(len, parts[offline + validation :] or parts[offline:])):
+        raise EventError(
+            f"The events have too few distinct times for {periods} periods: "
+            "none is left to test on. Give finer times or fewer periods."
+        )
 
     def fitted(count: int) -> OnlineMetaWrapper:
         online = OnlineMetaWrapper(copy.deepcopy(model), **{**STRATEGIES[strategy], **settings})
         online.model.grow(max(events.num_nodes, online.model.num_nodes))
         history = Events.cat(parts[:count])
-        return online.fit(history, periods=count, progress=progress, **fit_options)
+        return online.fit(history, periods=count, progress=progress, epochs=epochs)
 
     refit = fitted if strategy == "retrain" else None
     results = []

@@ -1,6 +1,7 @@
 """TGB's streaming protocol, batched: rank each event's destination among its negatives."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -74,37 +75,34 @@ def evaluate_tgb(
         rivals: _Listed | _All = _Listed(negatives, rows.t, logged.device)
     else:
         rivals = _All(as_ids(destinations, "destinations").to(logged.device).unique(), stream)
-    logged.grow(max(stream.num_nodes, rivals.num_nodes))
-    ranks, done = [], 0
-    for period in split_chunks(stream, update_every or len(stream)):
-        start = logged.bookmark(period.nodes)
-        with torch.no_grad(), mode(logged, training=False), seeded(logged.device, "read"):
-            for part in _stream(logged, period, batch_size):
-                for first in range(0, len(part), rivals.rows_at_once):
-                    block = part[first : first + rivals.rows_at_once]
-                    rank = torch.zeros_like(block.t, dtype=torch.float64)
-                    if is_mine(len(ranks)):
-                        rank += _ranks(logged, block, rivals, done)
-                    ranks.append(rank)
-                    done += len(rank)
+    ranks: list[Tensor] = []
+    with logged.undone_on_failure(stream.nodes) if update_every is None else nullcontext():
+        logged.grow(max(stream.num_nodes, rivals.num_nodes))
+        done = 0
+        for period in split_chunks(stream, update_every or len(stream)):
+            with logged.excursion(period.nodes) if update_every else nullcontext():
+                for block in _blocks(logged, period, batch_size, rivals.rows_at_once):
+                    idle = torch.zeros_like(block.t, dtype=torch.float64)
+                    mine = is_mine(len(ranks))
+                    ranks.append(_ranks(logged, block, rivals, done) if mine else idle)
+                    done += len(block)
                     progress("ranking", done, len(stream))
-        if online is not None and update_every is not None:
-            logged.rewind(start)
-            online.update(period)
+            if online is not None and update_every:
+                online.update(period)
     rank = summed(torch.cat(ranks))
     return {"mrr": float((1 / rank).mean()), "hits@10": float((rank <= _HITS_AT).double().mean())}
 
 
-def _stream(model: HistoryModel, events: Events, batch_size: int) -> Iterator[Events]:
-    """The events to score next. Advances `model` through all of them."""
-    if batch_size == 1 and model.looks_back:
-        # It hides each event's present and future by itself, so many timestamps share a batch.
+def _blocks(model: HistoryModel, events: Events, batch_size: int, rows: int) -> Iterator[Events]:
+    """Up to `rows` events to score next. Advances `model` through all of them."""
+    # A model that looks back hides each event's future by itself, so timestamps can share a block.
+    ahead = batch_size == 1 and model.looks_back
+    if ahead:
         model.advance(events)
-        yield events
-        return
-    for chunk in split_chunks(events, batch_size):
-        yield chunk
-        model.advance(chunk)
+    for chunk in [events] if ahead else split_chunks(events, batch_size):
+        yield from (chunk[first : first + rows] for first in range(0, len(chunk), rows))
+        if not ahead:
+            model.advance(chunk)
 
 
 class _Listed:
@@ -163,7 +161,8 @@ class _All:
 def _ranks(model: HistoryModel, events: Events, rivals: _Listed | _All, first: int) -> Tensor:
     """Ranks [B] from 1, with ties at their mean rank."""
     candidates, own, counts = rivals.of(events, first)
-    scores = model.score(events.src, candidates.expand(len(events), -1), events.t)
+    with torch.no_grad(), mode(model, training=False), seeded(model.device, "read"):
+        scores = model.score(events.src, candidates.expand(len(events), -1), events.t)
     target = scores.gather(1, own.unsqueeze(1))
     ahead = 2 * ~(scores <= target) + (scores == target)
-    return 1 + (ahead * counts).sum(1) / 2
+    return 1 + (ahead * counts).sum(1).double() / 2

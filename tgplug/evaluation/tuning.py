@@ -9,6 +9,7 @@ from typing import Any
 from torch_geometric.data import TemporalData
 
 from tgplug._common import Progress, require_count, silent
+from tgplug._defaults import EPOCHS
 from tgplug.adapters import TemporalModel
 from tgplug.errors import SettingError
 from tgplug.evaluation.online import OnlineResult, rank_then_update
@@ -26,7 +27,7 @@ def tune_online(
     lr: Sequence[float] = (3e-4, 1e-3, 3e-3),
     sigma: Sequence[float | None] = (0.1, None),
     restart: Sequence[str] = ("global", "average", "previous"),
-    epochs: int | None = None,
+    epochs: int = EPOCHS,
     progress: Progress = silent,
     **settings: Any,
 ) -> dict[str, Any]:
@@ -45,8 +46,7 @@ def tune_online(
     fitted = OnlineMetaWrapper(copy.deepcopy(model), **settings)
     trials = [replace(fitted._settings, **choice) for choice in grid]  # type: ignore[arg-type]
     fitted.model.grow(max(events.num_nodes, fitted.model.num_nodes))
-    options = {} if epochs is None else {"epochs": epochs}
-    fitted.fit(Events.cat(parts[:first]), periods=first, progress=progress, **options)
+    fitted.fit(Events.cat(parts[:first]), periods=first, progress=progress, epochs=epochs)
     merits = []
     for trial in trials:
         online = copy.deepcopy(fitted)

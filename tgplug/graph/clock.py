@@ -5,10 +5,16 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from tgplug._common import require_number
 from tgplug.errors import SettingError
+
+
+def just_after(t: Tensor) -> Tensor:
+    """The next time that the type of `t` can hold."""
+    return t.nextafter(torch.full_like(t, torch.inf)) if t.is_floating_point() else t + 1
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tgplug.errors import EventError
+from tgplug.graph.clock import just_after
 from tgplug.graph.column import Column
 from tgplug.graph.events import Events
 from tgplug.graph.index import DESTINATION, NodeIndex
@@ -57,16 +58,9 @@ class History:
         """The number of events ever appended, forgotten ones included."""
         return self.forgotten + len(self)
 
-    @property
-    def last_time(self) -> int | float | None:
-        return self["t"][-1].item() if len(self) else None
-
     def now(self) -> Tensor:
         """The first time after everything observed [1]."""
-        t = self["t"][-1:]
-        if not len(t):
-            return t.new_zeros(1)
-        return t.nextafter(t.new_full((1,), torch.inf)) if t.is_floating_point() else t + 1
+        return just_after(self["t"][-1:]) if len(self) else self["t"].new_zeros(1)
 
     def bound(self, t: Tensor) -> Tensor:
         """How many events are strictly earlier than each of `t`."""

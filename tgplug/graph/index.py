@@ -69,7 +69,7 @@ class NodeIndex:
         return start, found + 1 - start
 
     def nth_newest(self, nodes: Tensor, bound: Tensor, nth: Tensor) -> tuple[Tensor, Tensor]:
-        """The `nth` [N] newest entries before `bound` [..., N] (-1 if none), and the count [...]."""
+        """The `nth` [N] newest entries before `bound` [..., N], -1 if none; and their count."""
         start, count = self.before(nodes, bound)
         back = count.unsqueeze(-1) - nth
         entries = self._pool.data.take(start.unsqueeze(-1) + back.clamp(min=0))

@@ -1,6 +1,7 @@
 """A learned score from pair and item history, on top of any model's own."""
 
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -92,6 +93,12 @@ class RecencyPrior(HistoryModel):
     def layers(self, nodes: Any, t: Any = None) -> list[Tensor]:
         return self.model.layers(nodes, t)
 
+    def newest(self) -> Tensor | None:
+        return self.model.newest()
+
+    def read_times(self, t: Any, rows: int) -> Tensor:
+        return self.model.read_times(t, rows)
+
     def admit(self, data: Any) -> Events:
         self.model.max_nodes = self.max_nodes
         return self.model.admit(data)
@@ -141,9 +148,9 @@ class _Scorer(nn.Module):
 def _mlp(*widths: int, last_bias: float = 0.0) -> nn.Sequential:
     """A network whose output starts as the constant `last_bias`."""
     layers: list[nn.Module] = []
-    for width, next_width in zip(widths[:-2], widths[1:-1], strict=True):
+    for width, next_width in pairwise(widths[:-1]):
         layers += [nn.Linear(width, next_width), nn.SiLU()]
-    last = nn.Linear(*widths[-2:])
+    last = nn.Linear(widths[-2], widths[-1])
     nn.init.zeros_(last.weight)
     nn.init.constant_(last.bias, last_bias)
     return nn.Sequential(*layers, last)

@@ -49,7 +49,8 @@ class Anchor:
             data = began.lerp(Values.read(parameter, rows).data, _FOLLOW[restart])
             if rows is not None and len(parameter) == model.num_nodes:
                 fitted = self.fitted.to(rows.device)
-                known = (rows < len(fitted)) & fitted[rows.clamp(max=len(fitted) - 1)]
+                known = rows < len(fitted)
+                known[known.clone()] = fitted[rows[known]]
                 rows, data = rows[known], data[known]
             values[name] = Values(rows, data)
         return Anchor(self.fitted, values)

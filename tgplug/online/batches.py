@@ -40,19 +40,20 @@ def walk(
     `steps` batches, spread evenly, or one pass if that is `None`.
     """
     as_served = settings.advance == "period"
+    # A model that can look back sees, for each event, the earlier events of its own batch too.
     observes_first = not as_served and model.looks_back
     spans = [span for span in periods if len(span.events)]
-    if not as_served and not observes_first:
+    if not as_served:
         spans = [chunk for span in spans for chunk in _chunks(span, settings.batch_size)]
     useful = [bool(span.kept.any()) for span in spans]
-    if as_served and spans and not len(model.history):
+    if as_served and spans and model.newest() is None:
         useful[0] = False  # With no past at all, there is nothing to predict from.
     shares = even_shares(steps or 0, sum(useful))
     for index, span in enumerate(spans):
         if observes_first:
             model.advance(span.events)
         if useful[index]:
-            queries = Queries(span, model.history.now() if as_served else None)
+            queries = Queries(span, model.read_times(None, 1) if as_served else None)
             one_pass = -(-len(queries) // settings.batch_size)
             yield from islice(
                 queries.batches(one_pass), one_pass if steps is None else next(shares)

@@ -15,6 +15,8 @@ from tgplug.online.window import Window
 
 _SHARE, _MOST = 20, 128
 _LEAST_QUERIES = 3
+# A loss this many times larger needs no statistics, so it counts even for one source.
+_GROSS = 3.0
 _TOLERANCE, _STANDARD_ERRORS = 0.2, 2.0
 
 
@@ -27,7 +29,8 @@ class Marks(NamedTuple):
 
 def held_out(period: Events) -> int:
     """How many of a period's newest events the guard keeps from training."""
-    return min(max(len(period) // _SHARE, min(len(period) // 4, 16)), _MOST)
+    least = min(max(len(period) // 4, len(period) > 1), 16)
+    return min(max(len(period) // _SHARE, least), _MOST)
 
 
 @torch.no_grad()
@@ -41,7 +44,7 @@ def examine(
     marks = []
     for _, period in zip(window.go_back(model), reversed(periods), strict=True):
         newest = period[len(period) - held_out(period) :]
-        queries = Queries(Span.whole(newest), model.history.now())
+        queries = Queries(Span.whole(newest), model.read_times(None, 1))
         if not len(queries):
             continue
         batch = queries.batch(torch.arange(len(queries), device=model.device))
@@ -58,6 +61,8 @@ def objection(served: Sequence[Marks], trained: Sequence[Marks]) -> str | None:
     for old, new in zip(served, trained, strict=True):
         if not new.loss.isfinite().all():
             return "the trained weights give scores that are not finite"
+        if new.loss.mean() > _GROSS * (old.loss.mean() + 1):
+            return f"the loss on held-out events rose to {new.loss.mean():.3g}"
         for name, before, after, worse in (
             ("loss", old.loss, new.loss, 1),
             ("mean reciprocal rank", old.reciprocal_rank, new.reciprocal_rank, -1),

@@ -12,10 +12,10 @@ def settle_late(
     model: HistoryModel, data: TemporalData | Events, policy: str
 ) -> tuple[Events, int]:
     """The events that `model` admits under `policy`, and how many of `data` were late."""
-    if policy == "refuse" or model.last_time is None:
+    newest = model.newest()
+    if policy == "refuse" or newest is None:
         return model.admit(data), 0
     rows = model.history.conform(checked_rows(data))
-    newest = model.history["t"][-1]
     late = rows.t < newest
     rows = rows[~late] if policy == "drop" else replace(rows, t=rows.t.maximum(newest))
     return model.admit(rows), int(late.sum())

@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tgplug._common import Progress, mode, seeded
 from tgplug._distributed import is_mine, summed
@@ -43,13 +44,16 @@ class Task:
             with learning(self.model, statistics=False):
                 for loss in self._support_losses():
                     adaptation.step(loss)
-                return gradients(self._query_loss(), trainable(self.model))
+                # One batch at a time, since a user's `observe` may overwrite what a graph holds.
+                weights = trainable(self.model)
+                return _added([gradients(loss, weights) for loss in self._query_losses()])
         finally:
             adaptation.undo()
 
     def second_order(self) -> dict[str, Tensor]:
         """Its gradient through the inner steps. The temporal state counts as an input."""
-        with learning(self.model, statistics=False, sparse=False):
+        # Fused attention has no second derivative.
+        with learning(self.model, statistics=False, sparse=False), sdpa_kernel(SDPBackend.MATH):
             return gradients(self.unrolled_loss(), trainable(self.model))
 
     def unrolled_loss(self) -> Tensor:
@@ -61,7 +65,7 @@ class Task:
             with standing_in(self.model, {start[name]: value for name, value in fast.items()}):
                 loss = next(support, None)
                 if loss is None:
-                    return self._query_loss()
+                    return torch.stack(list(self._query_losses())).sum()
             descent.step(gradients(loss, fast, create_graph=True))
 
     def _descent(self) -> Descent:
@@ -71,12 +75,13 @@ class Task:
     def _support_losses(self) -> Iterator[Tensor]:
         return losses(self.model, self.support, self.objective, self.objective.settings.steps)
 
-    def _query_loss(self) -> Tensor:
+    def _query_losses(self) -> Iterator[Tensor]:
         """Scored as it would be served: by the whole model, in eval mode."""
         model, objective = self.model, self.objective
         with mode(model, training=False):
             batches = walk(model, self.query, objective.settings, _QUERY_BATCHES, finish=False)
-            return torch.stack([objective(partial(score, model), b) for b in batches]).mean()
+            for batch in batches:
+                yield objective(partial(score, model), batch) / _QUERY_BATCHES
 
 
 def meta_train(
@@ -113,6 +118,8 @@ def meta_train(
             with (
                 model.excursion(torch.cat([span.events.nodes for span in spans])),
                 seeded(model.device, settings.seed, "task", number),
+                # cuDNN cannot differentiate a recurrent layer in eval mode, or twice.
+                torch.backends.cudnn.flags(enabled=False),
             ):
                 found.append(task.second_order() if settings.second_order else task.first_order())
         if (number + 1) % settings.meta_tasks == 0:
@@ -123,9 +130,15 @@ def meta_train(
 
 def _total(found: Sequence[Mapping[str, Tensor]], like: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The sum over the tasks of all processes. A task that diverged adds nothing."""
-    total = {name: torch.zeros_like(tensor) for name, tensor in like.items()}
-    for task in found:
-        if all(bool(gradient.sum().isfinite()) for gradient in task.values()):
-            for name, gradient in task.items():
-                total[name] += gradient
-    return {name: summed(gradient) for name, gradient in total.items()}
+    finite = [task for task in found if all(bool(g.sum().isfinite()) for g in task.values())]
+    zeros = {name: torch.zeros_like(tensor) for name, tensor in like.items()}
+    return {name: summed(gradient) for name, gradient in _added([zeros, *finite]).items()}
+
+
+def _added(parts: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    total: dict[str, Tensor] = {}
+    for part in parts:
+        for name, gradient in part.items():
+            dense = gradient.to_dense()
+            total[name] = total[name] + dense if name in total else dense
+    return total

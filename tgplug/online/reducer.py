@@ -38,7 +38,8 @@ class EdgeReducer:
         require_count("seed", seed, least=0)
         if window is not None:
             require_number("window", window)
-        self.hops, self.window, self.random, self.seed = hops, window, random, seed
+        self.hops, self.random, self.seed = int(hops), bool(random), int(seed)
+        self.window = None if window is None else float(window)
 
     def __call__(self, events: TemporalData | Events, history: TemporalData | Events) -> Tensor:
         """A mask [E] over `events`, in their order: true for those to keep in the loss."""

@@ -113,8 +113,9 @@ def reduced(spans: Sequence[Span], lookback: Events, reducer: Reducer | None) ->
     if isinstance(reducer, EdgeReducer):
         keep = reducer(support, lookback)
     else:
-        keep = reducer(support.to_pyg(), lookback.to_pyg())
+        with seeded(support.t.device, "reducer", support.t[-1].item()):
+            keep = reducer(support.to_pyg(), lookback.to_pyg())
     if not isinstance(keep, Tensor) or keep.dtype != torch.bool or keep.shape != support.t.shape:
         raise SettingError(f"reducer must return a bool mask of shape [{len(support)}].")
-    masks = keep.split([len(span.events) for span in spans])
+    masks = keep.to(support.t.device).split([len(span.events) for span in spans])
     return [Span(span.events, span.kept & mask) for span, mask in zip(spans, masks, strict=True)]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tgplug._common import mode
+from tgplug.adapters.features import NodeFeatures
 
 
 class Values(NamedTuple):
@@ -49,7 +50,8 @@ def adaptable(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def tables(model: nn.Module) -> set[Tensor]:
-    return {m.weight for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)}
+    kinds = nn.Embedding | nn.EmbeddingBag | NodeFeatures
+    return {module.weight for module in model.modules() if isinstance(module, kinds)}
 
 
 @contextmanager

@@ -13,10 +13,11 @@ from torch import Tensor
 from torch_geometric.data import TemporalData
 
 from tgplug._common import Progress, mode, require_count, seeded, silent
+from tgplug._defaults import EPOCHS
 from tgplug.adapters import TemporalModel, with_history
 from tgplug.adapters.packing import restored_on_failure
 from tgplug.adapters.queries import query_nodes
-from tgplug.errors import SettingError
+from tgplug.errors import EventError, SettingError
 from tgplug.graph import Events
 from tgplug.graph.events import as_features
 from tgplug.graph.history import incoming
@@ -116,7 +117,7 @@ class OnlineMetaWrapper:
         events: TemporalData | Events,
         *,
         periods: int = 30,
-        epochs: int = 4,
+        epochs: int = EPOCHS,
         fresh_ids: bool = True,
         checkpoint: StrPath | None = None,
         progress: Progress = silent,
@@ -126,7 +127,7 @@ class OnlineMetaWrapper:
         Args:
             events: The past.
             periods: Equal parts to cut it into. Aim for the size of a later update.
-            epochs: Passes of ordinary training. 0 keeps the weights of a trained model.
+            epochs: Passes of ordinary training. With 0, only meta-training moves the weights.
             fresh_ids: Start id embeddings again at each epoch, if the model has other weights.
                 Ids memorise their events in one pass, and would then mislead those weights.
             checkpoint: A folder that gets each finished epoch. The same call resumes from it.
@@ -140,6 +141,11 @@ class OnlineMetaWrapper:
             parts = [part for part in split_periods(events, periods) if len(part)]
             model.grow(events.num_nodes)
             if trainable(model):
+                if epochs and len(parts) < 2 and self._settings.advance == "period":
+                    raise EventError(
+                        "The events fill only one period, so there is no next one to learn to "
+                        'predict. Give more periods and distinct times, or use advance="event".'
+                    )
                 objective = Objective(self._settings, events.dst.unique())
                 fit = Fit(model, parts, objective, epochs=epochs, fresh_ids=fresh_ids)
                 fit.run(checkpoint, progress)
@@ -148,8 +154,9 @@ class OnlineMetaWrapper:
             window = Window(self._settings.support)
             for part in parts:
                 window = window.observe(model, part)
-            self._live = checkpoints.Live(window, Anchor.at(model))
-        self._bound_history()
+            live = checkpoints.Live(window, Anchor.at(model))
+            self._bound_history(window)
+            self._live = live
         return self
 
     def update(self, events: TemporalData | Events, *, x: Tensor | None = None) -> UpdateReport:
@@ -242,13 +249,13 @@ class OnlineMetaWrapper:
                 update = Update(model, settings, self.reducer, window, new)
                 report, anchor = update.run(anchor, undo)
             self._live = checkpoints.Live(window.observe(model, new), anchor)
+            self._bound_history(self._live.window)
             undo.pop_all()
-        self._bound_history()
         return replace(report, events=len(new), late=late, seconds=time.perf_counter() - began)
 
-    def _bound_history(self) -> None:
+    def _bound_history(self, window: Window) -> None:
         model, limit = self._model, self._settings.max_history
-        keep = max(limit or len(model.history), sum(self._live.window.sizes))
+        keep = max(limit or len(model.history), sum(window.sizes))
         # With slack, since forgetting rebuilds the indexes.
         if len(model.history) > keep + keep // 4:
             with restored_on_failure(model):

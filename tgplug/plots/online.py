@@ -55,7 +55,7 @@ def _styled(results: Results) -> Iterator[tuple[OnlineResult, dict[str, Any]]]:
     """Marker and dash differ as well as colour."""
     looks = zip(cycle(_COLORS), cycle("os^Dv<>P"), cycle(("-", "--", "-.", ":")))
     for result, (color, marker, dash) in zip(results, looks, strict=False):
-        yield result, {"color": color, "marker": marker, "linestyle": dash, "markersize": 5}
+        yield result, {"color": color, "marker": marker, "linestyle": dash, "markersize": 6}
 
 
 def _per_period(axes: Axes, results: Results) -> None:
@@ -71,7 +71,7 @@ def _per_period(axes: Axes, results: Results) -> None:
 
 def _against_time(axes: Axes, results: Results) -> None:
     for result, style in _styled(results):
-        axes.plot(result.test["update_seconds"], result.test[_METRIC], **style | {"markersize": 8})
+        axes.plot(result.test["update_seconds"], result.test[_METRIC], **style)
     axes.set_xscale("log")
     axes.set_xlabel("Seconds per update")
 

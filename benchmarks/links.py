@@ -1,0 +1,84 @@
+"""What the link benchmarks share: data, models, and runs that are kept so that a table resumes."""
+
+import argparse
+import json
+import statistics
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import tgplug
+from benchmarks.record import data_file
+from tests.user_models import stock_tgn
+from tgplug.evaluation import OnlineResult, PeriodResult
+from tgplug.graph import Events, as_events
+from tgplug.graph.periods import split_periods
+from tgplug.models import build_model
+
+DATA = {"Wikipedia": "wikipedia.csv", "CollegeMsg": None, "Bitcoin-OTC": "bitcoin-otc.csv"}
+# A link predictor that is an MLP costs 100 times a dot product for each negative.
+PYG_TGN_SETTINGS = {"negatives": 64, "batch_size": 128}
+
+
+@cache
+def events_of(data: str) -> Events:
+    if DATA[data] is None:
+        return as_events(tgplug.datasets.load("collegemsg").events)
+    return as_events(tgplug.datasets.read_events(data_file(DATA[data]))[0])
+
+
+def first_periods(data: str, count: int) -> Events:
+    return Events.cat(split_periods(events_of(data), 40)[:count])
+
+
+def untrained(name: str, data: str, seed: int, offline: int = 30) -> tgplug.TemporalModel:
+    """A built-in model, or `PyG TGN`: the one of PyG's example, with its sizes."""
+    events = events_of(data)
+    if name == "PyG TGN":
+        return tgplug.from_tgn(*stock_tgn(events.num_nodes, events.msg.size(1), dim=100, seed=seed))
+    return build_model(name, first_periods(data, offline), num_nodes=events.num_nodes, seed=seed)
+
+
+def trained(data: str, seed: int, offline: int = 30) -> tgplug.TemporalModel:
+    """`attentive` after ordinary training. `epochs=0` goes on from it as one whole `fit` would."""
+    online = tgplug.OnlineMetaWrapper(
+        untrained("attentive", data, seed, offline), meta_steps=0, seed=seed
+    )
+    return online.fit(first_periods(data, offline), periods=offline).model
+
+
+class Runs:
+    """Results by name, in the folder of `--keep` if one is given."""
+
+    def __init__(self, description: str | None) -> None:
+        parser = argparse.ArgumentParser(description=description)
+        parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+        parser.add_argument("--keep", type=Path, help="Keep finished runs here, and reuse them.")
+        arguments = parser.parse_args()
+        self.seeds, self._folder = arguments.seeds, arguments.keep
+        torch.set_num_threads(1)
+
+    def get(self, key: tuple[Any, ...], run: Callable[[], OnlineResult]) -> OnlineResult:
+        file = self._folder and self._folder / ("_".join(map(str, key)) + ".json")
+        if file and file.exists():
+            periods = [PeriodResult(**one) for one in json.loads(file.read_text())]
+            return OnlineResult(name="", periods=periods)
+        result = run()
+        print(*key, f"validation {result.validation['recall@20']:.4f}", flush=True)
+        if file:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(json.dumps([asdict(period) for period in result.periods]))
+        return result
+
+
+def spread(results: list[OnlineResult], *metrics: str) -> dict[str, list[float]]:
+    """The mean and the standard deviation over seeds of each test metric."""
+    columns = {metric: [result.test[metric] for result in results] for metric in metrics}
+    return {
+        metric: [statistics.mean(values), statistics.stdev(values) if len(values) > 1 else 0.0]
+        for metric, values in columns.items()
+    }

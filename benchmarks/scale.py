@@ -1,0 +1,114 @@
+"""Costs on synthetic power-law streams as the history grows, and over 400 updates."""
+
+import multiprocessing
+import resource
+from statistics import mean, median
+
+import torch
+
+from benchmarks.record import record
+from benchmarks.timing import timed
+from tgplug import OnlineMetaWrapper
+from tgplug.graph import Events
+from tgplug.models import build_model
+
+PERIOD, REPEATS, UPDATES = 4000, 7, 400
+
+
+def power_law(count: int, nodes: int) -> Events:
+    """A node's share of the events is inversely proportional to its rank."""
+    generator = torch.Generator().manual_seed(0)
+    ranks = nodes ** torch.rand(2, count, generator=generator, dtype=torch.float64) - 1
+    src, dst = torch.randperm(nodes, generator=generator)[ranks.long()]
+    return Events(src, dst, torch.arange(count), torch.zeros(count, 0))
+
+
+def peak_gb() -> float:
+    return round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, 2)
+
+
+def costs(name: str, count: int) -> dict[str, float]:
+    events = power_law(count + 2 * REPEATS * PERIOD, count // 10)
+    model = build_model(name, events, num_nodes=count // 10)
+    online = OnlineMetaWrapper(model)
+    model.chunk_size = 100_000  # Only to load a TGN's history quickly.
+    for first in range(0, count, 500_000):
+        model.observe(events[first : first + 500_000])
+    model.chunk_size = 200
+    periods = [events[first : first + PERIOD] for first in range(count, len(events), PERIOD)]
+    observe = median(online.observe(period).seconds for period in periods[:REPEATS])
+    update = median(online.update(period).seconds for period in periods[REPEATS:])
+    return {"observe": observe, "update": update, "step": step_cost(online), "peak": peak_gb()}
+
+
+def step_cost(online: OnlineMetaWrapper) -> float:
+    """One step of ordinary training, optimiser included."""
+    from tgplug.online.batches import Span
+    from tgplug.online.descent import gradients
+    from tgplug.online.lessons import losses
+    from tgplug.online.objective import Objective
+    from tgplug.online.optimizer import Adam
+    from tgplug.online.weights import learning
+
+    model = online.model
+    past, adam = model.history.events, Adam(model, 1e-3)
+    objective = Objective(online._settings, model.history.index("incoming").counts.nonzero()[:, 0])
+    each = losses(model, [Span.whole(past[-PERIOD:])], objective, 10, finish=False)
+    with learning(model, statistics=True):
+        steps = [
+            timed(lambda: adam.step(gradients(next(each), adam.parameters))) for _ in range(10)
+        ]
+    return median(seconds for seconds, _ in steps)
+
+
+def long_run(max_history: int | None) -> dict:
+    events = power_law(UPDATES * 1000, 5000)
+    model = build_model("tgn", events, dim=32, num_neighbors=8)
+    online, seconds, memory = (
+        OnlineMetaWrapper(model, steps=4, negatives=64, max_history=max_history),
+        [],
+        [],
+    )
+    for first in range(0, len(events), 1000):
+        seconds.append(online.update(events[first : first + 1000]).seconds)
+        memory.append(peak_gb())
+    tenth = UPDATES // 10
+    return {
+        "max_history": max_history or "none",
+        "First tenth (ms)": round(1e3 * mean(seconds[:tenth]), 1),
+        "Last tenth (ms)": round(1e3 * mean(seconds[-tenth:]), 1),
+        "Ratio (target ≤ 1.3)": round(mean(seconds[-tenth:]) / mean(seconds[:tenth]), 2),
+        "Events kept": len(model.history),
+        "Peak after the first tenth (GB)": memory[tenth],
+        "Peak at the end (GB)": memory[-1],
+    }
+
+
+def alone(function, *arguments):
+    """In a process of its own, so that its peak memory is its own."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(function, arguments)
+
+
+def main() -> None:
+    rows = []
+    for name in ("attentive", "tgn"):
+        small, large = (alone(costs, name, count) for count in (10**6, 10**7))
+        for work in ("observe", "update", "step"):
+            rows.append(
+                {
+                    "Model": name,
+                    "Work": work,
+                    "1M events (ms)": round(1e3 * small[work], 1),
+                    "10M events (ms)": round(1e3 * large[work], 1),
+                    "Ratio (target ≤ 1.5)": round(large[work] / small[work], 2),
+                    "Peak at 10M (GB)": large["peak"],
+                }
+            )
+            print(rows[-1], flush=True)
+    record("scale", rows, seeds=[0])
+    record("long_run", [alone(long_run, limit) for limit in (None, 50_000)], seeds=[0])
+
+
+if __name__ == "__main__":
+    main()

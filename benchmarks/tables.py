@@ -1,0 +1,76 @@
+"""Rewrites the tables between `<!-- table NAME -->` and `<!-- end -->` in the docs."""
+
+import json
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "docs" / "results.md", ROOT / "docs" / "performance.md"]
+_REGION = re.compile(r"(<!-- table (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+_MAIN = {"recall@20": "Recall@20", "ndcg@20": "NDCG@20"}
+_GROUPS = {f"{g.lower()}/recall@20": g for g in ("Repeat", "Novel", "Q1", "Q2", "Q3", "Q4")}
+
+
+def load(name: str) -> dict:
+    return json.loads((ROOT / "benchmarks" / "results" / f"{name}.json").read_text("utf-8"))
+
+
+def markdown(rows: list[dict]) -> str:
+    def cell(value: object) -> str:
+        return f"{round(value, 4):g}" if isinstance(value, float) else str(value)
+
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    lines = [[name[:1].upper() + name[1:] for name in columns], ["---"] * len(columns)]
+    lines += [[cell(row.get(name, "")) for name in columns] for row in rows]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def by_data_set(rows: list[dict], label: str) -> str:
+    """One table for each data set, of means ± standard deviations over seeds."""
+    tables = []
+    for data in dict.fromkeys(row["data"] for row in rows):
+        shown = [
+            {data: row[label]} | {t: "{:.3f} ± {:.3f}".format(*row[k]) for k, t in _MAIN.items()}
+            for row in rows
+            if row["data"] == data
+        ]
+        tables.append(markdown(shown))
+    return "\n".join(tables)
+
+
+def groups(rows: list[dict]) -> str:
+    return markdown(
+        [
+            {"model": row["model"]}
+            | {title: f"{row[key][0]:.3f}" for key, title in _GROUPS.items()}
+            for row in rows
+            if row["data"] == "Wikipedia"
+        ]
+    )
+
+
+LAYOUTS = {
+    "ablation": ("ablation", lambda rows: by_data_set(rows, "strategy")),
+    "backbones": ("backbones", lambda rows: by_data_set(rows, "model")),
+    "groups": ("backbones", groups),
+}
+
+
+def table(name: str) -> str:
+    source, layout = LAYOUTS.get(name, (name, markdown))
+    report = load(source)
+    hardware, seeds = report["hardware"], ", ".join(map(str, report["seeds"]))
+    method = (
+        f"`{report['command']}` · seeds {seeds} · {hardware['cpu']}, {hardware['threads']} of "
+        f"{hardware['cores']} threads · torch {report['versions']['torch']}"
+    )
+    return f"\n{layout(report['rows'])}\n<small>{method}</small>\n\n"
+
+
+def rewritten(page: Path) -> str:
+    return _REGION.sub(lambda m: m[1] + table(m[2]) + m[3], page.read_text("utf-8"))
+
+
+if __name__ == "__main__":
+    for page in PAGES:
+        page.write_text(rewritten(page), "utf-8")

@@ -1,0 +1,29 @@
+"""Wall time, and rows in the form that the performance page shows."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+
+def timed(work: Callable[[], Any]) -> tuple[float, Any]:
+    began = time.perf_counter()
+    result = work()
+    return time.perf_counter() - began, result
+
+
+def comparison(
+    work: str, beside: str, ours: float, theirs: float, target: float | None, accuracy: str
+) -> dict[str, Any]:
+    row = {
+        "Work": work,
+        "Beside": beside,
+        "Ours (s)": round(ours, 3),
+        "Theirs (s)": round(theirs, 3),
+        "Speed-up": round(theirs / ours, 2),
+        "Target": ""
+        if target is None
+        else f"≥ {target}: {'met' if theirs / ours >= target else 'missed'}",
+        "Accuracy, ours / theirs": accuracy,
+    }
+    print(row, flush=True)
+    return row

@@ -1,0 +1,98 @@
+import csv
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.cli.support import run, write_events
+from tests.user_models import stream
+from tgplug.cli import app
+from tgplug.storage import read_checkpoint, read_manifest
+
+EVENTS = stream(300, ties=False)
+
+
+@pytest.fixture(scope="module")
+def fitted(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fitted")
+    file = write_events(folder / "past.csv", EVENTS[:200])
+    arguments = ["fit", file, "--out", folder / "run", "--periods", 4, "--model", "attentive"]
+    app(list(map(str, arguments)), standalone_mode=False)
+    return folder / "run"
+
+
+@pytest.fixture
+def folder(fitted, tmp_path):
+    return shutil.copytree(fitted, tmp_path / "run")
+
+
+def log(folder):
+    return [json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()]
+
+
+def test_update_logs_first_and_learns_a_file_once(capsys, folder, tmp_path):
+    file = write_events(tmp_path / "monday.csv", EVENTS[200:], user="new{}")
+    assert run(capsys, "update", folder, file)["events"] == 300
+    again = run(capsys, "update", folder, shutil.copy(file, tmp_path / "copy.csv"))
+    assert (again["events"], again["already_learned"]) == (300, True)
+    (entry,) = log(folder)
+    assert list(entry["before"]) == ["model", "recency", "popularity"]
+    # All sources are new, so recency could beat popularity only by having seen the file.
+    assert entry["before"]["recency"] == entry["before"]["popularity"]
+    quiet_day = write_events(tmp_path / "sunday.csv", EVENTS[:0])
+    assert run(capsys, "update", folder, quiet_day)["events"] == 300
+
+
+def test_late_events_are_refused_unless_told(capsys, folder, tmp_path):
+    file = write_events(tmp_path / "late.csv", EVENTS[190:250])
+    assert "9 of the events are older" in run(capsys, "update", folder, file, code=2)
+    result = run(capsys, "update", folder, file, "--late", "drop")
+    assert (result["late"], result["events"]) == (9, 251)
+
+
+def test_fit_does_not_overwrite_unless_told(capsys, folder, tmp_path):
+    fit = "fit", write_events(tmp_path / "all.csv", EVENTS), "--out", folder, "--model", "recency"
+    assert "--overwrite" in run(capsys, *fit, code=2)
+    assert run(capsys, *fit, "--overwrite")["events"] == 300
+    assert "holds no checkpoint" in run(capsys, "recommend", tmp_path, code=2)
+
+
+def test_recommend_speaks_the_users_ids(capsys, folder):
+    result = run(capsys, "recommend", folder, "--source", "u3", "--source", "stranger", "-k", 2)
+    rows = result["recommendations"]
+    assert [row["source"] for row in rows] == ["u3", "u3", "stranger", "stranger"]
+    assert rows[0]["destination"] == "016" and rows[0]["score"] >= rows[1]["score"]
+    assert result["unknown_sources"] == ["stranger"]
+
+
+def test_ids_stay_text_in_a_spreadsheet(capsys, folder, tmp_path):
+    names = ["=1+1", "@x", "-2", "1e5", "1234567890123456789", "TRUE", "MARCH1", "42", "ann"]
+    sources = [f"--source={name}" for name in names]
+    run(capsys, "recommend", folder, *sources, "-k", 1, "--out", tmp_path / "out.csv")
+    rows = list(csv.DictReader((tmp_path / "out.csv").read_text("utf-8-sig").splitlines()))
+    assert [row["source"] for row in rows] == [f"'{name}" for name in names[:-2]] + names[-2:]
+    assert all(row["destination"].startswith("'0") for row in rows)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_killed_or_concurrent_update_leaves_a_whole_state(folder, tmp_path):
+    events = EVENTS[200:].clone()
+    events.t[:] = events.t[0]  # So that the two files may come in either order.
+    files = [write_events(tmp_path / f"{i}.csv", events[50 * i : 50 * i + 50]) for i in (0, 1)]
+    command = [sys.executable, "-m", "tests.cli.killer", folder, *files]
+    subprocess.run(command, check=True, cwd=Path(__file__).parents[2], stdout=subprocess.DEVNULL)
+
+    def state(path):
+        meta, _ = read_checkpoint(path, "OnlineMetaWrapper")
+        return read_manifest(path, "OnlineMetaWrapper")["tensors_sha256"], meta["notes"]["learned"]
+
+    old, new = state(folder), state(tmp_path / "whole-cli")
+    killed = [state(path) for path in tmp_path.glob("killed-*")]
+    assert len(killed) == 20 and all(one in (old, new) for one in killed)
+    assert old in killed and new in killed
+    assert all(state(path) == new and len(log(path)) == 1 for path in tmp_path.glob("again-*"))
+    assert sorted(entry["file"] for entry in log(tmp_path / "both")) == ["0.csv", "1.csv"]

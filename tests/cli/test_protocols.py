@@ -1,0 +1,78 @@
+import subprocess
+import sys
+
+import pytest
+import typer
+
+from tests.cli.support import run, write_events
+from tests.user_models import stream
+from tgplug.cli import app
+
+
+@pytest.fixture
+def file(tmp_path):
+    return write_events(tmp_path / "events.csv", stream(400, items=40))
+
+
+def test_online_always_shows_the_heuristics(capsys, file, tmp_path):
+    plot = tmp_path / "result.png"
+    result = run(capsys, "online", file, "--periods", 8, "--epochs", 1, "--plot", plot)
+    rows = {row["name"]: row for row in result["results"]}
+    assert list(rows) == ["frozen", "tgonline", "recency", "popularity"]
+    assert (result["default"], result["model"]) == ("tgonline", "attentive + prior")
+    assert rows["recency"]["ndcg@20"] > rows["popularity"]["ndcg@20"] > 0
+    assert plot.read_bytes().startswith(b"\x89PNG")
+    rule = run(capsys, "online", file, "--periods", 8, "--model", "edgebank")
+    assert [row["name"] for row in rule["results"]] == ["edgebank", "recency", "popularity"]
+
+
+def test_tgb_labels_online_updates(capsys, file):
+    frozen = run(capsys, "tgb", file, "--epochs", 1, "--batch-size", 1)
+    updated = run(capsys, "tgb", file, "--model", "tgn", "--epochs", 1, "--update-every", 30)
+    assert frozen["weights"] == "frozen" and "not for the leaderboard" in updated["weights"]
+    assert frozen["test_mrr"] > 0.3  # Chance among 40 is 0.11.
+
+
+@pytest.mark.parametrize(
+    ("model", "batch_size", "expected"),
+    [("edgebank", 200, (0.527, 0.495)), ("recency", 1, (0.842, 0.821))],
+)
+def test_the_leaderboards_heuristics(capsys, real_data, model, batch_size, expected):
+    result = run(
+        capsys, "tgb", real_data / "wikipedia.csv", "--model", model, "--batch-size", batch_size
+    )
+    assert (result["val_mrr"], result["test_mrr"]) == pytest.approx(expected, abs=0.002)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--model", "gpt"], "--model must be one of"),
+        (["--strategy", "hope"], "--strategy must be one of"),
+        (["--model", "recency", "--prior"], "needs a learned model"),
+        (["--periods", "500"], "too few for 500 periods"),
+        (["--device", "tpu"], "not available"),
+        (["--plot", "result.txt"], "must end in"),
+        (["--seed", "-1"], "seed"),
+    ],
+)
+def test_bad_options_exit_2_with_the_cause(capsys, file, flags, message):
+    assert message in run(capsys, "online", file, *flags, code=2)
+
+
+def test_every_option_has_help():
+    commands = typer.main.get_command(app).commands.values()
+    assert len(commands) == 7
+    assert not [p.name for command in commands for p in command.params if not p.help]
+
+
+@pytest.mark.parametrize(
+    ("code", "absent"),
+    [
+        ("import tgplug.cli", ["torch", "pandas"]),
+        ("from tgplug import OnlineMetaWrapper, ContinualClassifier", ["matplotlib", "typer"]),
+    ],
+)
+def test_imports_stay_light(code, absent):
+    check = f"import sys; {code}; assert not set({absent}) & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", check], check=True)

@@ -1,0 +1,3 @@
+"""Defaults that the command line shows in its help, without importing torch."""
+
+EPOCHS = 4
