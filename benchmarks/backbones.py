@@ -10,6 +10,7 @@ from tgplug.evaluation import OnlineResult, evaluate_online
 
 HEURISTICS = ("edgebank", "popularity", "recency")
 LEARNED = ("attentive", "tgat", "tgn", "PyG TGN")
+ONE_SEED = ()
 GROUPS = [f"{group}/recall@20" for group in ("repeat", "novel", "q1", "q2", "q3", "q4")]
 
 
@@ -27,7 +28,11 @@ def main() -> None:
     for seed, name, data in product(runs.seeds, names, DATA):
         if name.startswith("PyG") and data != "Wikipedia":
             continue
-        result = runs.get((data, name, seed), partial(run, data, name, seed))
+        if name.removesuffix(" + prior") in ONE_SEED and seed != runs.seeds[0]:
+            continue
+        # Without the prior, `attentive` is the ablation's `tgonline`.
+        key = (data, "tgonline" if name == "attentive" else name, seed)
+        result = runs.get(key, partial(run, data, name, seed))
         results.setdefault((data, name), []).append(result)
     order = sorted(results, key=lambda key: list(DATA).index(key[0]))
     rows = [

@@ -76,9 +76,9 @@ class Runs:
 
 
 def spread(results: list[OnlineResult], *metrics: str) -> dict[str, list[float]]:
-    """The mean and the standard deviation over seeds of each test metric."""
+    """The mean over seeds of each test metric, and its standard deviation if there are several."""
     columns = {metric: [result.test[metric] for result in results] for metric in metrics}
     return {
-        metric: [statistics.mean(values), statistics.stdev(values) if len(values) > 1 else 0.0]
+        metric: [statistics.mean(values)] + ([statistics.stdev(values)] if len(values) > 1 else [])
         for metric, values in columns.items()
     }

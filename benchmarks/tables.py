@@ -25,12 +25,16 @@ def markdown(rows: list[dict]) -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
+def with_spread(mean: float, deviation: float | None = None) -> str:
+    return f"{mean:.3f} (one seed)" if deviation is None else f"{mean:.3f} ± {deviation:.3f}"
+
+
 def by_data_set(rows: list[dict], label: str) -> str:
     """One table for each data set, of means ± standard deviations over seeds."""
     tables = []
     for data in dict.fromkeys(row["data"] for row in rows):
         shown = [
-            {data: row[label]} | {t: "{:.3f} ± {:.3f}".format(*row[k]) for k, t in _MAIN.items()}
+            {data: row[label]} | {t: with_spread(*row[k]) for k, t in _MAIN.items()}
             for row in rows
             if row["data"] == data
         ]
@@ -49,7 +53,33 @@ def groups(rows: list[dict]) -> str:
     )
 
 
+def classes(rows: list[dict]) -> str:
+    shown = "Model", "Strategy", "AP", "AF", "BWT", "Just learned", "Task-aware AP"
+    return markdown(
+        [
+            {name: row[name] for name in shown}
+            | {"AP": f"{row['AP']} ± {row['AP, standard deviation']}"}
+            | {"CPU s": row["CPU seconds, one thread"], "Stored kB": row["Stored bytes"] // 1000}
+            for row in rows
+        ]
+    )
+
+
+def reader(rows: list[dict]) -> str:
+    titles = {
+        "rows": "Rows",
+        "tgplug_seconds": "`read_events` (s)",
+        "pandas_seconds": "`read_csv` (s)",
+        "time_ratio": "Ratio (target ≤ 2)",
+        "pandas_numbered_sorted_seconds": "`read_csv`, numbering and sorting (s)",
+        "tgplug_peak_gb": "Peak (GB)",
+    }
+    return markdown([{title: row[key] for key, title in titles.items()} for row in rows])
+
+
 LAYOUTS = {
+    "continual": ("continual", classes),
+    "reader": ("reader", reader),
     "ablation": ("ablation", lambda rows: by_data_set(rows, "strategy")),
     "backbones": ("backbones", lambda rows: by_data_set(rows, "model")),
     "groups": ("backbones", groups),

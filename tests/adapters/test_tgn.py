@@ -163,3 +163,11 @@ def test_forgetting_a_nodes_events_keeps_its_memory(mean):
     for _ in range(2):
         model.forget(50)
         torch.testing.assert_close(model.layers([NODES])[0], before)
+
+
+def test_tiles_give_the_scores_of_the_whole_grid(monkeypatch):
+    model = tgplug.from_tgn(*stock_tgn(NODES, 2), history=stream()).eval()
+    whole = all_scores(model)
+    monkeypatch.setattr("tgplug.adapters.decoder._LARGE", 0)
+    monkeypatch.setattr("tgplug.adapters.decoder._TILE", 500)
+    torch.testing.assert_close(all_scores(model), whole)

@@ -36,6 +36,9 @@ def tgbs_loop(model, events, negatives, batch_size, name="tgbl-wiki"):
 
 
 def after_the_past(model):
+    # Untrained, `attentive` gives two lone partners one embedding, a tie left to rounding.
+    for weight in model.parameters():
+        weight.data += 0.01 * torch.arange(weight.numel()).view_as(weight).sin()
     model.by_last_time = True  # Else the heuristics depend on how the stream is cut into calls.
     model.observe(PAST.to_pyg())
     return model

@@ -17,7 +17,7 @@ from tests.zoo import (
     with_prior,
     wrap,
 )
-from tgplug import EdgeReducer, OnlineMetaWrapper, from_tgn, storage
+from tgplug import EdgeReducer, OnlineMetaWrapper, RecencyPrior, from_tgn, storage
 from tgplug.errors import CheckpointError
 
 EVENTS = stream(320)
@@ -157,3 +157,16 @@ def test_an_interrupted_fit_resumes_to_the_same_result(make, tmp_path):
     assert_same(
         everything(resumed.model), everything(wrap(make()).fit(EVENTS, periods=6, epochs=3).model)
     )
+
+
+@pytest.mark.parametrize(("name", "make"), [("tgn", user_tgn), ("tgat", user_tgat)])
+def test_format_1_opens_whole_and_carries_on(name, make):
+    """The folders were written by the first release, and are never written again."""
+    folder = Path(__file__).parent / "format1" / name
+    online = OnlineMetaWrapper.load(folder, RecencyPrior(make()))
+    assert online.ids.decode([0, 12]) == ["user 0", "item 0"]
+    assert (online.model.num_nodes, len(online.model.history)) == (NODES + 8, 240)
+    assert (online.reducer.random, online._settings.steps) == (True, 4)
+    scores = online.score(range(12), [[12, 13, 27]] * 12)
+    torch.testing.assert_close(scores, torch.tensor(online.notes["scores"]), rtol=1e-4, atol=1e-4)
+    assert online.update(GROWING[240:280]).support == 80

@@ -11,6 +11,8 @@ from tgplug._common import mode, seeded
 from tgplug.errors import ModelError
 
 LinkPredictor = Callable[[Tensor, Tensor], Tensor]
+# On a CPU, a large grid of pairs goes through in tiles whose hidden layer stays in the cache.
+_LARGE, _TILE = 1 << 23, 1 << 19
 
 
 class _Habits(NamedTuple):
@@ -38,6 +40,12 @@ class Decoder(nn.Module):
             if len(z_dst) == 1:
                 return z_src @ z_dst[0].T
             return (z_dst @ z_src.unsqueeze(2)).squeeze(2)
+        if not z_src.is_cpu or z_src.numel() * z_dst.size(1) <= _LARGE:
+            return self._logits(z_src, z_dst)
+        tiles = z_dst.split(max(_TILE // z_src.numel(), 1), dim=1)
+        return torch.cat([self._logits(z_src, tile) for tile in tiles], dim=1)
+
+    def _logits(self, z_src: Tensor, z_dst: Tensor) -> Tensor:
         self._habits = self._habits or self._try_out(z_src)
         if not self._habits.ends_in_sigmoid:
             return self._all_pairs(z_src, z_dst, broadcast=self._habits.broadcasts)

@@ -20,6 +20,7 @@ from tgplug.graph.dedup import unique_pairs
 from tgplug.graph.events import Events
 
 Call = Callable[..., Tensor]
+_FEW_MOMENTS = 4
 
 
 class EncoderModel(HistoryModel):
@@ -78,9 +79,15 @@ class EncoderModel(HistoryModel):
         )
         z_src, z_dst = depths[-1].index_select(0, inverse).split([len(src), dst.numel()])
         z_dst = z_dst.view(*dst.shape, -1)
-        if slot is not None and len(z_dst) > 1:
-            z_dst = z_dst.index_select(0, slot)
-        return self.decoder(z_src, z_dst)
+        if slot is None or len(z_dst) == 1:
+            return self.decoder(z_src, z_dst)
+        if len(z_dst) > _FEW_MOMENTS:
+            return self.decoder(z_src, z_dst.index_select(0, slot))
+        # The rows of one moment share their candidates' embeddings, which need no copy per row.
+        order = slot.argsort(stable=True)
+        groups = z_src.index_select(0, order).split(torch.bincount(slot).tolist())
+        parts = [self.decoder(*ends) for ends in zip(groups, z_dst.split(1), strict=True)]
+        return torch.cat(parts).index_select(0, order.argsort())
 
     def admit(self, data: TemporalData | Events) -> Events:
         events = super().admit(data)

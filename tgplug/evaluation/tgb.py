@@ -11,6 +11,8 @@ from torch_geometric.data import TemporalData
 from tgplug._common import Progress, mode, require_count, seeded, silent
 from tgplug._distributed import is_mine, summed
 from tgplug.adapters import HistoryModel, TemporalModel, with_history
+from tgplug.adapters.queries import query_ids
+from tgplug.datasets.tgb_import import split_masks
 from tgplug.errors import EventError, SettingError
 from tgplug.graph.events import Events, as_events, as_ids, checked_rows
 from tgplug.graph.periods import split_chunks
@@ -24,12 +26,11 @@ _HITS_AT = 10
 def tgb_split(events: TemporalData | Events) -> tuple[Events, Events, Events]:
     """TGB's training, validation and test events: cut at the 70% and 85% quantiles of time."""
     events = as_events(events)
-    # Between two times, a quantile cuts where the lower one does, and that is exact.
-    cuts = [int(share * (len(events) - 1)) for share in (0.7, 0.85)] if len(events) else []
-    ends = torch.searchsorted(events.t.contiguous(), events.t[cuts], right=True).tolist()
-    if not ends or not ends[0] < ends[1] < len(events):
+    masks = split_masks(events.t.cpu()).values() if len(events) else ()
+    if not masks or not all(mask.any() for mask in masks):
         raise EventError("The events have too few distinct times for a 70/15/15 split.")
-    return events[: ends[0]], events[ends[0] : ends[1]], events[ends[1] :]
+    train, val, test = (events[mask.to(events.t.device)] for mask in masks)
+    return train, val, test
 
 
 def evaluate_tgb(
@@ -72,7 +73,7 @@ def evaluate_tgb(
         raise EventError("There are no events to evaluate.")
     if destinations is None:
         assert negatives is not None
-        rivals: _Listed | _All = _Listed(negatives, rows.t, logged.device)
+        rivals: _Listed | _All = _Listed(negatives, rows.t, logged)
     else:
         rivals = _All(as_ids(destinations, "destinations").to(logged.device).unique(), stream)
     ranks: list[Tensor] = []
@@ -108,25 +109,26 @@ def _blocks(model: HistoryModel, events: Events, batch_size: int, rows: int) -> 
 class _Listed:
     """Each event's own negatives."""
 
-    def __init__(self, negatives: Sequence[Any], t: Tensor, device: torch.device) -> None:
+    def __init__(self, negatives: Sequence[Any], t: Tensor, model: HistoryModel) -> None:
         if len(negatives) != len(t):
             raise EventError(
                 f"`negatives` has {len(negatives)} rows, but there are {len(t)} events."
             )
         self._lists = [negatives[row] for row in t.argsort(stable=True).tolist()]
-        self._device, self.num_nodes = device, 0
+        self._device, self._id_limit, self.num_nodes = model.device, model.id_limit, 0
         self.rows_at_once = max(PAIRS_AT_ONCE // max(*map(len, self._lists), 1), 1)
 
     def of(self, events: Events, first: int) -> tuple[Tensor, Tensor, Tensor]:
         """Candidates [B or 1, C], each event's own column [B], and its negatives' counts [B, C]."""
         lists = [torch.as_tensor(one).long() for one in self._lists[first : first + len(events)]]
-        ids = as_ids(torch.cat(lists), "negatives").to(self._device)
+        ids = query_ids(torch.cat(lists), "negatives", self._id_limit, self._device)
         sizes = torch.tensor([len(one) for one in lists], device=self._device)
         row, column = spread(torch.ones_like(sizes), sizes)
-        shared, place = torch.cat([events.dst, ids]).unique(return_inverse=True)
+        is_asked = torch.bincount(torch.cat([events.dst, ids])) > 0
+        shared, place = is_asked.nonzero().squeeze(1), is_asked.cumsum(0) - 1
         width = int(sizes.max()) + 1
         if len(shared) <= 2 * width:  # The lists mostly agree, so score their union once.
-            candidates, own, column = shared[None], place[: len(events)], place[len(events) :]
+            candidates, own, column = shared[None], place[events.dst], place.take(ids)
         else:
             candidates, own = events.dst.unsqueeze(1).repeat(1, width), torch.zeros_like(sizes)
             candidates[row, column] = ids
