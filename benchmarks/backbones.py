@@ -10,7 +10,7 @@ from tgplug.evaluation import OnlineResult, evaluate_online
 
 HEURISTICS = ("edgebank", "popularity", "recency")
 LEARNED = ("attentive", "tgat", "tgn", "PyG TGN")
-ONE_SEED = ()
+ONE_SEED = ("tgat", "tgn")
 GROUPS = [f"{group}/recall@20" for group in ("repeat", "novel", "q1", "q2", "q3", "q4")]
 
 
@@ -35,11 +35,12 @@ def main() -> None:
         result = runs.get(key, partial(run, data, name, seed))
         results.setdefault((data, name), []).append(result)
     order = sorted(results, key=lambda key: list(DATA).index(key[0]))
+    extra = {data: GROUPS if data == "Wikipedia" else [] for data in DATA}
     rows = [
         {
             "data": data,
             "model": name,
-            **spread(results[data, name], "recall@20", "ndcg@20", *GROUPS),
+            **spread(results[data, name], "recall@20", "ndcg@20", *extra[data]),
         }
         for data, name in order
     ]

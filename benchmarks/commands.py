@@ -1,4 +1,4 @@
-"""Whole commands as a user runs them: their figures, wall time and peak memory."""
+"""Whole commands as a user runs them: their wall time and peak memory."""
 
 import json
 import os
@@ -8,10 +8,9 @@ import time
 
 from benchmarks.record import data_file, record
 
-TGB = [
+HEURISTICS = [
     "tgb wikipedia.csv --model edgebank --batch-size 200",
     "tgb wikipedia.csv --model recency --batch-size 1",
-    "tgb wikipedia.csv --batch-size 1",
 ]
 ONLINE = [
     "online",
@@ -36,19 +35,9 @@ def run(command: str) -> tuple[dict, dict]:
     return result, cost
 
 
-def tgb_row(command: str) -> dict:
-    result, cost = run(command)
-    figures = {
-        "Validation MRR": round(result["val_mrr"], 4),
-        "Test MRR": round(result["test_mrr"], 4),
-    }
-    return {"Command": f"`tgplug {command}`", **figures, **cost}
-
-
-def online_row(command: str) -> dict:
+def row(command: str) -> dict:
     return {"Command": f"`tgplug {command.partition(' --plot')[0]}`", **run(command)[1]}
 
 
 if __name__ == "__main__":
-    record("online_commands", [online_row(command) for command in ONLINE], seeds=[0])
-    record("tgb", [tgb_row(command) for command in TGB], seeds=[0])
+    record("commands", [row(command) for command in ONLINE + HEURISTICS], seeds=[0])

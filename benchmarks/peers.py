@@ -3,7 +3,9 @@
 All use PyG's example sizes, batches of 200, one negative and Adam. Needs `pip install tgm-lib`.
 """
 
+import copy
 import time
+from functools import partial
 
 import torch
 from tgb.linkproppred.evaluate import Evaluator
@@ -108,22 +110,21 @@ def tgm_epoch(train: Events, num_nodes: int):
 
 
 @torch.no_grad()
-def query_loop(parts, events: Events, queries: Events, negatives) -> float:
+def query_loop(score, observe, queries: Events, negatives) -> float:
     """One forward pass and one call of TGB's evaluator per query, as in TGB's examples."""
     evaluator, figures, lists = Evaluator("tgbl-wiki"), [], iter(negatives)
     for batch in split_chunks(queries, BATCH):
-        for src, dst in zip(batch.src, batch.dst, strict=True):
-            candidates = torch.cat([dst[None], next(lists)])
-            z = stock_embeddings(parts, events, torch.cat([src[None], candidates]).unique())
-            scores = parts[2](z(src.expand_as(candidates)), z(candidates)).view(1, -1)
-            asked = {
-                "y_pred_pos": scores[:, 0],
-                "y_pred_neg": scores[:, 1:],
-                "eval_metric": ["mrr"],
-            }
-            figures.append(float(evaluator.eval(asked)["mrr"]))
-        stock_observe(parts, batch)
+        for src, dst, t in zip(batch.src, batch.dst, batch.t, strict=True):
+            scores = score(src[None], torch.cat([dst[None], next(lists)])[None], t)
+            asked = {"y_pred_pos": scores[:, 0], "y_pred_neg": scores[:, 1:]}
+            figures.append(float(evaluator.eval(asked | {"eval_metric": ["mrr"]})["mrr"]))
+        observe(batch)
     return sum(figures) / len(figures)
+
+
+def stock_score(parts, events: Events, src, candidates, t):
+    z = stock_embeddings(parts, events, torch.cat([src, candidates[0]]).unique())
+    return parts[2](z(src.expand_as(candidates)), z(candidates)).view(1, -1)
 
 
 def main() -> None:
@@ -144,24 +145,21 @@ def main() -> None:
     epoch, (pyg, _) = ticks[-1] - began, timed(pyg_epoch(stock, train))
     tgm, _ = timed(tgm_epoch(train, events.num_nodes))
 
+    twin = copy.deepcopy(online.model).eval()
     batched, figures = timed(lambda: evaluate_tgb(online, queries, negatives=negatives))
-    adopted = tgplug.from_tgn(*stock, history=train)
-    pyg_mrr = evaluate_tgb(adopted, queries, negatives=negatives)["mrr"]
+    own_loop, own_mrr = timed(lambda: query_loop(twin.score, twin.observe, queries, negatives))
     stock[0].eval()
     stock[1].eval()
-    loop, loop_mrr = timed(lambda: query_loop(stock, events, queries, negatives))
-    work, both = "A TGN's training epoch", f"MRR {figures['mrr']:.3f} / {pyg_mrr:.3f}"
+    calls = partial(stock_score, stock, events), partial(stock_observe, stock)
+    pyg_loop, pyg_mrr = timed(lambda: query_loop(*calls, queries, negatives))
+    training, ranking = "A TGN's training epoch", f"TGB evaluation of {QUERIES:,} events"
+    apart = f"MRR {figures['mrr']:.3f} / {pyg_mrr:.3f}, each with its own weights and state"
+    same = f"MRR {figures['mrr']:.5f} / {own_mrr:.5f}"
     rows = [
-        comparison(work, "PyG's example loop", epoch, pyg, 1.5, both),
-        comparison(work, "tgm-lib's TGN", epoch, tgm, 1.5, "not measured"),
-        comparison(
-            f"TGB evaluation of {QUERIES:,} events",
-            "a loop over queries, on PyG's own state",
-            batched,
-            loop,
-            50,
-            f"MRR {pyg_mrr:.3f} / {loop_mrr:.3f}, same weights",
-        ),
+        comparison(training, "PyG's example loop", epoch, pyg, 1.5, apart),
+        comparison(training, "tgm-lib's TGN", epoch, tgm, 1.5, "not measured"),
+        comparison(ranking, "a loop over queries, on the same model", batched, own_loop, 50, same),
+        comparison(ranking, "a loop over queries, on PyG's modules", batched, pyg_loop, 50, apart),
     ]
     record("peers", rows, seeds=[0])
 

@@ -14,7 +14,7 @@ from tgplug.evaluation.ranking import rank_period
 from tgplug.graph import Events
 from tgplug.graph.periods import split_periods
 
-DATA, FIRST, PATIENCE, MOST_EPOCHS = "Wikipedia", 31, 2, 12
+DATA, FIRST, PATIENCE, MOST_EPOCHS = "Wikipedia", 31, 2, 8
 PERIODS = split_periods(events_of(DATA), 40)
 
 
