@@ -20,7 +20,7 @@ def silent(stage: str, done: int, total: int) -> None:
 
 
 @contextmanager
-def seeded(device: torch.device, *key: int | str) -> Iterator[None]:
+def seeded(device: torch.device, *key: float | str) -> Iterator[None]:
     """Draw from a random stream named by `key`, and leave the caller's stream as it was.
 
     A key such as `(seed, "update", period)` makes a resumed run draw what an unbroken one would.
