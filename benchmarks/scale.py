@@ -1,11 +1,11 @@
 """Costs on synthetic power-law streams as the history grows, and over 400 updates."""
 
-import multiprocessing
 import resource
 from statistics import mean, median
 
 import torch
 
+from benchmarks.reader import in_new_process
 from benchmarks.record import record
 from benchmarks.timing import timed
 from tgplug import OnlineMetaWrapper
@@ -52,7 +52,7 @@ def step_cost(online: OnlineMetaWrapper) -> float:
 
     model = online.model
     past, adam = model.history.events, Adam(model, 1e-3)
-    objective = Objective(online._settings, model.history.index("incoming").counts.nonzero()[:, 0])
+    objective = Objective(online._settings, model.history.index("incoming").nodes())
     each = losses(model, [Span.whole(past[-PERIOD:])], objective, 10, finish=False)
     with learning(model, statistics=True):
         steps = [
@@ -84,16 +84,10 @@ def long_run(max_history: int | None) -> dict:
     }
 
 
-def alone(function, *arguments):
-    """In a process of its own, so that its peak memory is its own."""
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(function, arguments)
-
-
 def main() -> None:
     rows = []
     for name in ("attentive", "tgn"):
-        small, large = (alone(costs, name, count) for count in (10**6, 10**7))
+        small, large = (in_new_process(costs, name, count) for count in (10**6, 10**7))
         for work in ("observe", "update", "step"):
             rows.append(
                 {
@@ -107,7 +101,7 @@ def main() -> None:
             )
             print(rows[-1], flush=True)
     record("scale", rows, seeds=[0])
-    record("long_run", [alone(long_run, limit) for limit in (None, 50_000)], seeds=[0])
+    record("long_run", [in_new_process(long_run, limit) for limit in (None, 50_000)], seeds=[0])
 
 
 if __name__ == "__main__":

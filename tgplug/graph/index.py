@@ -29,6 +29,10 @@ class NodeIndex:
         """Entries per node, up to the largest node that ever had one."""
         return self._count.data
 
+    def nodes(self) -> Tensor:
+        """The nodes that have an entry, sorted."""
+        return self.counts.nonzero().squeeze(1)
+
     def append(self, nodes: Tensor, entries: Tensor, num_events: int) -> None:
         """Add rising `entries` [M] of `nodes` [M], after which the log holds `num_events`."""
         self._num_events = num_events

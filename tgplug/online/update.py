@@ -68,16 +68,14 @@ class Update:
             self.window.rewind(model)
             step_losses = self._descend(adaptation, spans, objective)
         reason = None
-        if not step_losses:
-            back_to_served()
-        elif not adaptation.is_finite():
+        if step_losses and not adaptation.is_finite():
             reason = "the trained weights are not finite"
-        else:
-            reason = guard.objection(served_marks, examine())
-        if reason is not None:
-            back_to_served()
         elif step_losses:
+            reason = guard.objection(served_marks, examine())
+        if step_losses and reason is None:
             anchor = anchor.after(model, adaptation.start, settings.restart)
+        else:
+            back_to_served()
         report = UpdateReport(
             support=support,
             kept=count,
@@ -102,7 +100,7 @@ class Update:
     def _destinations(self) -> Tensor:
         index, new = self.model.history.index("incoming"), self.new.dst.unique()
         _, visits = index.before(new, new.new_full((1,), len(self.model.history)))
-        return torch.cat([index.counts.nonzero().squeeze(1), new[visits == 0]])
+        return torch.cat([index.nodes(), new[visits == 0]])
 
 
 def reduced(spans: Sequence[Span], lookback: Events, reducer: Reducer | None) -> list[Span]:

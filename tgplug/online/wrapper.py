@@ -203,7 +203,7 @@ class OnlineMetaWrapper:
         model = self._model
         src = query_nodes(src, "src", model.id_limit, model.device)
         if candidates is None:
-            pool = model.history.index("incoming").counts.nonzero().squeeze(1)
+            pool = model.history.index("incoming").nodes()
         else:
             pool = query_nodes(candidates, "candidates", model.id_limit, model.device).unique()
         times, k = model.read_times(t, len(src)), min(k, len(pool))
