@@ -28,3 +28,8 @@ def real_data():
     if not os.environ.get("TGPLUG_DATA"):
         pytest.skip("set TGPLUG_DATA to a folder with the public data sets")
     return Path(os.environ["TGPLUG_DATA"])
+
+
+def pytest_make_parametrize_id(val, argname):
+    # Archives hold the time they were made at, and xdist's workers must agree on the names.
+    return argname if isinstance(val, bytes) else None
