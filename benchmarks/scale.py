@@ -52,7 +52,7 @@ def step_cost(online: OnlineMetaWrapper) -> float:
 
     model = online.model
     past, adam = model.history.events, Adam(model, 1e-3)
-    objective = Objective(online._settings, model.history.index("incoming").nodes())
+    objective = Objective(online.settings, model.history.index("incoming").nodes())
     each = losses(model, [Span.whole(past[-PERIOD:])], objective, 10, finish=False)
     with learning(model, statistics=True):
         steps = [

@@ -166,7 +166,7 @@ def test_format_1_opens_whole_and_carries_on(name, make):
     online = OnlineMetaWrapper.load(folder, RecencyPrior(make()))
     assert online.ids.decode([0, 12]) == ["user 0", "item 0"]
     assert (online.model.num_nodes, len(online.model.history)) == (NODES + 8, 240)
-    assert (online.reducer.random, online._settings.steps) == (True, 4)
+    assert (online.reducer.random, online.settings.steps) == (True, 4)
     scores = online.score(range(12), [[12, 13, 27]] * 12)
     torch.testing.assert_close(scores, torch.tensor(online.notes["scores"]), rtol=1e-4, atol=1e-4)
     assert online.update(GROWING[240:280]).support == 80

@@ -84,7 +84,7 @@ def test_each_restart_starts_where_it_says(restart, share):
     online.update(EVENTS[400:500])
     end = weights(online.model)
     assert not torch.equal(start["features.table.weight"], end["features.table.weight"])
-    object.__setattr__(online._settings, "lr", 0)
+    object.__setattr__(online.settings, "lr", 0)
     online.update(EVENTS[500:])
     torch.testing.assert_close(
         weights(online.model), {n: start[n].lerp(end[n], share) for n in end}
@@ -96,7 +96,7 @@ def test_a_newcomers_embedding_survives_a_restart():
     arrival.dst[::3] = NODES + 2
     online.update(arrival)
     learned = online.model.features.weight[NODES + 2].clone()
-    object.__setattr__(online._settings, "lr", 0)
+    object.__setattr__(online.settings, "lr", 0)
     online.update(EVENTS[500:])
     assert learned.any()
     assert_same(online.model.features.weight[NODES + 2], learned)

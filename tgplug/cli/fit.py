@@ -65,7 +65,7 @@ def fit(
         online.save(out)
         deployment.write_log(out, online.notes)
         shutil.rmtree(out / _UNFINISHED, ignore_errors=True)
-    size = len(online._model.history)
+    size = len(online.logged.history)
     if as_json:
         print_json({"events": size, "nodes": len(dataset.ids), "model": str(recipe)})
     else:

@@ -36,7 +36,7 @@ def recommend(
     from tgplug.cli.deployment import open_deployment
 
     online, ids = open_deployment(folder, options.pick_device(device))
-    names = source or ids.decode(online._model.history["src"].unique())
+    names = source or ids.decode(online.logged.history["src"].unique())
     nodes, unknown = [], []
     for name in names:
         try:

@@ -49,7 +49,7 @@ def update(
             online.notes["log"].append(entry)
             online.save(folder)
         deployment.write_log(folder, online.notes)
-    size = len(online._model.history)
+    size = len(online.logged.history)
     if as_json:
         print_json({"new_events": 0, **entry, "events": size, "already_learned": repeated})
         return
@@ -68,11 +68,11 @@ def update(
 def _learn(online: "OnlineMetaWrapper", events: "Events", late: str) -> dict[str, Any]:
     from tgplug.online.late import settle_late
 
-    replace(online._settings, late=late)  # Checks the option.
+    replace(online.settings, late=late)  # Checks the option.
     try:
-        admitted, late_count = settle_late(online._model, events, late)
+        admitted, late_count = settle_late(online.logged, events, late)
     except LateEventError:
-        count = int((events.t < online._model.history["t"][-1].cpu()).sum())
+        count = int((events.t < online.logged.history["t"][-1].cpu()).sum())
         raise LateEventError(
             f"{count:,} of the events are older than the history, which has reached "
             f"{online.model.last_time}. Add --late drop or --late clamp to take the file anyway."
@@ -98,7 +98,7 @@ def _scores(online: "OnlineMetaWrapper", events: "Events") -> dict[str, dict[str
     from tgplug.models import build_model
     from tgplug.online import OnlineMetaWrapper
 
-    past = online._model.history.events
+    past = online.logged.history.events
     rivals = {"model": online}
     for name in BASELINES:
         rule = OnlineMetaWrapper(build_model(name, past).to(past.t.device))

@@ -66,7 +66,7 @@ def evaluate_tgb(
         require_count("update_every", update_every)
         if online is None:
             raise SettingError("update_every needs an OnlineMetaWrapper in place of the model.")
-    logged = model._model if isinstance(model, OnlineMetaWrapper) else with_history(model)
+    logged = model.logged if isinstance(model, OnlineMetaWrapper) else with_history(model)
     rows = checked_rows(events)
     stream = logged.admit(rows)
     if not len(stream):

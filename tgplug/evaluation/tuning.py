@@ -44,13 +44,13 @@ def tune_online(
     if first < 1 or not grid:
         raise SettingError("Leave a period before validation, and a value for each setting.")
     fitted = OnlineMetaWrapper(copy.deepcopy(model), **settings)
-    trials = [replace(fitted._settings, **choice) for choice in grid]  # type: ignore[arg-type]
+    trials = [replace(fitted.settings, **choice) for choice in grid]  # type: ignore[arg-type]
     fitted.model.grow(max(events.num_nodes, fitted.model.num_nodes))
     fitted.fit(Events.cat(parts[:first]), periods=first, progress=progress, epochs=epochs)
     merits = []
     for trial in trials:
         online = copy.deepcopy(fitted)
-        online._settings = trial
+        online.settings = trial
         results = list(rank_then_update(online, parts, first, validation))
         means = OnlineResult(name="", periods=results).validation
         merits.append(means.get("recall@20", 0) + means.get("ndcg@20", 0))

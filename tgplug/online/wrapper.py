@@ -102,15 +102,16 @@ class OnlineMetaWrapper:
         max_history: int | None = None,
     ) -> None:
         given = locals()
-        self._settings = Settings(**{name: given[name] for name in Settings.__annotations__})
+        self.settings = Settings(**{name: given[name] for name in Settings.__annotations__})
         if reducer is not None and (isinstance(reducer, type) or not callable(reducer)):
             raise SettingError(f"reducer must be an object such as EdgeReducer(), not {reducer!r}.")
         self.model, self.reducer = model, reducer
         self.ids: IdMap | None = None
         self.notes: dict[str, Any] = {}
-        self._model = with_history(model)
-        self._model.history.add_index("incoming", incoming)
-        self._live = checkpoints.Live(Window(support), Anchor.at(self._model))
+        # Like `settings`, for the rest of the package: `model` with tgplug's event log.
+        self.logged = with_history(model)
+        self.logged.history.add_index("incoming", incoming)
+        self._live = checkpoints.Live(Window(support), Anchor.at(self.logged))
 
     def fit(
         self,
@@ -134,24 +135,24 @@ class OnlineMetaWrapper:
             progress: Called with `(stage, done, total)`.
         """
         require_count("epochs", epochs, least=0)
-        model = self._model
+        model = self.logged
         with torch.inference_mode(False), restored_on_failure(model):
             model.reset()
             events = model.admit(events)
             parts = [part for part in split_periods(events, periods) if len(part)]
             model.grow(events.num_nodes)
             if trainable(model):
-                if epochs and len(parts) < 2 and self._settings.advance == "period":
+                if epochs and len(parts) < 2 and self.settings.advance == "period":
                     raise EventError(
                         "The events fill only one period, so there is no next one to learn to "
                         'predict. Give more periods and distinct times, or use advance="event".'
                     )
-                objective = Objective(self._settings, events.dst.unique())
+                objective = Objective(self.settings, events.dst.unique())
                 fit = Fit(model, parts, objective, epochs=epochs, fresh_ids=fresh_ids)
                 fit.run(checkpoint, progress)
                 meta_train(model, parts, objective, self.reducer, progress)
             model.reset()
-            window = Window(self._settings.support)
+            window = Window(self.settings.support)
             for part in parts:
                 window = window.observe(model, part)
             live = checkpoints.Live(window, Anchor.at(model))
@@ -164,7 +165,7 @@ class OnlineMetaWrapper:
 
         `x` [n, F] gives the features of n new nodes, whose ids start at `model.num_nodes`.
         """
-        return self._take(events, x, learn=bool(self._settings.steps and adaptable(self._model)))
+        return self._take(events, x, learn=bool(self.settings.steps and adaptable(self.logged)))
 
     def observe(self, events: TemporalData | Events, *, x: Tensor | None = None) -> UpdateReport:
         """As `update`, but the weights stay as they are."""
@@ -173,12 +174,12 @@ class OnlineMetaWrapper:
     def score(self, src: Any, dst: Any, t: Any = None) -> Tensor:
         """Logits shaped like `dst` ([B] or [B, K]); `t=None` is just after everything observed."""
         with self._reading():
-            return self._model.score(src, dst, t)
+            return self.logged.score(src, dst, t)
 
     def embed(self, nodes: Any, t: Any = None) -> Tensor:
         """Embeddings [B, D] of `nodes` [B]."""
         with self._reading():
-            return self._model.embed(nodes, t)
+            return self.logged.embed(nodes, t)
 
     def recommend(
         self,
@@ -200,7 +201,7 @@ class OnlineMetaWrapper:
                 ends in id -1 with score -inf.
         """
         require_count("k", k)
-        model = self._model
+        model = self.logged
         src = query_nodes(src, "src", model.id_limit, model.device)
         if candidates is None:
             pool = model.history.index("incoming").nodes()
@@ -212,8 +213,8 @@ class OnlineMetaWrapper:
 
     def save(self, path: StrPath) -> None:
         """Atomically write everything needed to carry on, into the folder `path`."""
-        saved = checkpoints.Saved(self._settings, self.reducer, self._live, self.ids, self.notes)
-        checkpoints.write(path, self._model, saved)
+        saved = checkpoints.Saved(self.settings, self.reducer, self._live, self.ids, self.notes)
+        checkpoints.write(path, self.logged, saved)
 
     @classmethod
     def load(
@@ -230,7 +231,7 @@ class OnlineMetaWrapper:
         return online
 
     def _take(self, data: TemporalData | Events, x: Tensor | None, *, learn: bool) -> UpdateReport:
-        began, model, settings = time.perf_counter(), self._model, self._settings
+        began, model, settings = time.perf_counter(), self.logged, self.settings
         new, late = settle_late(model, data, settings.late)
         x = None if x is None else as_features(x, "x")
         window, anchor = self._live
@@ -254,7 +255,7 @@ class OnlineMetaWrapper:
         return replace(report, events=len(new), late=late, seconds=time.perf_counter() - began)
 
     def _bound_history(self, window: Window) -> None:
-        model, limit = self._model, self._settings.max_history
+        model, limit = self.logged, self.settings.max_history
         keep = max(limit or len(model.history), sum(window.sizes))
         # With slack, since forgetting rebuilds the indexes.
         if len(model.history) > keep + keep // 4:
@@ -263,5 +264,5 @@ class OnlineMetaWrapper:
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
-        with torch.no_grad(), mode(self._model, training=False), seeded(self._model.device, "read"):
+        with torch.no_grad(), mode(self.logged, training=False), seeded(self.logged.device, "read"):
             yield
