@@ -6,6 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load, save
+from torch_geometric.data import TemporalData
 
 from tgplug.datasets import IdMap, read_events
 from tgplug.datasets.vocabulary import Vocabulary
@@ -23,9 +24,49 @@ def test_both_ways_in_two_spaces():
     assert ids.decode(torch.tensor([2, 1])) == ["é", "007"]
     with pytest.raises(DataError, match="source id 'é'"):
         ids.encode(["é"])
-    for node in (-1, 4):
+    for node in (-2, 4):
         with pytest.raises(DataError, match="has no id"):
             ids.decode(torch.tensor([node]))
+
+
+def test_decode_keeps_the_nesting_and_the_padding():
+    ids = shop(["a", "b"], ["x", "y"])
+    assert ids.decode(torch.tensor([[3, 2], [2, -1]])) == [["y", "x"], ["x", None]]
+    assert ids.decode([[0], [1]]) == [["a"], ["b"]]
+    assert ids.decode(torch.zeros(2, 0, dtype=torch.long)) == [[], []] and ids.decode([]) == []
+    with pytest.raises(DataError, match="use encode"):
+        ids.decode(["a"])
+
+
+def test_unknown_ids_are_explained_or_allowed():
+    ids = shop(["a", "b"], ["x", "y"])
+    with pytest.raises(DataError, match='pass role="destination"'):
+        ids.encode(["x"])
+    with pytest.raises(DataError, match="allow_unknown=True"):
+        ids.encode(["c"])
+    assert ids.encode(["c", "b", "d"], allow_unknown=True).tolist() == [4, 1, 4]
+
+
+@pytest.mark.parametrize(
+    ("src", "dst", "message"),
+    [
+        (0, 4, "node 4, but the id map holds only 4"),
+        (2, 3, "node 2 as a source, but in the id map it is the destination 'x'"),
+        (0, 1, "node 1 as a destination, .* without `ids=`"),
+    ],
+)
+def test_check_refuses_events_of_another_map(src, dst, message):
+    ids = shop(["a", "b"], ["x", "y"])
+    events = TemporalData(src=torch.tensor([1, src]), dst=torch.tensor([3, dst]))
+    ids.check(events[:1])
+    ids.check(events[:0])
+    with pytest.raises(DataError, match=message):
+        ids.check(events)
+
+
+def test_check_takes_either_role_in_a_shared_map():
+    events, ids = read_events(pd.DataFrame({"src": ["a"], "dst": ["b"], "t": 1}))
+    ids.check(TemporalData(src=events.dst, dst=events.src))
 
 
 def test_new_ids_are_appended_to_a_copy():

@@ -43,8 +43,8 @@ def update(
         repeated = events.fingerprint() in online.notes["learned"]
         entry: dict[str, Any] = {}
         if len(events) and not repeated:
-            entry = {"file": file.name} | _learn(online, events, late)
             online.ids = reading.ids
+            entry = {"file": file.name} | _learn(online, events, late)
             online.notes["learned"].append(events.fingerprint())
             online.notes["log"].append(entry)
             online.save(folder)

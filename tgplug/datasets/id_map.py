@@ -1,8 +1,10 @@
 """The two-way map between a user's own ids and dense node numbers."""
 
+import copy
+import json
 import unicodedata
-from collections.abc import Iterable, Mapping
-from typing import Literal
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -20,7 +22,8 @@ class IdMap:
     """The user's ids, as text, and the node numbers `0 .. len(ids) - 1` that stand for them.
 
     In a bipartite map, sources and destinations are separate id spaces, so user "7" and item "7"
-    are two nodes. A map never changes: reading more events gives an extended copy.
+    are two nodes. A map never changes: reading more events gives an extended copy. It also
+    remembers the names of the feature columns, so that later tables give the same `msg`.
     """
 
     def __init__(self, *, bipartite: bool = False) -> None:
@@ -28,6 +31,7 @@ class IdMap:
         self._names = pa.array([], pa.large_string())
         self._in_destination_space = np.zeros(0, dtype=bool)
         self._lookups: dict[bool, dict[str, int]] = {}
+        self._feature_columns: list[str] | None = None
 
     @property
     def bipartite(self) -> bool:
@@ -48,48 +52,87 @@ class IdMap:
             and np.array_equal(self._in_destination_space, other._in_destination_space)
         )
 
-    def encode(self, names: Iterable[str | int] | str, role: Role = "source") -> Tensor:
-        """The node numbers of `names`. `role` matters only in a bipartite map."""
-        require_choice("role", role, ("source", "destination"))
-        space = self._space(role)
-        if space not in self._lookups:
-            nodes = self._nodes(role)
-            known = self._names.take(nodes).to_pylist()
-            self._lookups[space] = dict(zip(map(composed, known), nodes.tolist(), strict=True))
-        listed = names.tolist() if hasattr(names, "tolist") else names
-        listed = [listed] if isinstance(listed, str | int) else listed
-        try:
-            numbers = [self._lookups[space][composed(name)] for name in listed]
-        except KeyError as error:
-            raise DataError(
-                f"The {role} id {error.args[0]!r} is not in the data. Ids are text, so write it "
-                "exactly as it is written there."
-            ) from None
-        return torch.tensor(numbers, dtype=torch.long)
+    def encode(
+        self,
+        names: Iterable[str | int] | str,
+        role: Role = "source",
+        *,
+        allow_unknown: bool = False,
+    ) -> Tensor:
+        """The node numbers of `names`.
 
-    def decode(self, nodes: Tensor | Iterable[int]) -> list[str]:
-        """The user's ids of the node numbers `nodes`, as one flat list."""
-        given = nodes if isinstance(nodes, Tensor) else torch.as_tensor(list(nodes))
-        numbers = given.detach().cpu().reshape(-1).numpy()
-        wrong = (numbers < 0) | (numbers >= len(self)) | (numbers % 1 != 0)
+        Args:
+            names: Your ids.
+            role: Whether they are sources or destinations. It matters only in a bipartite map.
+            allow_unknown: Give every unknown id the number `len(ids)`, which `recommend`, `score`
+                and `embed` treat as a node without history. It is not for events to learn from.
+        """
+        require_choice("role", role, ("source", "destination"))
+        lookup = self._lookup(role)
+        listed = names.tolist() if hasattr(names, "tolist") else names
+        texts = list(map(composed, [listed] if isinstance(listed, str | int) else listed))
+        if not allow_unknown:
+            for text in texts:
+                if text not in lookup:
+                    raise self._unknown(text, role)
+        stranger = len(self)
+        return torch.tensor([lookup.get(text, stranger) for text in texts], dtype=torch.long)
+
+    def decode(self, nodes: Tensor | Iterable[Any]) -> list[Any]:
+        """The user's ids of the node numbers `nodes`, in lists nested as `nodes` is.
+
+        The -1 with which `recommend` pads a short row becomes `None`.
+        """
+        given = nodes.detach().cpu().numpy() if isinstance(nodes, Tensor) else list(nodes)
+        numbers = np.atleast_1d(given)
+        if numbers.dtype.kind not in "iuf":
+            raise DataError("decode takes node numbers. For the other way, use encode.")
+        wrong = (numbers < -1) | (numbers >= len(self)) | (numbers % 1 != 0)
         if wrong.any():
             raise DataError(
                 f"Node {numbers[wrong][0]} has no id: this map numbers its nodes from 0 to "
                 f"{len(self) - 1}. Use the map that came with these events."
             )
-        names: list[str] = self._names.take(numbers.astype(np.int64)).to_pylist()
-        return names
+        flat = numbers.astype(np.int64).ravel()
+        names = self._names.take(pa.array(flat, mask=flat < 0)).to_numpy(zero_copy_only=False)
+        nested: list[Any] = names.reshape(numbers.shape).tolist()
+        return nested
+
+    def check(self, events: Any) -> None:
+        """Raise a `DataError` if `events.src` or `events.dst` cannot have come from this map."""
+        src, dst = (end.detach().long().cpu().numpy().ravel() for end in (events.src, events.dst))
+        cure = "Read them with `events, online.ids = read_events(file, ids=online.ids)`"
+        for nodes in (src, dst):
+            if len(beyond := nodes[(nodes < 0) | (nodes >= len(self))]):
+                raise DataError(
+                    f"The events have node {beyond[0]}, but the id map holds only {len(self)} ids, "
+                    f"so it is not the map that came with them. {cure}, which keeps the new map."
+                )
+        if not self.bipartite:
+            return
+        for role, other, wrong in (
+            ("source", "destination", src[self._in_destination_space[src]]),
+            ("destination", "source", dst[~self._in_destination_space[dst]]),
+        ):
+            if len(wrong):
+                raise DataError(
+                    f"The events have node {wrong[0]} as a {role}, but in the id map it is the "
+                    f"{other} {self.decode(wrong[:1])[0]!r}, so they were numbered without `ids=`. "
+                    f"{cure}."
+                )
 
     def to_tensors(self) -> dict[str, Tensor]:
         """The map as plain tensors, for a safetensors file."""
         lengths = pc.binary_length(self._names).to_numpy()
-        text = "".join(self._names.to_pylist()).encode()
-        return {
+        tensors = {
             "bipartite": torch.tensor(self.bipartite),
-            "text": torch.from_numpy(np.frombuffer(text, dtype=np.uint8).copy()),
+            "text": _utf8("".join(self._names.to_pylist())),
             "lengths": torch.tensor(lengths, dtype=torch.long),
             "in_destination_space": torch.tensor(self._in_destination_space),
         }
+        if self._feature_columns is not None:
+            tensors["feature_columns"] = _utf8(json.dumps(self._feature_columns))
+        return tensors
 
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, Tensor]) -> "IdMap":
@@ -102,7 +145,10 @@ class IdMap:
             count = len(ids._in_destination_space)
             ids._names = pa.LargeStringArray.from_buffers(count, *map(pa.py_buffer, buffers))
             ids._names.validate(full=True)
-        except (KeyError, pa.ArrowException) as error:
+            if "feature_columns" in tensors:
+                listed = tensors["feature_columns"].cpu().numpy().tobytes()
+                ids._feature_columns = json.loads(listed)
+        except (KeyError, ValueError, pa.ArrowException) as error:
             raise DataError(
                 f"These tensors are not an id map ({error}). Pass what to_tensors() returned."
             ) from error
@@ -113,6 +159,34 @@ class IdMap:
 
     def _nodes(self, role: Role) -> np.ndarray:
         return np.flatnonzero(self._in_destination_space == self._space(role))
+
+    def _lookup(self, role: Role) -> dict[str, int]:
+        space = self._space(role)
+        if space not in self._lookups:
+            nodes = self._nodes(role)
+            known = self._names.take(nodes).to_pylist()
+            self._lookups[space] = dict(zip(map(composed, known), nodes.tolist(), strict=True))
+        return self._lookups[space]
+
+    def _unknown(self, name: str, role: Role) -> DataError:
+        other: Role = "destination" if role == "source" else "source"
+        if name in self._lookup(other):
+            cure = f'It is a {other} id: pass role="{other}".'
+        else:
+            cure = (
+                "Ids are text, so write it exactly as it is written there. To rank for a "
+                "newcomer, pass allow_unknown=True."
+            )
+        return DataError(f"The {role} id {name!r} is not in the data. {cure}")
+
+    def _remembering(self, features: Sequence[str | int]) -> "IdMap":
+        """The map with these feature columns, if they all have names and it has none yet."""
+        names = [name for name in features if isinstance(name, str)]
+        if self._feature_columns is not None or len(names) < len(features):
+            return self
+        ids = copy.copy(self)
+        ids._feature_columns = names
+        return ids
 
     def _holds_any(self, names: pa.Array) -> bool:
         return bool(pc.any(pc.is_in(self._names, names.cast(pa.large_string()))).as_py())
@@ -129,6 +203,7 @@ class IdMap:
         new = np.flatnonzero(numbers < 0)
         numbers[new] = len(self) + np.arange(len(new))
         grown = IdMap(bipartite=self.bipartite)
+        grown._feature_columns = self._feature_columns
         grown._names = pa.concat_arrays([self._names, names.take(new) if len(known) else names])
         spaces = np.full(len(new), self._space(role))
         grown._in_destination_space = np.concatenate([self._in_destination_space, spaces])
@@ -144,3 +219,7 @@ def map_of(sources: pa.Array, destinations: pa.Array | None = None) -> IdMap:
 def composed(name: object) -> str:
     """One spelling for "é", which some systems save as an "e" and an accent."""
     return unicodedata.normalize("NFC", str(name))
+
+
+def _utf8(text: str) -> Tensor:
+    return torch.from_numpy(np.frombuffer(text.encode(), dtype=np.uint8).copy())
