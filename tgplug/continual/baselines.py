@@ -10,11 +10,10 @@ from torch.nn.functional import cross_entropy
 from tgplug._common import mode, require_count, require_number
 from tgplug.adapters import HistoryModel
 from tgplug.adapters.contract import State
-from tgplug.continual.head import Head
-from tgplug.continual.reading import embeddings, reading
+from tgplug.continual.reading import embeddings
 from tgplug.continual.strategy import Task
 from tgplug.continual.ticr_terms import TEMPERATURE, boundary_loss, merge_prototypes
-from tgplug.continual.training import Batch, Finetune, Penalty, Student
+from tgplug.continual.training import Batch, Finetune, Penalty, Student, teacher_outputs
 from tgplug.storage import prefixed, section
 
 FISHER_BATCHES = 32
@@ -136,17 +135,6 @@ class ERGNN(Finetune):
         rank = torch.arange(len(y), device=y.device) - (counts.cumsum(0) - counts)[y[by_class]]
         kept = by_class[rank < self.per_class]
         return {"kept/nodes": nodes[kept], "kept/y": y[kept]}
-
-
-def teacher_outputs(student: Student, state: State, task: Task) -> tuple[Tensor, Tensor]:
-    """The teacher's embeddings [N, D] and logits [N, C_old] of the task's nodes.
-
-    Before the first step the student is the teacher, in weights and in temporal state, and no
-    event arrives during a task. So one pass now replaces a frozen copy and a pass per batch.
-    """
-    z, head = embeddings(student.model, task.nodes), Head(state)
-    with reading(head):
-        return z, head(z)
 
 
 def _padded_like(weight: Tensor, values: Tensor | None) -> Tensor:

@@ -11,7 +11,6 @@ from tgplug._common import require_choice, require_count, require_number
 from tgplug.adapters import HistoryModel
 from tgplug.adapters.contract import State
 from tgplug.continual.analytic import Analytic
-from tgplug.continual.baselines import teacher_outputs
 from tgplug.continual.ltdo import CACHE_SIZE, ESTIMATORS, LTDOLoss
 from tgplug.continual.reading import embeddings, read_rows
 from tgplug.continual.ridge import RunningSums, solve_standardised
@@ -23,7 +22,7 @@ from tgplug.continual.ticr_terms import (
     connectivity_loss,
     merge_prototypes,
 )
-from tgplug.continual.training import Batch, Finetune, Penalty, Student
+from tgplug.continual.training import Batch, Finetune, Penalty, Student, teacher_outputs
 from tgplug.storage import prefixed, section
 
 DRIFT_ROWS = 8192

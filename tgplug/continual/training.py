@@ -141,6 +141,17 @@ def train_step(
     optimizer.step()
 
 
+def teacher_outputs(student: Student, state: State, task: Task) -> tuple[Tensor, Tensor]:
+    """The teacher's embeddings [N, D] and logits [N, C_old] of the task's nodes.
+
+    Before the first step the student is the teacher, in weights and in temporal state, and no
+    event arrives during a task. So one pass now replaces a frozen copy and a pass per batch.
+    """
+    z, head = embeddings(student.model, task.nodes), Head(state)
+    with reading(head):
+        return z, head(z)
+
+
 def _validation_loss(student: Student, task: Task) -> float | None:
     scored = ~student.left_out[task.val_y]
     if not scored.any():

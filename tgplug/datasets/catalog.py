@@ -18,10 +18,7 @@ from tgplug.errors import DataError, SettingError
 
 
 def _newsgroups(folders: Folders, **options: Any) -> OpenTemporalGraph:
-    files = folders.find(newsgroups.ARCHIVE)
-    return newsgroups.load_newsgroups(
-        files[0] if files else folders.fetch(newsgroups.URL), **options
-    )
+    return newsgroups.load_newsgroups(newsgroups.find_or_fetch(folders), **options)
 
 
 def _synthetic(folders: Folders, **options: Any) -> OpenTemporalGraph:

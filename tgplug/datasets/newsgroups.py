@@ -20,8 +20,9 @@ import torch
 from torch import Tensor
 from torch_geometric.data import TemporalData
 
+from tgplug.datasets.co_interaction import co_interaction_graph
 from tgplug.datasets.folders import Folders
-from tgplug.datasets.open_graph import OpenTemporalGraph, build_open_graph, co_interaction_graph
+from tgplug.datasets.open_graph import OpenTemporalGraph, build_open_graph
 from tgplug.errors import CheckpointError, DataError
 from tgplug.storage import file_checksum, read_checkpoint, write_checkpoint
 
@@ -52,8 +53,8 @@ def load_newsgroups(
         classes_per_task: How many groups arrive at once.
         seed: Seed of the order of classes and of the split.
     """
-    cache, folders = Path(platformdirs.user_cache_dir("tgplug")), Folders(None)
-    archive = Path(path or (folders.find(ARCHIVE) or [folders.fetch(URL)])[0])
+    cache = Path(platformdirs.user_cache_dir("tgplug"))
+    archive = Path(path) if path else find_or_fetch(Folders(None))
     if not archive.is_file():
         raise DataError(f"{archive} does not exist. Download it from {URL}.")
     folder = cache / f"{RECIPE}-{file_checksum(archive)[:16]}"
@@ -73,6 +74,11 @@ def load_newsgroups(
         seed=seed,
         name="newsgroups",
     )
+
+
+def find_or_fetch(folders: Folders) -> Path:
+    files = folders.find(ARCHIVE)
+    return files[0] if files else folders.fetch(URL)
 
 
 def _derive(archive: Path) -> tuple[list[str], dict[str, Tensor]]:

@@ -1,7 +1,7 @@
 """Open temporal graphs: events among nodes whose classes arrive task by task."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 from torch_geometric.data import TemporalData
 
-from tgplug._common import require_choice, require_count, require_number, seeded
+from tgplug._common import require_choice, require_count, seeded
 from tgplug.errors import DataError, SettingError
 from tgplug.graph import as_events
 
@@ -98,9 +98,9 @@ def build_open_graph(
         name: What tables call the graph.
     """
     require_choice("order", order, ("time", "random"))
-    codes, names = _class_codes(labels)
+    codes, names = class_codes(labels)
     rows = as_events(events).to(torch.device("cpu"))
-    src, dst = (_node_numbers(end.numpy(), len(codes)) for end in (rows.src, rows.dst))
+    src, dst = (node_numbers(end.numpy(), len(codes)) for end in (rows.src, rows.dst))
     t = rows.t.numpy()
     if isinstance(tasks, Sequence):
         groups = _named_groups(tasks, names)
@@ -114,101 +114,10 @@ def build_open_graph(
             arrival = arrival[arrival >= 0]
         groups = [arrival[start : start + tasks] for start in range(0, len(names), tasks)]
     node_task = np.where(codes < 0, 0, _task_of_class(groups, len(names))[codes])
-    return _assemble(name, src, dst, t, codes, names, groups, node_task, x, seed)
+    return assemble(name, src, dst, t, codes, names, groups, node_task, x, seed)
 
 
-def build_from_interactions(
-    user: ArrayLike,
-    item: ArrayLike,
-    t: ArrayLike,
-    labels: ArrayLike,
-    *,
-    cuts: ArrayLike,
-    classes_per_task: int,
-    window: float,
-    max_links: int | None = None,
-    x: ArrayLike | None = None,
-    seed: int = 0,
-    name: str = "open graph",
-) -> OpenTemporalGraph:
-    """The recipe of N-ForGOT's Appendix E.1: items are nodes, and each period is a task.
-
-    A period brings the classes, among those not yet seen, with the most items active in it.
-    Those items stay in the graph from then on, linked by `co_interaction_graph`.
-
-    Args:
-        user: `[E]` ids of any kind.
-        item: `[E]` item numbers in `0..N-1`.
-        t: `[E]` times.
-        labels: `[N]` each item's class; items with none are dropped.
-        cuts: `[K + 1]` rising times; task `k` spans `cuts[k] <= t < cuts[k + 1]`.
-        classes_per_task: How many classes a period brings at most.
-        window: See `co_interaction_graph`.
-        max_links: See `co_interaction_graph`.
-        x: `[N, F]` item features. Without them, items get seeded random ones.
-        seed: Seed of the split and the random features.
-        name: What tables call the graph.
-    """
-    require_count("classes_per_task", classes_per_task)
-    codes, names = _class_codes(labels)
-    users, items, times = _interactions(user, item, t, len(codes))
-    edges = _times(np.asarray(cuts))
-    if edges.ndim != 1 or len(edges) < 2 or (np.diff(edges) <= 0).any():
-        raise SettingError("cuts must hold two or more rising times.")
-    period = np.searchsorted(edges, times, side="right") - 1
-    node_task, taken, groups = np.full(len(codes), -1), np.zeros(len(names), bool), []
-    for task in range(len(edges) - 1):
-        active = np.unique(items[(period == task) & (codes[items] >= 0)])
-        sizes = np.bincount(codes[active], minlength=len(names)) * ~taken
-        largest = np.argsort(-sizes, kind="stable")[:classes_per_task]
-        groups.append(largest[sizes[largest] > 0])
-        if not len(groups[-1]):
-            raise DataError(
-                f"No new class is active from {edges[task]} to {edges[task + 1]}. "
-                "Use other cuts or fewer classes a task."
-            )
-        taken[groups[-1]] = True
-        node_task[active[np.isin(codes[active], groups[-1])]] = task
-    keep = (node_task[items] >= 0) & (node_task[items] <= period) & (period < len(groups))
-    links = co_interaction_graph(
-        users[keep], items[keep], times[keep], window=window, max_links=max_links
-    )
-    src, dst, when = links.src.numpy(), links.dst.numpy(), links.t.numpy()
-    graph = _assemble(name, src, dst, when, codes, names, groups, node_task, x, seed)
-    event_period = np.searchsorted(edges, graph.events.t.numpy(), side="right") - 1
-    return replace(graph, event_task=torch.from_numpy(event_period))
-
-
-def co_interaction_graph(
-    user: ArrayLike, item: ArrayLike, t: ArrayLike, *, window: float, max_links: int | None = None
-) -> TemporalData:
-    """Link two items whenever one user touched both at most `window` apart.
-
-    The event runs from the later item to the earlier one, at the later time. A user with `n`
-    interactions in one window makes `n (n - 1) / 2` links; `max_links` looks back over only that
-    many of the user's interactions.
-    """
-    require_number("window", window, zero=True)
-    users, items, times = _interactions(user, item, t, np.iinfo(np.int64).max)
-    by_user = np.lexsort((times, users))
-    users, items, times = users[by_user], items[by_user], times[by_user]
-    reach = int(window) if times.dtype.kind == "i" else window
-    # Ranks of times make (user, time) one sortable integer, whatever the times' size.
-    ticks, rank = np.unique(times, return_inverse=True)
-    base = users * len(ticks)
-    first = np.searchsorted(base + rank, base + np.searchsorted(ticks, times - reach))
-    count = np.arange(len(times)) - first
-    if max_links is not None:
-        require_count("max_links", max_links)
-        count = np.minimum(count, max_links)
-    later = np.repeat(np.arange(len(times)), count)
-    earlier = later - (np.repeat(np.cumsum(count), count) - np.arange(len(later)))
-    distinct = items[later] != items[earlier]
-    later, earlier = later[distinct], earlier[distinct]
-    return _sorted_events(items[later], items[earlier], times[later])
-
-
-def _assemble(
+def assemble(
     name: str,
     src: NDArray,
     dst: NDArray,
@@ -223,7 +132,7 @@ def _assemble(
     """Drop the nodes whose task is -1, and renumber nodes and classes."""
     kept = node_task >= 0
     number, inside = np.cumsum(kept) - 1, kept[src] & kept[dst]
-    events = _sorted_events(number[src[inside]], number[dst[inside]], t[inside])
+    events = sorted_events(number[src[inside]], number[dst[inside]], t[inside])
     arrival = np.concatenate(groups)
     y = pd.Index(arrival).get_indexer(codes[kept]).astype(np.int64)
     tasks = torch.from_numpy(node_task[kept])
@@ -264,7 +173,7 @@ def _features(x: ArrayLike | None, kept: NDArray, seed: int) -> Tensor:
     return features
 
 
-def _class_codes(labels: ArrayLike) -> tuple[NDArray, list[Any]]:
+def class_codes(labels: ArrayLike) -> tuple[NDArray, list[Any]]:
     values = np.asarray(labels.cpu() if isinstance(labels, Tensor) else labels, dtype=object)
     if values.ndim != 1 or pd.isna(values).all():
         raise DataError("labels must hold one entry a node, and at least one node needs a label.")
@@ -287,30 +196,13 @@ def _task_of_class(groups: Sequence[NDArray], num_classes: int) -> NDArray:
     return task
 
 
-def _interactions(
-    user: ArrayLike, item: ArrayLike, t: ArrayLike, num_items: int
-) -> tuple[NDArray, NDArray, NDArray]:
-    users, items, times = np.asarray(user), np.asarray(item), np.asarray(t)
-    if users.ndim != 1 or not users.shape == items.shape == times.shape:
-        raise DataError("user, item and t must each hold one entry an interaction.")
-    if pd.isna(users).any():
-        raise DataError("An interaction has no user. Drop such rows.")
-    return pd.factorize(users)[0], _node_numbers(items, num_items), _times(times)
-
-
-def _node_numbers(ids: NDArray, count: int) -> NDArray:
+def node_numbers(ids: NDArray, count: int) -> NDArray:
     if len(ids) and (ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= count):
         raise DataError(f"Nodes must be whole numbers from 0 to {count - 1}, one for each label.")
     return ids.astype(np.int64)
 
 
-def _times(t: NDArray) -> NDArray:
-    if t.dtype.kind not in "iuf" or not np.isfinite(t).all():
-        raise DataError("Times must be finite numbers, such as Unix seconds.")
-    return t.astype(np.float64 if t.dtype.kind == "f" else np.int64)
-
-
-def _sorted_events(src: NDArray, dst: NDArray, t: NDArray) -> TemporalData:
+def sorted_events(src: NDArray, dst: NDArray, t: NDArray) -> TemporalData:
     order = np.argsort(t, kind="stable")
     columns = {"src": src, "dst": dst, "t": t}
     return TemporalData(**{key: torch.from_numpy(value[order]) for key, value in columns.items()})
