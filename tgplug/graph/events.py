@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -67,6 +68,7 @@ def checked_rows(data: TemporalData | Events) -> Events:
     """Check `data`, and leave its rows in the order given."""
     if isinstance(data, Events):
         return data
+    _refuse_unread(data)
     for field in ("src", "dst", "t"):
         if getattr(data, field, None) is None:
             raise EventError(
@@ -91,8 +93,31 @@ def in_time_order(events: Events) -> Events:
     return events[events.t.argsort(stable=True)]
 
 
+def already_in(events: Events, log: Events) -> Tensor:
+    """Which of `events` [E] are in `log`, with equal ends, time and features.
+
+    A row that `log` holds n times marks at most n of `events`. `log` is in time order, and
+    `events` are conformed to it.
+    """
+    if not len(events) or not len(log):
+        return torch.zeros_like(events.src, dtype=torch.bool)
+    first = torch.searchsorted(log.t, events.t.min().to(log.t.dtype))
+    last = torch.searchsorted(log.t, events.t.max().to(log.t.dtype), right=True)
+    if first == last:
+        return torch.zeros_like(events.src, dtype=torch.bool)
+    both = Events.cat([events, log[int(first) : int(last)]])
+    fields = both.src[:, None], both.dst[:, None], both.t[:, None], both.msg.float()
+    rows = np.hstack([np.ascontiguousarray(f.cpu().numpy()).view(np.uint8) for f in fields])
+    _, kinds = np.unique(rows.view(f"V{rows.shape[1]}").ravel(), return_inverse=True)
+    own, held = kinds[: len(events)], np.bincount(kinds[len(events) :], minlength=len(both))
+    order = own.argsort(kind="stable")
+    earlier_twins = np.empty_like(own)
+    earlier_twins[order] = np.arange(len(own)) - np.searchsorted(own[order], own[order])
+    return torch.from_numpy(earlier_twins < held[own]).to(events.src.device)
+
+
 def as_ids(values: Any, field: str) -> Tensor:
-    ids = _as_tensor(values, field)
+    ids = _as_tensor(values, field, "Turn your own ids into node numbers with `ids.encode`.")
     if ids.numel() and (ids.is_floating_point() or ids.dtype == torch.bool):
         raise EventError(f"`{field}` must hold integer node ids, not {ids.dtype}.")
     ids = ids.long()
@@ -101,7 +126,7 @@ def as_ids(values: Any, field: str) -> Tensor:
 
 
 def as_times(values: Any, field: str = "t") -> Tensor:
-    t = _as_tensor(values, field)
+    t = _as_tensor(values, field, "Give dates as Unix seconds, as `read_events` does.")
     if not t.is_floating_point():
         return t.long()
     refuse_rows(~t.isfinite(), t, field, "times must be finite")
@@ -109,7 +134,7 @@ def as_times(values: Any, field: str = "t") -> Tensor:
 
 
 def as_features(values: Any, field: str) -> Tensor:
-    rows = _as_tensor(values, field)
+    rows = _as_tensor(values, field, "Encode it as numbers first.")
     if rows.dim() not in (1, 2):
         raise EventError(f"`{field}` must have shape [rows, features], not {list(rows.shape)}.")
     rows = rows if rows.is_floating_point() else rows.float()
@@ -126,11 +151,42 @@ def refuse_rows(
         raise error(f"`{field}` is {values[bad][0].item()} in row {row}, but {rule}.")
 
 
-def _as_tensor(values: Any, field: str) -> Tensor:
+def _refuse_unread(data: Any) -> None:
+    """What goes into `read_events`, or all that comes out, is easily taken for events."""
+    if isinstance(data, tuple) and len(data) == 2 and isinstance(data[0], TemporalData):
+        raise EventError(
+            "The events are a tuple, as `read_events` returns. Unpack it, "
+            "`events, ids = read_events(...)`, and pass `events`."
+        )
+    # By name, so as not to import pandas. A frame with numeric `src`, `dst` and `t` will do.
+    is_frame = type(data).__name__ == "DataFrame"
+    if isinstance(data, str | os.PathLike) or (is_frame and not _is_numbered(data)):
+        raise EventError(
+            f"The events are a {'DataFrame' if is_frame else 'path'}. Read it first: "
+            "`events, ids = tgplug.datasets.read_events(...)`, with `ids=` if there is a history."
+        )
+
+
+def _is_numbered(frame: Any) -> bool:
+    names = ("src", "dst", "t")
+    return all(name in frame and np.asarray(frame[name]).dtype.kind in "iuf" for name in names)
+
+
+def _is_text(values: Any) -> bool:
+    try:
+        cells = np.array(values, dtype=object).flat
+    except (TypeError, ValueError):
+        return False
+    return any(isinstance(cell, str | bytes) for cell in cells)
+
+
+def _as_tensor(values: Any, field: str, cure_for_text: str) -> Tensor:
     if isinstance(values, Tensor):
         return values.detach()
     try:
         # Through NumPy, which keeps Python floats at 64 bits where torch would round them.
         return torch.from_numpy(np.array(values))
     except (TypeError, ValueError) as error:
+        if _is_text(values):
+            raise EventError(f"`{field}` holds text, not numbers. {cure_for_text}") from None
         raise EventError(f"`{field}` must be numbers, not {type(values).__name__}.") from error
