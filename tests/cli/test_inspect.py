@@ -87,3 +87,17 @@ def test_data_is_a_file_a_folder_or_a_name(tmp_path, monkeypatch):
 def test_the_flags_load_no_heavy_library():
     check = "import sys, tgplug.cli.inspect; sys.exit(bool({'torch', 'pandas'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", check], check=False).returncode == 0
+
+
+def test_each_ignored_column_has_its_reason(inspect):
+    text = "user,item,time,kind,label,order,price\n" + "".join(
+        f"a,b,{n},toys,0,{100 + n},2\n" for n in range(6)
+    )
+    result = json.loads(inspect(text, "--json", "--features", "none")[1])
+    assert dict(zip(result["ignored_columns"], result["ignored_because"], strict=True)) == {
+        "kind": "text",
+        "label": "label, id or time by its name",
+        "order": "counter",
+        "price": "not among the features",
+    }
+    assert "kind (text)" in inspect(text)[1]

@@ -12,7 +12,7 @@ import pytest
 import torch
 import zstandard
 
-from tgplug.datasets import read_events, text_table
+from tgplug.datasets import IdMap, read_events, text_table
 from tgplug.datasets.reader import read_table
 from tgplug.datasets.table import ReadOptions
 from tgplug.errors import DataError, SettingError
@@ -292,3 +292,41 @@ def test_real_files(real_data, name, count, nodes, bipartite, first_time, featur
     assert (len(events.t), len(ids), ids.bipartite) == (count, nodes, bipartite)
     assert events.t[0].item() == first_time
     assert (events.msg.shape[1] if "msg" in events else 0) == features
+
+
+def test_later_tables_keep_the_feature_columns(write):
+    _, ids = read_events(write("user,item,time,price,qty\na,x,1,9.5,2\n"))
+    tensors = ids.to_tensors()
+    ids = IdMap.from_tensors(tensors)
+    for _ in range(2):
+        events, ids = read_events(write("user,item,time,qty,tax,price\nb,x,2,3,1,7.5\n"), ids=ids)
+        assert events.msg.tolist() == [[7.5, 3]]
+    assert read_events(write("user,item,time\n"), ids=ids)[0].msg.shape == (0, 2)
+    renamed = write("user,item,time,cost,qty\nb,x,2,7.5,3\n")
+    with pytest.raises(DataError, match="earlier events had the feature column 'price'") as error:
+        read_events(renamed, ids=ids)
+    assert "--features" not in str(error.value)
+    assert read_events(renamed, features=["cost", "qty"], ids=ids)[0].msg.tolist() == [[7.5, 3]]
+    del tensors["feature_columns"]
+    assert read_events(renamed, ids=IdMap.from_tensors(tensors))[0].msg.tolist() == [[7.5, 3]]
+
+
+def test_later_tables_gain_no_features(write):
+    _, ids = read_events(write(CSV), features=[])
+    assert "msg" not in read_events(write(CSV), ids=ids)[0]
+
+
+def test_ids_must_be_a_map(write):
+    with pytest.raises(SettingError, match="ids must be an IdMap, not tuple"):
+        read_events(write(CSV), ids=read_events(write(CSV)))
+
+
+@pytest.mark.parametrize("skip", [False, True])
+@pytest.mark.parametrize(
+    ("cell", "cause"), [("toys", "holds text, such as 'toys'"), ("", "is empty")]
+)
+def test_a_column_without_numbers_is_not_blamed_on_its_rows(write, skip, cell, cause):
+    file = write(f"user,item,time,price,kind\na,x,1,2,{cell}\nb,x,2,3,{cell}\n")
+    with pytest.raises(DataError, match=f"'kind' {cause}, and cannot be a feature") as error:
+        read_events(file, features=["price", "kind"], skip_bad_rows=skip)
+    assert "skip" not in str(error.value).partition("Column")[2]

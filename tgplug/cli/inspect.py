@@ -1,7 +1,6 @@
 """`tgplug inspect`: what the reader understood of a file."""
 
 from collections.abc import Sequence
-from datetime import datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,7 +8,7 @@ import typer
 
 from tgplug.cli.options import Json
 from tgplug.cli.table_options import TableOptions, load_links, read_file, with_table_options
-from tgplug.cli.terminal import print_json, print_table
+from tgplug.cli.terminal import print_json, print_table, shown_time
 
 if TYPE_CHECKING:
     from torch_geometric.data import TemporalData
@@ -33,7 +32,8 @@ def inspect(
         result = _counts(reading.events, reading.ids) | {
             "format": reading.description,
             "columns": {role: reading.options[role] for role in ("src", "dst", "time", "features")},
-            "ignored_columns": reading.ignored,
+            "ignored_columns": list(reading.ignored),
+            "ignored_because": list(reading.ignored.values()),
             "time_format": reading.options["time_format"],
             "dayfirst": reading.options["dayfirst"],
             "skipped_rows": reading.skipped,
@@ -75,7 +75,7 @@ def _rows(result: dict[str, Any]) -> list[tuple[str, str]]:
             ("Time column", _listed([columns["time"]])),
             ("Times", f"dates{order}" if dates else "numbers, as written"),
             ("Feature columns", _listed(columns["features"])),
-            ("Ignored columns", _listed(result["ignored_columns"])),
+            ("Ignored columns", _listed(result["ignored_columns"], result["ignored_because"])),
             ("Skipped rows", f"{result['skipped_rows']:,}"),
         ]
     counted = ("events", "nodes", "sources", "destinations", "features")
@@ -83,17 +83,15 @@ def _rows(result: dict[str, Any]) -> list[tuple[str, str]]:
         *rows,
         *((key.capitalize(), f"{result[key]:,}") for key in counted),
         ("Ids", "separate (bipartite)" if result["bipartite"] else "shared by both ends"),
-        ("First time", _time(result["first_time"], dates)),
-        ("Last time", _time(result["last_time"], dates)),
+        ("First time", shown_time(result["first_time"], is_date=dates)),
+        ("Last time", shown_time(result["last_time"], is_date=dates)),
         ("Events that repeat a pair", f"{result['repeat_share']:.1%}"),
     ]
 
 
-def _listed(columns: Sequence[str | int]) -> str:
+def _listed(columns: Sequence[str | int], reasons: Sequence[str] = ()) -> str:
     names = [f"position {name}" if isinstance(name, int) else name for name in columns]
+    if reasons:
+        names = [f"{name} ({reason})" for name, reason in zip(names, reasons, strict=True)]
     more = f" and {len(names) - _LISTED_COLUMNS} more" if len(names) > _LISTED_COLUMNS else ""
     return ", ".join(names[:_LISTED_COLUMNS]) + more or "none"
-
-
-def _time(t: float, is_date: bool) -> str:
-    return f"{datetime(1970, 1, 1) + timedelta(seconds=t)} UTC" if is_date else str(t)

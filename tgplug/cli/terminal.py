@@ -2,8 +2,10 @@
 
 import json
 import math
+import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from datetime import datetime, timedelta
 from typing import Any
 
 from rich.console import Console
@@ -44,12 +46,25 @@ def print_json(result: Mapping[str, Any]) -> None:
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    table = Table(title=Text(printable(title)), title_justify="left")
+    table = Table()
     for index, name in enumerate(header):
         table.add_column(Text(name), justify="right" if index else "left", overflow="fold")
     for row in rows:
         table.add_row(*(Text(_shown(cell)) for cell in row))
+    print(printable(title))  # As the table's own title, it would wrap at the table's width.
     Console().print(table)
+
+
+def print_legend(meanings: Mapping[str, str]) -> None:
+    """What a table's terms mean, one to a line."""
+    indent, width = max(map(len, meanings)) + 2, Console().width
+    for term, meaning in meanings.items():
+        line = f"{term:{indent}}{meaning}"
+        print(textwrap.fill(line, max(width, 2 * indent), subsequent_indent=" " * indent))
+
+
+def shown_time(t: float, *, is_date: bool) -> str:
+    return f"{datetime(1970, 1, 1) + timedelta(seconds=t)} UTC" if is_date else str(t)
 
 
 def _shown(cell: object) -> str:

@@ -12,6 +12,7 @@ from tgplug.datasets.table import Block, Column, ReadOptions, option
 from tgplug.errors import DataError
 
 _GROUPED = re.compile(r"\d{1,3}([.,\s']\d{3}){2}")
+_ROLE_WORDS = {"src": "source", "dst": "destination", "time": "time", "features": "feature"}
 _SAMPLE_ROWS = 200
 _TAOBAO_BEHAVIOURS = {"pv", "buy", "cart", "fav"}
 
@@ -49,8 +50,8 @@ class ColumnFinder:
 
     def find(self, options: ReadOptions) -> Roles:
         src, dst, time = (
-            None if (given := getattr(options, role)) is None else self._position(given, role)
-            for role in ("src", "dst", "time")
+            None if (given := getattr(options, r)) is None else self._position(given, r, options)
+            for r in ("src", "dst", "time")
         )
         if time is None:
             time = self._time([column for column in self.all if column not in (src, dst)])
@@ -61,13 +62,17 @@ class ColumnFinder:
         if len({src, dst, time}) < 3:
             raise DataError("src, dst and time must be three different columns.")
         if options.features is None:
-            features = [c for c in free if c not in (src, dst) and self._is_feature(c)]
+            features = [c for c in free if c not in (src, dst) and not self._no_feature(c)]
         else:
             listed = [options.features] if isinstance(options.features, str) else options.features
-            features = [self._position(given, "features") for given in listed]
+            features = [self._position(given, "features", options) for given in listed]
         return Roles(src, dst, time, clock, features, self._bipartite(src, dst))
 
-    def _position(self, given: Column, role: str) -> int:
+    def why_ignored(self, column: int) -> str:
+        """In a few words, why a column that has no role is no feature either."""
+        return self._no_feature(column) or "not among the features"
+
+    def _position(self, given: Column, role: str, options: ReadOptions) -> int:
         exact = [c for c, name in enumerate(self.names or []) if name == given]
         found = exact or (
             self._called({usual.key(given)}, self.all) if isinstance(given, str) else []
@@ -81,6 +86,11 @@ class ColumnFinder:
             return found[0]
         if (isinstance(given, Integral) or str(given).isdecimal()) and int(given) in self.all:
             return int(given)
+        if role in options.inherited:
+            raise DataError(
+                f"The earlier events had the {_ROLE_WORDS[role]} column {given!r}, and this table "
+                f"lacks it. Export it again with that column. {self._listing()}"
+            )
         raise DataError(f"There is no column {given!r} for {option(role)}. {self._listing()}")
 
     def _called(self, keys: Collection[str], among: Collection[int]) -> list[int]:
@@ -133,16 +143,20 @@ class ColumnFinder:
             self._only([], "src" if src is None else "dst")
         return free[0] if src is None else src, free[needed - 1] if dst is None else dst
 
-    def _is_feature(self, column: int) -> bool:
+    def _no_feature(self, column: int) -> str | None:
+        """Why the column is not a feature by default, or None if it is."""
         if not self._mostly(column, cells.is_number):
-            return False
+            return "text" if self.samples[column] else "empty"
         if not self.names:
             # Unnamed whole numbers may as well be labels or categories.
             fractions = (cell.replace(",", ".").partition(".")[2] for cell in self.samples[column])
-            return any(fraction.strip("0") for fraction in fractions)
+            return None if any(part.strip("0") for part in fractions) else "unnamed whole numbers"
         name = self.names[column]
-        counter = self._counts_rows(column, least=5)
-        return usual.is_feature(name) or (usual.may_be_feature(name) and not counter)
+        if usual.is_feature(name):
+            return None
+        if self._counts_rows(column, least=5):
+            return "counter"
+        return None if usual.may_be_feature(name) else "label, id or time by its name"
 
     def _counts_rows(self, column: int, *, least: int) -> bool:
         sample = self.samples[column]
@@ -162,7 +176,7 @@ class ColumnFinder:
     def _only(self, candidates: list[int], role: str) -> int:
         if len(candidates) == 1:
             return candidates[0]
-        what = {"src": "source", "dst": "destination", "time": "time"}[role]
+        what = _ROLE_WORDS[role]
         if candidates:
             listed = " or ".join(repr(self.label(column)) for column in candidates[:8])
             cause = f"The {what} column could be {listed}."

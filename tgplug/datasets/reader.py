@@ -33,7 +33,8 @@ class Reading:
     options: dict[str, Any]
     """JSON-able `ReadOptions` with which a later file of the same layout is read the same way."""
     description: str
-    ignored: list[Column]
+    ignored: dict[Column, str]
+    """The columns left unused, each with the reason."""
     skipped: int
 
 
@@ -61,8 +62,8 @@ def read_events(
         src: The source column, by name or by position from 0. Found if left out.
         dst: The destination column.
         time: The time column.
-        features: The columns of `msg`; `[]` for none. By default, the numeric columns that are
-            not labels, ids or row counters.
+        features: The columns of `msg`; `[]` for none. By default, those that `ids` was first
+            read with, in that order; else the numeric ones that are not labels, ids or counters.
         bipartite: Whether sources and destinations are separate id spaces. By default they are
             if the columns are named like user and item.
         time_format: `"number"`, `"date"` or a strptime pattern.
@@ -104,6 +105,14 @@ def read_events(
 
 def read_table(source: Source, options: ReadOptions, *, ids: IdMap | None = None) -> Reading:
     """`read_events`, with an account of what was understood."""
+    if ids is not None and not isinstance(ids, IdMap):
+        raise SettingError(
+            f"ids must be an IdMap, not {type(ids).__name__}. It is the second result of an "
+            "earlier call: `events, ids = read_events(file)`."
+        )
+    if ids is not None and options.features is None and ids._feature_columns is not None:
+        inherited = (*options.inherited, "features")
+        options = replace(options, features=ids._feature_columns, inherited=inherited)
     if ids is not None and options.bipartite not in (None, ids.bipartite):
         raise SettingError(
             f"bipartite={options.bipartite} contradicts the earlier ids, which have "
@@ -162,12 +171,13 @@ def _read(table: Table, options: ReadOptions, ids: IdMap | None) -> Reading:
     fields = {"src": src, "dst": dst, "t": t}
     if roles.features:
         fields["msg"] = rows.features(order)
+    features = list(map(finder.label, roles.features))
     understood = replace(
         options,
         src=finder.label(roles.src),
         dst=finder.label(roles.dst),
         time=finder.label(roles.time),
-        features=list(map(finder.label, roles.features)),
+        features=features,
         bipartite=ids.bipartite,
         time_format=times.time_format,
         dayfirst=times.dayfirst,
@@ -177,10 +187,10 @@ def _read(table: Table, options: ReadOptions, ids: IdMap | None) -> Reading:
     used = {roles.src, roles.dst, roles.time, roles.clock, *roles.features}
     return Reading(
         TemporalData(**{name: torch.from_numpy(value) for name, value in fields.items()}),
-        ids,
+        ids._remembering(features),
         _lasting(understood),
         table.description,
-        [finder.label(column) for column in finder.all if column not in used],
+        {finder.label(c): finder.why_ignored(c) for c in finder.all if c not in used},
         rows.skipped,
     )
 
@@ -194,12 +204,13 @@ def _no_events(table: Table, options: ReadOptions, ids: IdMap | None) -> Reading
     )
     if options.features:
         events.msg = torch.zeros(0, len(options.features))
-    return Reading(events, ids, _lasting(options), table.description, [], 0)
+    return Reading(events, ids, _lasting(options), table.description, {}, 0)
 
 
 def _lasting(options: ReadOptions) -> dict[str, Any]:
     # Leaving rows out is a choice to make for each file.
-    return {name: value for name, value in asdict(options).items() if name != "skip_bad_rows"}
+    passing = ("skip_bad_rows", "inherited")
+    return {name: value for name, value in asdict(options).items() if name not in passing}
 
 
 def _in_time_order(t: np.ndarray, rows: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:

@@ -28,7 +28,8 @@ class Rows:
         self.skipped = 0
         self.decimal = options.decimal or _decimal_mark(head, [roles.time, *roles.features])
         self._label, self._roles, self._options = finder.label, roles, options
-        self._row_word = row_word
+        self._row_word, self._samples = row_word, finder.samples
+        self._without_number = sorted(set(roles.features))
         self._widths = {c: cells.feature_width(head.columns[c]) for c in roles.features}
         self._vocabularies = {roles.src: Vocabulary(), roles.dst: Vocabulary()}
         self._codes: dict[int, list[np.ndarray]] = {roles.src: [], roles.dst: []}
@@ -85,6 +86,7 @@ class Rows:
         """The positions of the whole rows, or None for all. Raises unless asked to skip."""
         if self._first_fault is None:
             return None
+        self._refuse_text_features()
         whole = np.ones(self._count, dtype=bool)
         for rows in self._broken_rows:
             whole[rows] = False
@@ -97,6 +99,21 @@ class Rows:
                 f"skip_bad_rows=True (--skip-bad-rows).{count}"
             )
         return np.flatnonzero(whole)
+
+    def _refuse_text_features(self) -> None:
+        """Where a whole column is at fault, skipping broken rows would leave none."""
+        for column in self._without_number if self._count else ():
+            sample = self._samples[column]
+            if sample and cells.is_number(sample[0]):
+                continue
+            cause = f"holds text, such as {sample[0][:60]!r}" if sample else "is empty"
+            if "features" in self._options.inherited:
+                cure = "The earlier events had numbers there, so export it again with numbers"
+            else:
+                cure = f"Turn it into numbers, or leave it out of {option('features')}"
+            raise DataError(
+                f"Column {self._label(column)!r} {cause}, and cannot be a feature. {cure}."
+            )
 
     def _time_cells(self, block: Block) -> pa.Array:
         times = block.columns[self._roles.time]
@@ -114,7 +131,10 @@ class Rows:
     def _feature(self, block: Block, column: int) -> np.ndarray:
         width = self._widths[column]
         values = cells.as_features(block.columns[column], self.decimal, width)
-        if len(rows := np.flatnonzero(~np.isfinite(values).all(axis=1))):
+        rows = np.flatnonzero(~np.isfinite(values).all(axis=1))
+        if len(rows) < len(values) and column in self._without_number:
+            self._without_number.remove(column)
+        if len(rows):
             wanted = "a finite number" if width == 1 else f"a list of {width} finite numbers"
             self._reject(
                 self._count + rows,

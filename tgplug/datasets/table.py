@@ -1,6 +1,6 @@
 """What the reader is asked to do, and the form in which every file format hands over its rows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import pyarrow as pa
@@ -28,6 +28,8 @@ class ReadOptions:
     header: bool | None = None
     encoding: str | None = None
     skip_bad_rows: bool = False
+    inherited: Collection[str] = ()
+    """The options that come from earlier events, and so cannot be blamed on the user."""
 
     def __post_init__(self) -> None:
         require_choice("bipartite", self.bipartite, (None, True, False))
