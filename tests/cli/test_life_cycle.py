@@ -10,7 +10,7 @@ import pytest
 
 from tests.cli.support import run, write_events
 from tests.user_models import stream
-from tgplug.cli import app
+from tgplug.cli import app, load_fitted
 from tgplug.storage import read_checkpoint, read_manifest
 
 EVENTS = stream(300, ties=False)
@@ -51,7 +51,54 @@ def test_late_events_are_refused_unless_told(capsys, folder, tmp_path):
     file = write_events(tmp_path / "late.csv", EVENTS[190:250])
     assert "9 of the events are older" in run(capsys, "update", folder, file, code=2)
     result = run(capsys, "update", folder, file, "--late", "drop")
-    assert (result["late"], result["events"]) == (9, 251)
+    assert (result["late"], result["known"], result["events"]) == (9, 1, 250)
+
+
+def shop(path, *rows, header="user,item,date,price"):
+    path.write_text("\n".join([header, *rows]))
+    return path
+
+
+PAST = "a,x,2024-01-01,1", "b,y,2024-01-02,1", "a,x,2024-01-03,1", "b,x,2024-01-03,1"
+
+
+@pytest.fixture
+def dated(capsys, tmp_path):
+    file = shop(tmp_path / "past.csv", *PAST)
+    run(capsys, "fit", file, "--out", tmp_path / "dated", "--model", "recency", "--periods", 2)
+    return tmp_path / "dated"
+
+
+@pytest.mark.parametrize(("late", "expected"), [("drop", (2, 2, 3)), ("clamp", (1, 3, 4))])
+def test_an_overlapping_export_is_not_learned_twice(capsys, dated, tmp_path, late, expected):
+    straggler, twin, dearer = "c,y,2024-01-02,1", PAST[2], "b,x,2024-01-03,2"
+    file = shop(tmp_path / "new.csv", *PAST[1:], straggler, twin, dearer, "a,y,2024-01-04,1")
+    result = run(capsys, "update", dated, file, "--late", late)
+    assert (result["late"], result["known"], result["new_events"]) == expected
+
+
+def test_without_an_overlap_an_equal_row_is_a_new_event(capsys, dated, tmp_path):
+    result = run(capsys, "update", dated, shop(tmp_path / "new.csv", PAST[3]), "--late", "drop")
+    assert (result["known"], result["events"]) == (0, 5)
+
+
+def test_update_explains_in_the_files_own_terms(capsys, dated, tmp_path):
+    late = run(capsys, "update", dated, shop(tmp_path / "new.csv", PAST[1]), code=2)
+    assert "start at 2024-01-02 00:00:00 UTC, and it has reached 2024-01-03" in late
+    for header, lacking in (("user,item,date,w", "feature"), ("who,item,date,price", "source")):
+        file = shop(tmp_path / "new.csv", "a,x,2024-01-05,1", header=header)
+        message = run(capsys, "update", dated, file, code=2)
+        assert f"earlier events had the {lacking} column" in message and "(--" not in message
+
+
+def test_python_opens_the_folder_and_hands_it_back(capsys, folder, tmp_path):
+    online = load_fitted(str(folder))
+    best, _ = online.recommend(online.ids.encode(["u3"]), k=2)
+    rows = run(capsys, "recommend", folder, "--source", "u3", "-k", 2)["recommendations"]
+    assert online.ids.decode(best) == [[row["destination"] for row in rows]]
+    online.save(folder)
+    file = write_events(tmp_path / "monday.csv", EVENTS[200:])
+    assert run(capsys, "update", folder, file)["events"] == 300
 
 
 def test_fit_does_not_overwrite_unless_told(capsys, folder, tmp_path):

@@ -6,7 +6,10 @@ import typer
 
 from tests.cli.support import run, write_events
 from tests.user_models import stream
-from tgplug.cli import app
+from tgplug import __version__
+from tgplug.cli import app, online
+from tgplug.evaluation.online import STRATEGIES
+from tgplug.models.catalog import HEURISTICS
 
 
 @pytest.fixture
@@ -58,6 +61,32 @@ def test_the_leaderboards_heuristics(capsys, real_data, model, batch_size, expec
 )
 def test_bad_options_exit_2_with_the_cause(capsys, file, flags, message):
     assert message in run(capsys, "online", file, *flags, code=2)
+
+
+def printed(capsys, *arguments):
+    app(list(map(str, arguments)), standalone_mode=False)
+    return capsys.readouterr()
+
+
+def test_tables_come_with_their_legends(capsys, file, tmp_path):
+    def explained(out):
+        return {line.split("  ")[0] for line in out.splitlines()}
+
+    plot = tmp_path / "result.svg"
+    out, err = printed(capsys, "online", file, "--periods", 8, "--model", "recency", "--plot", plot)
+    assert explained(out) >= {"recency", "popularity", "repeats", "novel", "update s"}
+    assert set(online._ROW_MEANINGS) == {*STRATEGIES, *HEURISTICS}
+    assert f"Wrote {plot}" in err
+    out, _ = printed(capsys, "tgb", file, "--model", "recency")
+    assert explained(out) >= {"events", "model", "weights", "negatives"}
+    out, _ = printed(capsys, "continual", "--strategy", "analytic")
+    assert explained(out) >= {"AP", "AF", "BWT", "learned", "aware", "sec", "kB"}
+
+
+def test_version_needs_no_torch():
+    code = "import sys; sys.modules['torch'] = None; from tgplug.cli import main; main()"
+    out = subprocess.check_output([sys.executable, "-c", code, "--version"], text=True)
+    assert out == f"tgplug {__version__}\n"
 
 
 def test_every_option_has_help():

@@ -1,12 +1,23 @@
 """The `tgplug` command. Each command imports torch only when it runs, so that help is quick."""
 
+import os
 import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tgplug import __version__
 from tgplug.cli import continual, fit, inspect, online, recommend, tgb, update
 from tgplug.cli.terminal import printable
 from tgplug.errors import TgplugError
+
+if TYPE_CHECKING:
+    import torch
+
+    from tgplug.online import OnlineMetaWrapper
+
+__all__ = ["load_fitted"]
 
 app = typer.Typer(
     help="Keep a temporal graph model accurate after deployment.",
@@ -16,6 +27,22 @@ app = typer.Typer(
 )
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"tgplug {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
+
+
 app.command()(online.online)
 app.command()(continual.continual)
 app.command()(tgb.tgb)
@@ -23,6 +50,17 @@ app.command()(inspect.inspect)
 app.command()(fit.fit)
 app.command()(update.update)
 app.command()(recommend.recommend)
+
+
+def load_fitted(
+    folder: str | os.PathLike[str], *, device: "str | torch.device" = "cpu"
+) -> "OnlineMetaWrapper":
+    """Open a folder that `tgplug fit` made, with its model rebuilt and its id map as `.ids`."""
+    import torch
+
+    from tgplug.cli.deployment import open_deployment
+
+    return open_deployment(Path(folder), torch.device(device))[0]
 
 
 def main() -> None:

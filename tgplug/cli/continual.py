@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 import typer
 
 from tgplug.cli import options
-from tgplug.cli.terminal import print_json, print_table, progress_bars
+from tgplug.cli.terminal import print_json, print_legend, print_table, progress_bars
 from tgplug.errors import DataError, SettingError
 
 if TYPE_CHECKING:
@@ -24,6 +24,15 @@ COLUMNS = {
     "just_learned": "learned",
     "ap_task_aware": "aware",
     "seconds": "sec",
+}
+_MEANINGS = {
+    "AP": "mean accuracy over all tasks, after the last",
+    "AF": "final minus best accuracy on each earlier task; negative is forgetting",
+    "BWT": "final minus just-learned accuracy on each earlier task",
+    "learned": "accuracy on each task just after learning it",
+    "aware": "AP when told which task a node is from",
+    "sec": "seconds of learning",
+    "kB": "what the strategy stores against forgetting",
 }
 
 
@@ -101,7 +110,7 @@ def continual(
     if plot is not None:
         from tgplug.plots import forgetting_matrix
 
-        forgetting_matrix(results).savefig(plot)
+        options.save_plot(forgetting_matrix(results), plot)
 
 
 def _plans(strategies: str, assignments: list[str]) -> dict[str, dict[str, Any]]:
@@ -159,4 +168,4 @@ def _print_rows(title: str, rows: list[dict[str, Any]], default: str | None) -> 
         for row in rows
     ]
     print_table(title, ["strategy", *COLUMNS.values(), "kB"], cells)
-    print("learned: just after each task; aware: AP given the task; kB: kept in store")
+    print_legend(_MEANINGS)

@@ -30,7 +30,7 @@ def fit(
         int | None, typer.Option(min=1, help="Keep only about this many of the newest events.")
     ] = None,
     overwrite: Annotated[
-        bool, typer.Option("--overwrite", "--force", help="Replace the model that is in --out.")
+        bool, typer.Option("--overwrite", help="Replace the model that is in --out.")
     ] = False,
     seed: options.Seed = 0,
     device: options.Device = "auto",

@@ -8,7 +8,7 @@ import typer
 from tgplug._defaults import EPOCHS
 from tgplug.cli import options
 from tgplug.cli.table_options import TableOptions, load_links, with_table_options
-from tgplug.cli.terminal import print_json, print_table, progress_bars, within
+from tgplug.cli.terminal import print_json, print_legend, print_table, progress_bars, within
 
 _DEFAULT = "tgonline"
 _COLUMNS = {
@@ -17,6 +17,22 @@ _COLUMNS = {
     "repeat/recall@20": "repeats",
     "novel/recall@20": "novel",
     "update_seconds": "update s",
+}
+_ROW_MEANINGS = {
+    "frozen": "sees new events, but its weights stay as fitted",
+    "finetune": "goes on training from its last weights",
+    "retrain": "is fitted anew on all events so far",
+    "roland": "is updated from a moving average of its earlier weights",
+    "tgonline": "is meta-trained, then takes a few regularised steps each period",
+    "tgonline-paper": "is tgonline as printed: plain SGD, with edge reduction",
+    "edgebank": "is a fixed rule: the pairs that have occurred come first",
+    "recency": "is a fixed rule: the source's latest destinations come first",
+    "popularity": "is a fixed rule: the most visited destinations come first",
+}
+_COLUMN_MEANINGS = {
+    "repeats": "Recall@20 on pairs that have occurred before",
+    "novel": "Recall@20 on pairs that have not",
+    "update s": "seconds per update",
 }
 
 
@@ -82,7 +98,8 @@ def online(
         cells = [[row["name"], *(row.get(key) for key in _COLUMNS)] for row in rows]
         title = f"{dataset.name}, {recipe}: mean over the test periods"
         print_table(title, ["", *_COLUMNS.values()], cells)
+        print_legend({name: _ROW_MEANINGS[name] for name in plans} | _COLUMN_MEANINGS)
     if plot is not None:
         from tgplug.plots import online_overview
 
-        online_overview(results).savefig(plot)
+        options.save_plot(online_overview(results), plot)

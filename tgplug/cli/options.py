@@ -1,14 +1,17 @@
 """Options that several commands share."""
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tgplug.cli.terminal import printable
 from tgplug.errors import SettingError
 
 if TYPE_CHECKING:
     import torch
+    from matplotlib.figure import Figure
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 Seed = Annotated[int, typer.Option(help="Seed of every random draw.")]
@@ -53,3 +56,8 @@ def check_plot_path(path: Path) -> None:
         raise SettingError(f"--plot {path} must end in .png, .svg or .pdf.")
     if not path.parent.is_dir() or path.is_dir():
         raise SettingError(f"--plot {path} must name a file in a folder that exists.")
+
+
+def save_plot(figure: "Figure", path: Path) -> None:
+    figure.savefig(path)
+    print(f"Wrote {printable(path)}.", file=sys.stderr)

@@ -10,7 +10,6 @@ import typer
 
 from tgplug.cli import options
 from tgplug.cli.terminal import print_json, print_table, printable
-from tgplug.errors import DataError
 
 _COLUMNS = ("source", "destination", "score")
 _SHORT_NUMBER = re.compile(r"0|[1-9][0-9]{0,10}")
@@ -37,14 +36,10 @@ def recommend(
 
     online, ids = open_deployment(folder, options.pick_device(device))
     names = source or ids.decode(online.logged.history["src"].unique())
-    nodes, unknown = [], []
-    for name in names:
-        try:
-            nodes.append(int(ids.encode([name])))
-        except DataError:
-            print(f"{printable(name)} is not in the history: ranked as new.", file=sys.stderr)
-            nodes.append(len(ids))
-            unknown.append(name)
+    nodes = ids.encode(names, allow_unknown=True).tolist()
+    unknown = [name for name, node in zip(names, nodes, strict=True) if node == len(ids)]
+    for name in unknown:
+        print(f"{printable(name)} is not in the history: ranked as new.", file=sys.stderr)
     # One more than asked for, since nobody is recommended to themselves.
     best, scores = online.recommend(nodes, k + 1, exclude_seen=exclude_seen)
     rows: list[dict[str, Any]] = []

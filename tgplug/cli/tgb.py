@@ -7,7 +7,7 @@ import typer
 from tgplug._defaults import EPOCHS
 from tgplug.cli import options
 from tgplug.cli.table_options import TableOptions, load_links, with_table_options
-from tgplug.cli.terminal import print_json, print_table, progress_bars, within
+from tgplug.cli.terminal import print_json, print_legend, print_table, progress_bars, within
 
 # A stateless model re-embeds a thousand candidates this often, not at every timestamp.
 _REFRESH = 200
@@ -75,5 +75,5 @@ def tgb(
         print_json(result | {"batch_size": batch_size, "seed": seed})
     else:
         rows = [[s, result[f"{s}_mrr"], result[f"{s}_hits@10"]] for s in ("val", "test")]
-        title = f"{dataset.name}, {recipe}; weights: {weights}; negatives: {result['negatives']}"
-        print_table(title, ["split", "MRR", "Hits@10"], rows)
+        print_table(dataset.name, ["split", "MRR", "Hits@10"], rows)
+        print_legend({key: result[key] for key in ("model", "weights", "negatives")})

@@ -8,7 +8,7 @@ import typer
 
 from tgplug.cli import options
 from tgplug.cli.table_options import TableOptions, read_file, with_table_options
-from tgplug.cli.terminal import print_json, print_table
+from tgplug.cli.terminal import print_json, print_table, shown_time
 from tgplug.errors import LateEventError
 
 if TYPE_CHECKING:
@@ -38,13 +38,16 @@ def update(
     deployment.saved_notes(folder)  # Before a lock file is made in what may be the wrong folder.
     with deployment.exclusive(folder):
         online, ids = deployment.open_deployment(folder, place)
-        reading = read_file(file, {**online.notes["read_options"], **table}, ids=ids)
+        earlier = online.notes["read_options"]
+        inherited = tuple(earlier.keys() - table.keys())
+        reading = read_file(file, {**earlier, **table, "inherited": inherited}, ids=ids)
         events = as_events(reading.events)
         repeated = events.fingerprint() in online.notes["learned"]
         entry: dict[str, Any] = {}
         if len(events) and not repeated:
             online.ids = reading.ids
-            entry = {"file": file.name} | _learn(online, events, late)
+            dates = reading.options["time_format"] != "number"
+            entry = {"file": file.name} | _learn(online, events, late, dates=dates)
             online.notes["learned"].append(events.fingerprint())
             online.notes["log"].append(entry)
             online.save(folder)
@@ -60,23 +63,35 @@ def update(
         print("These events were learned before, so nothing changed.")
     if entry.get("late"):
         print(f"Late events ({late}): {entry['late']:,}.")
+    if entry.get("known"):
+        print(f"Left out {entry['known']:,} events that the history already holds.")
     if entry.get("reason"):
         print(f"Kept the earlier weights: {entry['reason']}.")
     print(f"Added {entry.get('new_events', 0):,} events; the history holds {size:,}.")
 
 
-def _learn(online: "OnlineMetaWrapper", events: "Events", late: str) -> dict[str, Any]:
+def _learn(
+    online: "OnlineMetaWrapper", events: "Events", late: str, *, dates: bool
+) -> dict[str, Any]:
+    from tgplug.graph.events import already_in
     from tgplug.online.late import settle_late
 
     replace(online.settings, late=late)  # Checks the option.
-    try:
-        admitted, late_count = settle_late(online.logged, events, late)
-    except LateEventError:
-        count = int((events.t < online.logged.history["t"][-1].cpu()).sum())
+    history = online.logged.history
+    events, newest = history.conform(events), history["t"][-1]
+    older = events.t < newest
+    if late == "refuse" and older.any():
+        first, last = (shown_time(t.item(), is_date=dates) for t in (events.t[0], newest))
         raise LateEventError(
-            f"{count:,} of the events are older than the history, which has reached "
-            f"{online.model.last_time}. Add --late drop or --late clamp to take the file anyway."
-        ) from None
+            f"{int(older.sum()):,} of the events are older than the history: they start at "
+            f"{first}, and it has reached {last}. Add --late drop or --late clamp to take the "
+            "file anyway."
+        )
+    # Only a file that reaches back overlaps the last. In any other, an equal row is a new event.
+    known = already_in(events, history.events) & older.any()
+    if late == "drop":
+        known &= ~older  # Those count as late.
+    admitted, late_count = settle_late(online.logged, events[~known], late)
     before = _scores(online, admitted) if len(admitted) else {}
     report = asdict(online.update(admitted))
     kept = {name: report[name] for name in ("accepted", "reason", "seconds")}
@@ -84,6 +99,7 @@ def _learn(online: "OnlineMetaWrapper", events: "Events", late: str) -> dict[str
     return {
         "new_events": len(admitted),
         "late": late_count,
+        "known": int(known.sum()),
         "last_time": last_time,
         "before": before,
     } | kept
