@@ -69,3 +69,13 @@ def test_each_fault_is_named(kind, guarantee):
 def test_a_bare_module_is_pointed_to_the_adapters():
     with pytest.raises(ModelError, match="from_tgn"):
         tgplug.check_model(torch.nn.Linear(1, 1), stream())
+
+
+def test_one_exception_is_reported_once():
+    class Crashes(Counting):
+        def score(self, src, dst, t):
+            raise KeyError("oops")
+
+    with pytest.raises(ModelError, match=r"6 checks could not run\. It raised KeyError") as error:
+        tgplug.check_model(Crashes(NODES), stream())
+    assert str(error.value).count("oops") == 1

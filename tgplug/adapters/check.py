@@ -28,7 +28,7 @@ def check_model(model: TemporalModel, events: TemporalData) -> None:
     sample = split_chunks(as_events(events).to(float_like(model).device), _SAMPLE)
     if not sample or len(sample[0].t.unique()) < 4:
         raise EventError("check_model needs events at 4 or more distinct times.")
-    failures = []
+    failures: dict[str, list[str | None]] = {}
     with restored_on_failure(logged, always=True), seeded(logged.device, "check"):
         model.grow(max(model.num_nodes, sample[0].num_nodes))
         for check in _CHECKS:
@@ -38,11 +38,16 @@ def check_model(model: TemporalModel, events: TemporalData) -> None:
             except Exception as error:
                 cure = f"It raised {type(error).__name__}: {error}"
             if cure:
-                failures.append(f"- {check.__doc__} {cure}")
+                failures.setdefault(cure, []).append(check.__doc__)
     if failures:
-        raise ModelError(
-            "\n".join([f"{type(model).__name__} breaks the model contract:", *failures])
-        )
+        lines = [_line(cure, clauses) for cure, clauses in failures.items()]
+        raise ModelError("\n".join([f"{type(model).__name__} breaks the model contract:", *lines]))
+
+
+def _line(cure: str, clauses: list[str | None]) -> str:
+    """One exception that stops several checks is one fault, and says nothing of their clauses."""
+    subject = clauses[0] if len(clauses) == 1 else f"{len(clauses)} checks could not run."
+    return f"- {subject} {cure}"
 
 
 class _Trial:

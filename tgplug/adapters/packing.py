@@ -13,6 +13,9 @@ from tgplug.adapters.history_model import HistoryModel
 from tgplug.errors import CheckpointError
 from tgplug.storage import prefixed, section
 
+# A weight that only `RecencyPrior` has. The prior renames all others, so they would mislead.
+_PRIOR_WEIGHT = "scorer.trust"
+
 
 def pack_model(model: TemporalModel) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The settings, and the weights and temporal state (not copied), of `model`."""
@@ -27,6 +30,7 @@ def unpack_model(
     """Make `model` what was packed, at the packed size, or raise and leave it as it was."""
     model = with_history(model)
     weights = section("weights", tensors)
+    _require_same_prior(weights, model.state_dict())
     _require_same("weight", weights, model.state_dict())
     _require_same("setting", meta["settings"], model.settings())
     if meta["settings"].get("aggregator") != model.settings().get("aggregator"):
@@ -65,6 +69,19 @@ def restored_on_failure(model: HistoryModel, *, always: bool = False) -> Iterato
             for name, value in weights.items():  # A user's own model cannot shrink.
                 own[name][tuple(map(slice, value.shape))] = value
             model.restore(state)
+
+
+def _require_same_prior(saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+    if _PRIOR_WEIGHT in saved and _PRIOR_WEIGHT not in own:
+        raise CheckpointError(
+            "The checkpoint is of another model: it was saved with a RecencyPrior, and this model "
+            "has none. Load it into RecencyPrior(model)."
+        )
+    if _PRIOR_WEIGHT in own and _PRIOR_WEIGHT not in saved:
+        raise CheckpointError(
+            "The checkpoint is of another model: it was saved without a RecencyPrior, and this "
+            "model has one. Load it into the bare model."
+        )
 
 
 def _require_same(kind: str, saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:
