@@ -214,3 +214,18 @@ def test_bad_settings_and_models():
     used.observe(GRAPH.events)
     with pytest.raises(ModelError, match="cannot replay"):
         ContinualClassifier(used)
+
+
+def test_events_that_were_observed_before_are_refused():
+    learner = learn(ContinualClassifier(tgat()), 0)
+    before, nodes = everything(learner), nodes_of(1)
+    for events, message in (
+        (GRAPH.task_events(0), "already observed all"),
+        (GRAPH.task_events(0)[:5], "already observed all 5"),
+        (GRAPH.events, "repeat all"),
+    ):
+        with pytest.raises(EventError, match=message):
+            learner.learn_task(nodes, GRAPH.y[nodes], events)
+        with pytest.raises(EventError, match=message):
+            learner.observe(events)
+    assert_same(everything(learner), before)

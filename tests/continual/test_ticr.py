@@ -214,3 +214,13 @@ def test_bad_input_changes_nothing():
         TICRRegularizer(model, head, temperature=0)
     with pytest.raises(ModelError, match="from_tgn"):
         TICRRegularizer(head, head)
+
+
+def test_labels_and_heads_that_do_not_fit_are_named():
+    model, head, ticr = second_task(tgat)
+    nodes = nodes_of(1)
+    z = model.embed(nodes)
+    with pytest.raises(EventError, match="class 6, but logits has 6 columns"):
+        ticr(nodes, z, head(z), torch.full_like(nodes, 6))
+    with pytest.raises(ModelError, match=f"embeddings, which are {DIM} wide"):
+        ticr.end_task(nodes, GRAPH.y[nodes], head=nn.Linear(DIM + 1, 6))

@@ -12,7 +12,7 @@ from tgplug.adapters.packing import restored_on_failure
 from tgplug.adapters.queries import query_nodes
 from tgplug.continual.reading import node_features
 from tgplug.errors import EventError
-from tgplug.graph.events import Events, as_events, as_features, in_time_order
+from tgplug.graph.events import Events, already_in, as_events, as_features, in_time_order
 
 
 def extend_graph(model: HistoryModel, events: TemporalData | None, x: Any) -> None:
@@ -21,6 +21,7 @@ def extend_graph(model: HistoryModel, events: TemporalData | None, x: Any) -> No
     rows = None if x is None else as_features(x, "x")
     size = model.num_nodes + (0 if rows is None else len(rows))
     _require_features(model, new.nodes, size)
+    _refuse_observed(model, new)
     overlaps = len(new) and len(model.history) and bool(new.t[0] < model.history["t"][-1])
     # Without the whole log there is nothing to replay, and `observe` refuses the late events.
     replay = overlaps and not model.history.forgotten
@@ -45,6 +46,21 @@ def node_ids(model: HistoryModel, nodes: Any) -> Tensor:
     ids = query_nodes(values, "nodes", model.id_limit, model.device)
     _require_features(model, ids, model.num_nodes)
     return ids
+
+
+def _refuse_observed(model: HistoryModel, new: Events) -> None:
+    """Since older events are welcome here, nothing else would stop the history from doubling."""
+    known = int(already_in(new, model.history.events).sum())
+    if known and known == len(new):
+        raise EventError(
+            f"The model has already observed all {known:,} of these events, through `history=` or "
+            "an earlier call. Leave the events out, or pass only new ones."
+        )
+    if known and known == len(model.history):
+        raise EventError(
+            f"These events repeat all {known:,} that the model has already observed. "
+            "Pass only the new ones."
+        )
 
 
 def _require_features(model: HistoryModel, nodes: Tensor, size: int) -> None:

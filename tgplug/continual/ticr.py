@@ -86,18 +86,14 @@ class TICRRegularizer(ResizableBuffers):
             labels: `[B]` class numbers, negative for no label.
             t: The times that `z` was made for; `None` is just after everything observed.
         """
-        labels = _class_numbers(labels, len(nodes), z.device)
+        given, labels = labels, _class_numbers(labels, len(nodes), z.device)
+        self._require_columns(logits, given)
         teacher = self._cast.teacher
         if teacher is None:
             return z[:0].sum()
         teacher.grow_like(self._cast.student)
         teacher.require_in_step(self._cast.student)
         teacher_z, teacher_logits = teacher(nodes, t)
-        if logits.dim() != 2 or logits.size(1) < len(self.counts):
-            raise EventError(
-                f"logits must have a column for each of the {len(self.counts)} old classes, "
-                f"not shape {list(logits.shape)}."
-            )
         old = self.old_classes
         boundaries = boundary_loss(
             logits.index_select(1, old), teacher_logits[:, old], temperature=self.temperature
@@ -125,7 +121,14 @@ class TICRRegularizer(ResizableBuffers):
             raise EventError("The task has no labelled node, so it has no prototype.")
         z = embeddings(model, nodes, t)[labelled]
         teacher = Teacher(self._cast.student, head)
-        if int(labels.max()) >= (width := teacher.head(z[:1]).size(-1)):
+        try:
+            width = teacher.head(z[:1]).size(-1)
+        except RuntimeError as error:
+            raise ModelError(
+                f"The head cannot take the model's embeddings, which are {z.size(1)} wide, of "
+                f"{z.dtype} and on {z.device}. Build it for those. It raised: {error}"
+            ) from error
+        if int(labels.max()) >= width:
             raise EventError(
                 f"labels has class {int(labels.max())}, but the head has {width} columns. "
                 "If you replaced the head, pass the new one as head=."
@@ -158,6 +161,19 @@ class TICRRegularizer(ResizableBuffers):
                     "This snapshot is older than the teacher. Take one after end_task."
                 )
             teacher.changing().restore(state)
+
+    def _require_columns(self, logits: Tensor, labels: Tensor) -> None:
+        if logits.dim() != 2 or logits.size(1) < len(self.counts):
+            raise EventError(
+                f"logits must have a column for each of the {len(self.counts)} old classes, "
+                f"not shape {list(logits.shape)}."
+            )
+        # On a GPU, reading the labels would make every batch wait; `end_task` checks them there.
+        if labels.is_cpu and len(labels) and int(labels.max()) >= logits.size(1):
+            raise EventError(
+                f"labels has class {int(labels.max())}, but logits has {logits.size(1)} columns. "
+                "Number the classes from 0, and give the head a column for each."
+            )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "TICRRegularizer":
         if teacher := self._cast.teacher:
