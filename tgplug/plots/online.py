@@ -1,17 +1,22 @@
 """Figures of the online protocol."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import cycle
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.gridspec import SubplotSpec
 from matplotlib.ticker import MaxNLocator
 
 from tgplug.errors import SettingError
 from tgplug.evaluation import OnlineResult
 
 Results = Sequence[OnlineResult]
+_Panel = Callable[[Axes, Results], None]
+_Range = tuple[float, float]
 _METRIC, _LABEL = "recall@20", "Recall@20"
 _COLORS = ("#0072b2", "#d55e00", "#009e73", "#000000", "#cc79a7", "#e69f00", "#56b4e9", "#777777")
 
@@ -36,19 +41,58 @@ def online_overview(results: Results) -> Figure:
     return _figure(results, _per_period, _against_time, _quartiles)
 
 
-def _figure(results: Results, *panels: Callable[[Axes, Results], None]) -> Figure:
+def _figure(results: Results, *panels: _Panel) -> Figure:
     if not results or not all(result.test for result in results):
         raise SettingError("There is nothing to draw. Pass results of evaluate_online.")
     figure = Figure(figsize=(3.8 * len(panels) + 1.8, 3.6), dpi=150, layout="constrained")
-    for index, draw in enumerate(panels):
-        axes = figure.add_subplot(1, len(panels), index + 1)
-        draw(axes, results)
+    grid = figure.add_gridspec(2, len(panels), height_ratios=(4, 1))
+    for column, draw in enumerate(panels):
+        axes = _axes(figure, grid[:, column], draw, results)
+        if ranges := _ranges_across_gap(axes):
+            axes.remove()
+            axes, below = (_axes(figure, grid[row, column], draw, results) for row in (0, 1))
+            _join_broken(axes, below, *ranges)
         axes.set_ylabel(_LABEL)
-        axes.grid(alpha=0.25)
-        axes.spines[["top", "right"]].set_visible(False)
     names = [result.name.replace("$", r"\$") for result in results]
-    figure.legend(figure.axes[0].lines, names, loc="outside right upper", frameon=False)
+    series = figure.axes[0].lines[: len(results)]
+    figure.legend(series, names, loc="outside right upper", frameon=False)
     return figure
+
+
+def _axes(figure: Figure, place: SubplotSpec, draw: _Panel, results: Results) -> Axes:
+    axes = figure.add_subplot(place)
+    draw(axes, results)
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+    return axes
+
+
+def _ranges_across_gap(axes: Axes) -> tuple[_Range, _Range] | None:
+    """The upper and the lower series' ranges, if a gap between them would squash the upper."""
+    series = ([y for y in np.asarray(line.get_ydata()) if math.isfinite(y)] for line in axes.lines)
+    spans = sorted((min(values), max(values)) for values in series if values)
+    # At least two stay above, or there would be no differences to bring out.
+    for cut in range(1, len(spans) - 1):
+        lower = spans[0][0], max(high for _, high in spans[:cut])
+        upper = spans[cut][0], max(high for _, high in spans[cut:])
+        gap = upper[0] - lower[1]
+        if gap > (upper[1] - lower[0]) / 2 and gap > upper[1] / 4:
+            return upper, lower
+    return None
+
+
+def _join_broken(above: Axes, below: Axes, upper: _Range, lower: _Range) -> None:
+    """Make two drawings of one panel into the two parts of a broken y axis."""
+    below.sharex(above)
+    slash: dict[str, Any] = {"marker": [(-1, -0.5), (1, 0.5)], "markersize": 10, "color": "black"}
+    for axes, (low, high), margin, edge in ((above, upper, 0.1, 0), (below, lower, 0.4, 1)):
+        pad = max(margin * (high - low), 0.005)
+        axes.set_ylim(low - pad, high + pad)
+        axes.plot(0, edge, transform=axes.transAxes, clip_on=False, **slash)
+    above.spines["bottom"].set_visible(False)
+    above.tick_params(axis="x", which="both", bottom=False, labelbottom=False)
+    above.set_xlabel("")
+    below.yaxis.set_major_locator(MaxNLocator(2))
 
 
 def _styled(results: Results) -> Iterator[tuple[OnlineResult, dict[str, Any]]]:
