@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from statistics import median
 
 import torch
 
@@ -14,7 +15,7 @@ from tgplug.evaluation.ranking import rank_period
 from tgplug.graph import Events
 from tgplug.graph.periods import split_chunks, split_periods
 
-DIM, BATCH = 32, 200
+DIM, BATCH, REPEATS = 32, 200, 5
 
 
 def tgat(history: Events) -> tgplug.TemporalModel:
@@ -52,23 +53,26 @@ def reducer_rows(periods: list[Events]) -> list[dict]:
     support, lookback = Events.cat(periods[30:32]), Events.cat(periods[28:30])
     model, runs = tgat(Events.cat(periods[:30])), []
     steps = sum(len(split_chunks(period, BATCH)) for period in periods[30:32])  # One pass.
-    for reducer in (tgplug.EdgeReducer(), None):
-        settings = {"advance": "event", "loss": "bce", "batch_size": BATCH, "guard": False}
+    settings = {"advance": "event", "loss": "bce", "batch_size": BATCH, "guard": False}
+    for reducer in (tgplug.EdgeReducer(), None) * REPEATS:
         online = tgplug.OnlineMetaWrapper(
-            copy.deepcopy(model), steps=steps, reducer=reducer, **settings
+            copy.deepcopy(model), steps=steps, restart="average", reducer=reducer, **settings
         )
         online.observe(periods[30])
-        report = online.update(periods[31])
-        metrics = rank_period(online, periods[32], support, Events.cat(periods).dst.unique())
-        runs.append((report, metrics["recall@20"]))
-    (reduced, recall), (whole, whole_recall) = runs
+        runs.append((online.update(periods[31]), online))
+    pages = Events.cat(periods).dst.unique()
+    recall, whole_recall = (
+        rank_period(online, periods[32], support, pages)["recall@20"] for _, online in runs[:2]
+    )
+    ours, theirs = (median(report.seconds for report, _ in runs[side::2]) for side in (0, 1))
+    reduced = runs[0][0]
     own, _ = timed(lambda: tgplug.EdgeReducer()(support, lookback))
     work = (
         f"One pass over the support set, {1 - reduced.kept / reduced.support:.0%} dropped; "
-        f"the reducer takes {own / reduced.seconds:.1%}"
+        f"the reducer takes {own / ours:.1%}"
     )
     accuracy = f"Recall@20 {recall:.3f} / {whole_recall:.3f}, from untrained weights"
-    return [comparison(work, "no EdgeReducer", reduced.seconds, whole.seconds, 1.7, accuracy)]
+    return [comparison(work, "no EdgeReducer", ours, theirs, 1.7, accuracy)]
 
 
 def main() -> None:

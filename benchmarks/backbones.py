@@ -10,7 +10,6 @@ from tgplug.evaluation import OnlineResult, evaluate_online
 
 HEURISTICS = ("edgebank", "popularity", "recency")
 LEARNED = ("attentive", "tgat", "tgn", "PyG TGN")
-ONE_SEED = ("tgat", "tgn")
 GROUPS = [f"{group}/recall@20" for group in ("repeat", "novel", "q1", "q2", "q3", "q4")]
 
 
@@ -27,8 +26,6 @@ def main() -> None:
     results = {}
     for seed, name, data in product(runs.seeds, names, DATA):
         if name.startswith("PyG") and data != "Wikipedia":
-            continue
-        if name.removesuffix(" + prior") in ONE_SEED and seed != runs.seeds[0]:
             continue
         # Without the prior, `attentive` is the ablation's `tgonline`.
         key = (data, "tgonline" if name == "attentive" else name, seed)

@@ -4,7 +4,6 @@ python -m benchmarks.continual_speed
 """
 
 import statistics
-import time
 from collections.abc import Callable
 from functools import partial
 
@@ -15,6 +14,7 @@ from torch.nn.functional import cross_entropy
 
 from benchmarks.continual import BACKBONES, newsgroups
 from benchmarks.record import record
+from benchmarks.timing import timed
 from tgplug import LTDOLoss, TICRRegularizer
 from tgplug._common import silent
 from tgplug.continual import linear_mmd, quadratic_mmd
@@ -31,17 +31,11 @@ EPOCHS = 4
 STEPS = ("plain", "penalised")
 
 
-def seconds(work: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    work()
-    return time.perf_counter() - started
-
-
 def mmd_rows() -> list[dict]:
     rows = []
     for size in SIZES:
         x, y = torch.randn(size, WIDTH), torch.randn(size, WIDTH) + 0.5
-        linear = statistics.median(seconds(partial(linear_mmd, x, y)) for _ in range(9))
+        linear = statistics.median(timed(partial(linear_mmd, x, y))[0] for _ in range(9))
         row = {
             "Samples a side": size,
             "Linear (ms)": round(1e3 * linear, 2),
@@ -51,9 +45,9 @@ def mmd_rows() -> list[dict]:
             "Quadratic estimate": "not run",
         }
         if size <= QUADRATIC_LIMIT:
-            started = time.perf_counter()
-            row["Quadratic estimate"] = round(float(quadratic_mmd(x, y)), 4)
-            row["Quadratic (ms)"] = round(1e3 * (time.perf_counter() - started), 1)
+            seconds, estimate = timed(partial(quadratic_mmd, x, y))
+            row["Quadratic estimate"] = round(float(estimate), 4)
+            row["Quadratic (ms)"] = round(1e3 * seconds, 1)
         rows.append(row)
     return rows
 
@@ -113,10 +107,10 @@ def step_row(graph, backbone: str, loop: str, steps: dict[str, Callable]) -> dic
     epochs = []
     for _ in range(EPOCHS):
         batches = torch.randperm(int(graph.mask(1, "train").sum())).split(BATCH)[:-1]
-        times = [[seconds(partial(steps[name], rows)) for name in STEPS] for rows in batches]
+        times = [[timed(partial(steps[name], rows))[0] for name in STEPS] for rows in batches]
         epochs.append(np.median(times, axis=0))
     if "once a task" in steps:
-        epochs[0][1] += seconds(steps["once a task"]) / len(batches)
+        epochs[0][1] += timed(steps["once a task"])[0] / len(batches)
     means = (np.mean(part, axis=0).tolist() for part in (epochs[:1], epochs[1:], epochs))
     first, later, (plain, penalised) = means
     return {

@@ -3,7 +3,7 @@
 import argparse
 import json
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
@@ -54,9 +54,9 @@ def trained(data: str, seed: int, offline: int = 30) -> tgplug.TemporalModel:
 class Runs:
     """Results by name, in the folder of `--keep` if one is given."""
 
-    def __init__(self, description: str | None) -> None:
+    def __init__(self, description: str | None, seeds: Sequence[int] = (0, 1, 2)) -> None:
         parser = argparse.ArgumentParser(description=description)
-        parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+        parser.add_argument("--seeds", type=int, nargs="+", default=list(seeds))
         parser.add_argument("--keep", type=Path, help="Keep finished runs here, and reuse them.")
         arguments = parser.parse_args()
         self.seeds, self._folder = arguments.seeds, arguments.keep

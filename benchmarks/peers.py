@@ -5,7 +5,10 @@ All use PyG's example sizes, batches of 200, one negative and Adam. Needs `pip i
 
 import copy
 import time
+from collections.abc import Iterator
 from functools import partial
+from itertools import islice
+from statistics import median
 
 import torch
 from tgb.linkproppred.evaluate import Evaluator
@@ -54,15 +57,16 @@ def pyg_epoch(parts, train: Events):
     optimizer = adam(*parts[:3])
     loader = TemporalDataLoader(train.to_pyg(), batch_size=BATCH, neg_sampling_ratio=1.0)
 
-    def epoch() -> None:
+    def steps() -> Iterator[None]:
         for batch in loader:
             ends = map(
                 stock_embeddings(parts, train, batch.n_id), (batch.src, batch.dst, batch.neg_dst)
             )
             descend(optimizer, parts[2], *ends, lambda batch=batch: stock_observe(parts, batch))
             parts[0].detach()
+            yield
 
-    return epoch
+    return steps()
 
 
 def tgm_epoch(train: Events, num_nodes: int):
@@ -101,12 +105,27 @@ def tgm_epoch(train: Events, num_nodes: int):
         )
         memory.detach()
 
-    def epoch() -> None:
+    def steps() -> Iterator[None]:
         with manager.activate("train"):
-            for batch in DGDataLoader(graph, BATCH, hook_manager=manager):
-                step(batch)
+            yield from map(step, DGDataLoader(graph, BATCH, hook_manager=manager))
 
-    return epoch
+    return steps()
+
+
+def epoch_seconds(online, train: Events, peers: list[Iterator[None]]) -> list[float]:
+    """Of our epoch and of each peer's. They take turns, so the machine's drift meets all alike."""
+    seconds, batches, began = [0.0] * (1 + len(peers)), len(train) / BATCH, time.perf_counter()
+
+    def peers_turn(stage: str, done: int, total: int) -> None:
+        nonlocal began
+        seconds[0] += time.perf_counter() - began
+        for index, steps in enumerate(peers, start=1):
+            turn = steps if done == total else islice(steps, int(batches / total))
+            seconds[index] += timed(partial(list, turn))[0]
+        began = time.perf_counter()
+
+    online.fit(train, epochs=1, progress=peers_turn)
+    return seconds
 
 
 @torch.no_grad()
@@ -138,15 +157,14 @@ def main() -> None:
     ours, stock = (stock_tgn(events.num_nodes, 1, dim=DIM) for _ in range(2))
     settings = {"advance": "event", "loss": "bce", "batch_size": BATCH, "meta_steps": 0}
     online = tgplug.OnlineMetaWrapper(tgplug.from_tgn(*ours), fit_lr=LR, **settings)
-    ticks: list[float] = []
-    adam(*stock[:3])  # The first optimiser imports much of torch; nobody's clock should run then.
-    began = time.perf_counter()
-    online.fit(train, epochs=1, progress=lambda *_: ticks.append(time.perf_counter()))
-    epoch, (pyg, _) = ticks[-1] - began, timed(pyg_epoch(stock, train))
-    tgm, _ = timed(tgm_epoch(train, events.num_nodes))
+    peers = [pyg_epoch(stock, train), tgm_epoch(train, events.num_nodes)]
+    epoch, pyg, tgm = epoch_seconds(online, train, peers)
 
     twin = copy.deepcopy(online.model).eval()
-    batched, figures = timed(lambda: evaluate_tgb(online, queries, negatives=negatives))
+    # Ours is over in half a second, so one run of it would be mostly noise.
+    copies = [copy.deepcopy(online) for _ in range(5)]
+    runs = [timed(partial(evaluate_tgb, one, queries, negatives=negatives)) for one in copies]
+    batched, figures = median(seconds for seconds, _ in runs), runs[0][1]
     own_loop, own_mrr = timed(lambda: query_loop(twin.score, twin.observe, queries, negatives))
     stock[0].eval()
     stock[1].eval()

@@ -61,19 +61,19 @@ def step_cost(online: OnlineMetaWrapper) -> float:
     return median(seconds for seconds, _ in steps)
 
 
-def long_run(max_history: int | None) -> dict:
-    events = power_law(UPDATES * 1000, 5000)
+def long_run(past: int, max_history: int | None) -> dict:
+    events = power_law(past + UPDATES * 1000, 5000)
     model = build_model("tgn", events, dim=32, num_neighbors=8)
-    online, seconds, memory = (
-        OnlineMetaWrapper(model, steps=4, negatives=64, max_history=max_history),
-        [],
-        [],
-    )
-    for first in range(0, len(events), 1000):
+    online = OnlineMetaWrapper(model, steps=4, negatives=64, max_history=max_history)
+    online.observe(events[: max(past - 1000, 0)])
+    online.observe(events[max(past - 1000, 0) : past])
+    seconds, memory = [], []
+    for first in range(past, len(events), 1000):
         seconds.append(online.update(events[first : first + 1000]).seconds)
         memory.append(peak_gb())
     tenth = UPDATES // 10
     return {
+        "Events at the start": past,
         "max_history": max_history or "none",
         "First tenth (ms)": round(1e3 * mean(seconds[:tenth]), 1),
         "Last tenth (ms)": round(1e3 * mean(seconds[-tenth:]), 1),
@@ -101,7 +101,8 @@ def main() -> None:
             )
             print(rows[-1], flush=True)
     record("scale", rows, seeds=[0])
-    record("long_run", [in_new_process(long_run, limit) for limit in (None, 50_000)], seeds=[0])
+    starts = (200_000, None), (0, None), (0, 50_000)
+    record("long_run", [in_new_process(long_run, *start) for start in starts], seeds=[0])
 
 
 if __name__ == "__main__":

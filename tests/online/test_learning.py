@@ -19,7 +19,7 @@ from tgplug.online.weights import adaptable, learning
 
 
 def settings(**options):
-    return wrap(Counting(NODES), **options)._settings
+    return wrap(Counting(NODES), **options).settings
 
 
 def by_id(src, dst, t):

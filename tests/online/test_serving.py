@@ -29,7 +29,8 @@ def test_blocks_give_the_top_of_the_full_ranking(make, exclude_seen, monkeypatch
 
 def test_rows_that_run_out_are_padded_and_k_is_capped():
     online = wrap(built_in("recency"))
-    assert online.recommend([0], 5)[0].shape == (1, 0)
+    with pytest.raises(EventError, match="history is empty"):
+        online.recommend([0], 5)
     online.observe(EVENTS)
     seen = int(EVENTS.dst[EVENTS.src == 0][0])
     ids, scores = online.recommend([0], 5, candidates=[seen, 3, 3], exclude_seen=True)

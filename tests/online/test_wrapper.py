@@ -1,6 +1,7 @@
 import sys
 from unittest.mock import Mock
 
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -21,7 +22,8 @@ from tests.zoo import (
     with_prior,
     wrap,
 )
-from tgplug.errors import EventError, SettingError
+from tgplug.datasets import read_events
+from tgplug.errors import DataError, EventError, SettingError
 
 EVENTS = stream(600)
 FAVOURITES = (torch.arange(12) + 1) % 8 + 12
@@ -59,11 +61,11 @@ def test_fit_learns_each_sources_favourite(settings):
 
 
 def test_updates_alone_learn_the_favourites():
-    online = wrap(Counting(NODES), steps=20, lr=0.01, sigma=None, restart="previous")
+    online = wrap(Counting(NODES), steps=20, lr=0.003)
     before = hits(online)
-    reports = [online.update(EVENTS[first : first + 100]) for first in range(0, 600, 100)]
+    reports = [online.update(EVENTS[first : first + 30]) for first in range(0, 600, 30)]
     assert before < 4 and hits(online) >= 8
-    assert [report.support for report in reports] == [100] + [200] * 5
+    assert [report.support for report in reports] == [30] + [60] * 19
     assert len(reports[1].losses) == 20 and reports[1].kl > 0 and reports[1].seconds > 0
 
 
@@ -235,7 +237,8 @@ def test_ctrl_c_anywhere_leaves_everything_as_it_was(make):
         wrapper.update(EVENTS[400:450])
     before = everything(online.model)
     total = interrupted(lambda: unbroken.update(events), at=-1)
-    for at in range(1, total - 10, total // 25):
+    # A second try makes a few calls fewer, since the first has made room in the indexes.
+    for at in range(1, total - 40, total // 25):
         interrupted(lambda: online.update(events), at)
         assert_same(everything(online.model), before)
         assert online.model.num_nodes == NODES
@@ -292,7 +295,7 @@ def test_bad_settings_are_named(settings):
         wrap(user_tgn(), **settings)
 
 
-def test_the_guard_needs_only_one_held_out_source_to_see_a_wreck():
+def test_the_guard_sees_a_wreck_in_a_period_of_a_few_events():
     online = fitted(built_in("attentive"), lr=100.0, sigma=None, meta_steps=0, support=1)
     assert not online.update(EVENTS[400:406]).accepted
 
@@ -310,3 +313,40 @@ def test_ctrl_c_while_forgetting_undoes_the_update(monkeypatch):
 def test_one_period_is_too_few_to_fit():
     with pytest.raises(EventError, match="only one period"):
         wrap(user_tgn()).fit(EVENTS, periods=1)
+
+
+@both_adapters
+def test_the_first_update_of_an_empty_history_learns(make):
+    online = wrap(make(), guard=False)
+    before = weights(online.model)
+    assert len(online.update(EVENTS[:200]).losses) == 4
+    assert any(not value.equal(before[name]) for name, value in weights(online.model).items())
+
+
+@pytest.mark.parametrize(("late", "counts"), [("drop", (10, 2)), ("clamp", (0, 12))])
+def test_an_overlapping_export_is_learned_once(late, counts):
+    events = stream(60, ties=False)
+    events.t[38:42] = events.t[38]
+    online = wrap(user_tgn(), late=late)
+    online.observe(events[:40])
+    report = online.update(events[28:])
+    assert (report.events, report.late, report.known) == (20, *counts)
+    assert_same(online.model.history["dst"], events.dst)
+
+
+def test_events_must_come_from_the_wrappers_id_map():
+    def log(users, items, t):
+        return pd.DataFrame({"user": users, "item": items, "time": t})
+
+    online, later = wrap(user_tgn()), log(["eve"], ["tea"], [3])
+    first, online.ids = read_events(log(["ann", "bob"], ["tea", "jam"], [1, 2]))
+    online.observe(first)
+    with pytest.raises(DataError, match="without `ids=`"):
+        online.update(read_events(later)[0])
+    events, extended = read_events(later, ids=online.ids)
+    with pytest.raises(DataError, match="holds only 4 ids"):
+        online.update(events)
+    with pytest.raises(SettingError, match="IdMap, not Tensor"):
+        online.ids = events.src
+    online.ids = extended
+    assert online.update(events).events == 1

@@ -72,11 +72,11 @@ class EncoderModel(HistoryModel):
 
     def score_rows(self, src: Tensor, dst: Tensor, t: Tensor) -> Tensor:
         t = self._moments(t)
-        dst_t, slot = t.unique(return_inverse=True) if len(dst) == 1 else (t, None)
+        dst_t, slot = t.unique(return_inverse=True) if len(dst) == 1 < len(t) else (t, None)
         dst, dst_t = torch.broadcast_tensors(dst, dst_t.unsqueeze(1))
-        depths, inverse = self._encode_once(
-            torch.cat([src, dst.flatten()]), torch.cat([t.expand(len(src)), dst_t.flatten()])
-        )
+        nodes = torch.cat([src, dst.flatten()])
+        times = t.expand(len(nodes)) if len(t) == 1 else torch.cat([t, dst_t.flatten()])
+        depths, inverse = self._encode_once(nodes, times)
         z_src, z_dst = depths[-1].index_select(0, inverse).split([len(src), dst.numel()])
         z_dst = z_dst.view(*dst.shape, -1)
         if slot is None or len(z_dst) == 1:

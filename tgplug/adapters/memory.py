@@ -11,7 +11,7 @@ from tgplug.errors import ModelError
 from tgplug.graph.clock import Clock
 from tgplug.graph.history import History
 from tgplug.graph.index import DESTINATION, SOURCE
-from tgplug.graph.ragged import reduce_by
+from tgplug.graph.ragged import reduce_by, where_set
 
 _PARTS = ("msg_s_module", "msg_d_module", "aggr_module", "time_enc")
 _SIZES = ("num_nodes", "raw_msg_dim", "memory_dim")
@@ -88,7 +88,7 @@ def _last_waiting(ranges: Tensor, history: History) -> list[tuple[Tensor, Tensor
         t = history["t"][last.clamp(min=0)]
         waits[:, SOURCE] &= ~waits[:, DESTINATION] | (t[:, SOURCE] > t[:, DESTINATION])
         waits[:, DESTINATION] &= ~waits[:, SOURCE]
-    rows = [waits[:, role].nonzero().squeeze(1) for role in (SOURCE, DESTINATION)]
+    rows = [where_set(waits[:, role]) for role in (SOURCE, DESTINATION)]
     return [(row, last[row, role]) for role, row in enumerate(rows)]
 
 

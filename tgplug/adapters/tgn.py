@@ -19,7 +19,7 @@ from tgplug.errors import EventError, ModelError
 from tgplug.graph.clock import Clock
 from tgplug.graph.events import Events
 from tgplug.graph.periods import split_chunks
-from tgplug.graph.ragged import reduce_by
+from tgplug.graph.ragged import reduce_by, where_set
 from tgplug.graph.subgraph import sample_subgraph
 from tgplug.storage import prefixed, section
 
@@ -120,7 +120,9 @@ class TGNModel(EncoderModel):
         if not len(self.history):
             return now
         at_newest = t <= self.history["t"][-1]
-        return torch.where(at_newest, self.history["t"][-1], now) if at_newest.any() else now
+        if len(t) > 1 and not at_newest.any():
+            return now
+        return torch.where(at_newest, self.history["t"][-1], now)
 
     def _encode(self, nodes: Tensor, t: Tensor) -> list[Tensor]:
         hidden = t < self.history.now()
@@ -199,7 +201,7 @@ class TGNModel(EncoderModel):
         return super().settings() | {"aggregator": type(self.updater.aggr_module).__name__}
 
     def snapshot(self) -> State:
-        active = self.state.rows.pending.flatten(1).any(1).nonzero().squeeze(1)
+        active = where_set(self.state.rows.pending.flatten(1).any(1))
         return super().snapshot() | self._rows_of(active)
 
     def restore(self, state: State) -> None:

@@ -1,6 +1,6 @@
 """`tgplug update`: score a deployed model on new events, then learn from them."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -73,10 +73,10 @@ def update(
 def _learn(
     online: "OnlineMetaWrapper", events: "Events", late: str, *, dates: bool
 ) -> dict[str, Any]:
-    from tgplug.graph.events import already_in
-    from tgplug.online.late import settle_late
+    from tgplug._common import require_choice
+    from tgplug.online.late import LATE_POLICIES, settle_late
 
-    replace(online.settings, late=late)  # Checks the option.
+    require_choice("--late", late, LATE_POLICIES)
     history = online.logged.history
     events, newest = history.conform(events), history["t"][-1]
     older = events.t < newest
@@ -87,11 +87,7 @@ def _learn(
             f"{first}, and it has reached {last}. Add --late drop or --late clamp to take the "
             "file anyway."
         )
-    # Only a file that reaches back overlaps the last. In any other, an equal row is a new event.
-    known = already_in(events, history.events) & older.any()
-    if late == "drop":
-        known &= ~older  # Those count as late.
-    admitted, late_count = settle_late(online.logged, events[~known], late)
+    admitted, late_count, known = settle_late(online.logged, events, late)
     before = _scores(online, admitted) if len(admitted) else {}
     report = asdict(online.update(admitted))
     kept = {name: report[name] for name in ("accepted", "reason", "seconds")}
@@ -99,7 +95,7 @@ def _learn(
     return {
         "new_events": len(admitted),
         "late": late_count,
-        "known": int(known.sum()),
+        "known": known,
         "last_time": last_time,
         "before": before,
     } | kept

@@ -23,6 +23,7 @@ from tgplug.continual.ticr_terms import (
     merge_prototypes,
 )
 from tgplug.errors import EventError, ModelError
+from tgplug.graph.ragged import where_set
 from tgplug.storage import prefixed, section
 
 
@@ -134,7 +135,7 @@ class TICRRegularizer(ResizableBuffers):
                 "If you replaced the head, pass the new one as head=."
             )
         merged = merge_prototypes(self.prototypes, self.counts, z, labels[labelled])
-        self.old_classes = merged[1].nonzero().squeeze(1)
+        self.old_classes = where_set(merged[1])
         self.prototypes, self.counts = merged
         self._cast = _Cast(self._cast.student, head, teacher)
 

@@ -16,6 +16,7 @@ from tgplug.continual.reading import reading
 from tgplug.continual.subtrees import subtree_features
 from tgplug.datasets.open_graph import OpenTemporalGraph
 from tgplug.errors import DataError, EventError, ModelError
+from tgplug.graph.ragged import where_set
 
 SHIFT_NODES = 500
 SHIFT_NEIGHBORS = 5
@@ -174,7 +175,7 @@ def _mean(values: NDArray) -> float:
 
 
 def _nodes(graph: OpenTemporalGraph, task: int, split: str) -> Tensor:
-    return graph.mask(task, split).nonzero().squeeze(1)
+    return where_set(graph.mask(task, split))
 
 
 def _array(input_dict: Mapping[str, Any], key: str) -> NDArray:

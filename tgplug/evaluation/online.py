@@ -29,6 +29,7 @@ STRATEGIES: Mapping[str, Mapping[str, Any]] = {
         "restart": "global",
         "optimizer": "sgd",
         "lr": 0.3,
+        "sigma": 0.1,
         "reducer": EdgeReducer(),
     },
 }

@@ -16,7 +16,7 @@ from tgplug.datasets.tgb_import import split_masks
 from tgplug.errors import EventError, SettingError
 from tgplug.graph.events import Events, as_events, as_ids, checked_rows
 from tgplug.graph.periods import split_chunks
-from tgplug.graph.ragged import pair_key, spread
+from tgplug.graph.ragged import pair_key, spread, where_set
 from tgplug.online import OnlineMetaWrapper
 from tgplug.online.serving import PAIRS_AT_ONCE
 
@@ -125,7 +125,7 @@ class _Listed:
         sizes = torch.tensor([len(one) for one in lists], device=self._device)
         row, column = spread(torch.ones_like(sizes), sizes)
         is_asked = torch.bincount(torch.cat([events.dst, ids])) > 0
-        shared, place = is_asked.nonzero().squeeze(1), is_asked.cumsum(0) - 1
+        shared, place = where_set(is_asked), is_asked.cumsum(0) - 1
         width = int(sizes.max()) + 1
         if len(shared) <= 2 * width:  # The lists mostly agree, so score their union once.
             candidates, own, column = shared[None], place[events.dst], place.take(ids)

@@ -10,6 +10,9 @@ from tgplug.errors import EventError
 
 def unique_pairs(nodes: Tensor, t: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The distinct (node, time) pairs among [M]: their nodes [U], times [U] and the inverse [M]."""
+    if not t.stride(0):  # One time, expanded.
+        nodes, inverse = nodes.unique(return_inverse=True)
+        return nodes, t[: len(nodes)].contiguous(), inverse
     times, slot = t.unique(return_inverse=True)
     width = max(len(times), 1)
     keys, inverse = (nodes.long() * width + slot).unique(return_inverse=True)

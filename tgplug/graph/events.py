@@ -14,6 +14,7 @@ from torch import Tensor
 from torch_geometric.data import TemporalData
 
 from tgplug.errors import EventError
+from tgplug.graph.ragged import where_set
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Events:
         return self.src.size(0)
 
     def __getitem__(self, rows: slice | Tensor) -> Events:
+        if isinstance(rows, Tensor) and rows.dtype == torch.bool:
+            rows = where_set(rows)
         return Events(self.src[rows], self.dst[rows], self.t[rows], self.msg[rows])
 
     @property

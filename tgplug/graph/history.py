@@ -13,6 +13,7 @@ from tgplug.graph.clock import just_after
 from tgplug.graph.column import Column
 from tgplug.graph.events import Events
 from tgplug.graph.index import DESTINATION, NodeIndex
+from tgplug.graph.ragged import where_set
 
 Selector = Callable[["History", int], Tensor]
 """Says which ends [E, 2] (source, destination) of the events from an `e_id` on to index."""
@@ -190,7 +191,7 @@ class History:
             nodes = torch.stack([self["src"][first:], self["dst"][first:]], dim=1).flatten()
             entries = torch.arange(2 * first, 2 * len(self), device=self.device)
             for name, selector in self._selectors.items():
-                picked = selector(self, first).flatten()
+                picked = where_set(selector(self, first).flatten())
                 self._indexes[name].append(nodes[picked], entries[picked], len(self))
         self._indexes_whole = True
 

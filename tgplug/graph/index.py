@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tgplug.graph.column import Column
-from tgplug.graph.ragged import spread
+from tgplug.graph.ragged import spread, where_set
 
 SOURCE, DESTINATION = 0, 1
 
@@ -31,7 +31,7 @@ class NodeIndex:
 
     def nodes(self) -> Tensor:
         """The nodes that have an entry, sorted."""
-        return self.counts.nonzero().squeeze(1)
+        return where_set(self.counts)
 
     def append(self, nodes: Tensor, entries: Tensor, num_events: int) -> None:
         """Add rising `entries` [M] of `nodes` [M], after which the log holds `num_events`."""
@@ -45,8 +45,8 @@ class NodeIndex:
             column.resize(size)
         count = self._count.data[nodes]
         needed = count + added
-        full = needed > self._room.data[nodes]
-        self._move(nodes[full], 2 * needed[full])
+        if len(full := where_set(needed > self._room.data[nodes])):
+            self._move(nodes[full], 2 * needed[full])
         _, places = spread(self._start.data[nodes] + count, added)
         self._pool.data[places] = entries[order]
         self._count.data[nodes] = needed

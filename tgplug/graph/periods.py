@@ -25,7 +25,7 @@ def split_periods(events: Events, count: int) -> list[Events]:
 
 def split_chunks(events: Events, size: int) -> list[Events]:
     """Runs of `size` events, each lengthened to the end of its last timestamp."""
-    if len(events) <= size:
+    if len(events) <= size or events.t[size - 1] == events.t[-1]:
         return [events] if len(events) else []
     tie_ends = events.t.unique_consecutive(return_counts=True)[1].cumsum(0).cpu().numpy()
     cuts = [0]

@@ -11,6 +11,11 @@ def spread(first: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
     return row, torch.arange(len(row), device=row.device) + shift[row]
 
 
+def where_set(mask: Tensor) -> Tensor:
+    """The positions in `mask` [M]. Indexing by a mask waits for a GPU each time; this, once."""
+    return mask.nonzero().squeeze(1)
+
+
 def find(table: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
     """Where each of `keys` stands in the sorted `table` (anywhere if absent), and if it does."""
     if not len(table):

@@ -14,7 +14,7 @@ from tgplug.online.weights import Values
 from tgplug.storage import prefixed, section
 
 # How far the global parameters follow each accepted update. ROLAND's moving average is between.
-_FOLLOW = {"global": 0.0, "average": 0.5, "previous": 1.0}
+_FOLLOW = {"global": 0.0, "average": 0.5, "meta": 0.5, "previous": 1.0}
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,8 @@ from tgplug.graph.ragged import pair_key, reduce_by, split_key, spread
 from tgplug.online.objective import Batch
 from tgplug.online.settings import Settings
 
+_BATCH_SIZE, _UPDATE_SOURCES = 256, 512
+
 
 class Span(NamedTuple):
     """Events that are observed together, and the mask of those that count in the loss."""
@@ -42,19 +44,23 @@ def walk(
     as_served = settings.advance == "period"
     # A model that can look back sees, for each event, the earlier events of its own batch too.
     observes_first = not as_served and model.looks_back
+    size = settings.batch_size or (_UPDATE_SOURCES if as_served and steps else _BATCH_SIZE)
     spans = [span for span in periods if len(span.events)]
     if not as_served:
-        spans = [chunk for span in spans for chunk in _chunks(span, settings.batch_size)]
+        spans = [chunk for span in spans for chunk in _chunks(span, size)]
+    no_past = as_served and bool(spans) and model.newest() is None
+    if no_past:  # The first period's earlier half has to serve as the past of its later half.
+        spans[:1] = _chunks(spans[0], -(-len(spans[0].events) // 2))
     useful = [bool(span.kept.any()) for span in spans]
-    if as_served and spans and model.newest() is None:
-        useful[0] = False  # With no past at all, there is nothing to predict from.
+    if no_past:
+        useful[0] = False
     shares = even_shares(steps or 0, sum(useful))
     for index, span in enumerate(spans):
         if observes_first:
             model.advance(span.events)
         if useful[index]:
             queries = Queries(span, model.read_times(None, 1) if as_served else None)
-            one_pass = -(-len(queries) // settings.batch_size)
+            one_pass = -(-len(queries) // size)
             yield from islice(
                 queries.batches(one_pass), one_pass if steps is None else next(shares)
             )
@@ -70,7 +76,7 @@ class Queries:
         if now is None:
             events = events[span.kept]
             self.src, self.dst, self.t = events.src, events.dst, events.t
-            self.kept, self.count = span.kept[span.kept], torch.ones_like(events.src)
+            self.kept, self.count = Span.whole(events).kept, torch.ones_like(events.src)
         else:
             pairs, pair = pair_key(events.src, events.dst).unique(return_inverse=True)
             src, dst = split_key(pairs)

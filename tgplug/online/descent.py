@@ -1,6 +1,6 @@
 """The inner loop (Eq. 3): gradient steps on the link loss plus the PAC-Bayes term."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,9 @@ from tgplug.online.settings import Settings
 from tgplug.online.weights import Values, adaptable, row_gradient, tables
 
 # A row of an id table hears from few events, and has to move further to matter.
-_TABLE_GAIN = 30.0
+_TABLE_GAIN = 40.0
+# A row's step is the 3/4 power of its share of the largest: between plain descent and Adam.
+_EVENING, _FAINTEST = 1 / 8, 1e-3
 # Keeps the rounding noise of a gradient that is truly zero from being scaled up to a full step.
 _TINY = 1e-12
 
@@ -22,9 +24,11 @@ class Descent:
     one rate then suits all tensors, but unlike with Adam a rarely seen id moves less than a busy.
     """
 
-    def __init__(self, model: nn.Module, settings: Settings, events: int) -> None:
+    def __init__(
+        self, model: nn.Module, settings: Settings, events: int, *, without: Container[str] = ()
+    ) -> None:
         self.settings, self.events = settings, max(events, 1)
-        self.parameters = adaptable(model)
+        self.parameters = {name: p for name, p in adaptable(model).items() if name not in without}
         by_row = tables(model)
         self.tables = {name for name, p in self.parameters.items() if p in by_row}
         self.offsets: dict[str, Tensor] = {}
@@ -49,13 +53,14 @@ class Descent:
         return float(kl_divergence(self.offsets.values(), sigma)) if self.offsets else 0.0
 
     def _rate(self, name: str, gradient: Tensor) -> Tensor | float:
-        rate = self.settings.lr
         if self.settings.optimizer == "sgd" or not gradient.numel():
-            return rate
+            return self.settings.lr
         squares = self._squares.setdefault(name, [])
+        rate: Tensor | float = self.settings.lr
         if name in self.tables:
-            rate = rate * _TABLE_GAIN
-            squares.append(gradient.square().mean(1).max())
+            rows = gradient.square().mean(1, keepdim=True)
+            squares.append(rows.max())
+            rate = rate * _TABLE_GAIN * (rows / (squares[-1] + _TINY) + _FAINTEST) ** -_EVENING
         else:
             squares.append(gradient.square().mean())
         return rate * (torch.stack(squares).mean() + _TINY).rsqrt()

@@ -1,5 +1,6 @@
 """Compares two sets of weights on events that neither was just trained on."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -54,6 +55,14 @@ def examine(
         rank = (log_p[batch.row] >= own.unsqueeze(1)).sum(1).clamp(min=1)
         marks.append(Marks(batch.mean_per_query(-own), batch.mean_per_query(1 / rank)))
     return marks
+
+
+def divergence(losses: Sequence[float], destinations: int) -> str | None:
+    """Why training itself went wrong, if it did. A wreck can be right on a few events by luck."""
+    guessing = math.log(destinations)
+    if losses[-1] > _GROSS * (max(losses[0], guessing) + 1):
+        return f"the training loss rose from {losses[0]:.3g} to {losses[-1]:.3g}"
+    return None
 
 
 def objection(served: Sequence[Marks], trained: Sequence[Marks]) -> str | None:

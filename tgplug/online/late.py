@@ -1,21 +1,36 @@
 """What to do with events that are older than the history."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from torch_geometric.data import TemporalData
 
 from tgplug.adapters import HistoryModel
-from tgplug.graph.events import Events, checked_rows
+from tgplug.graph.events import Events, already_in, checked_rows
+
+LATE_POLICIES = ("refuse", "drop", "clamp")
 
 
-def settle_late(
-    model: HistoryModel, data: TemporalData | Events, policy: str
-) -> tuple[Events, int]:
-    """The events that `model` admits under `policy`, and how many of `data` were late."""
+class Arrival(NamedTuple):
+    """The `events` to take, and the counts of `UpdateReport`."""
+
+    events: Events
+    late: int = 0
+    known: int = 0
+
+
+def settle_late(model: HistoryModel, data: TemporalData | Events, policy: str) -> Arrival:
+    """The events that `model` admits under `policy`."""
     newest = model.newest()
     if policy == "refuse" or newest is None:
-        return model.admit(data), 0
+        return Arrival(model.admit(data))
     rows = model.history.conform(checked_rows(data))
     late = rows.t < newest
-    rows = rows[~late] if policy == "drop" else replace(rows, t=rows.t.maximum(newest))
-    return model.admit(rows), int(late.sum())
+    if not late.any():  # Nothing overlaps, so a row that equals an earlier one is a new event.
+        return Arrival(model.admit(rows))
+    known = already_in(rows, model.history.events)
+    if policy == "drop":
+        known, taken = known & ~late, rows[~known & ~late]
+    else:
+        late, taken = late & ~known, replace(rows, t=rows.t.maximum(newest))[~known]
+    return Arrival(model.admit(taken), int(late.sum()), int(known.sum()))

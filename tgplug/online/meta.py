@@ -18,7 +18,7 @@ from tgplug.online.lessons import losses, score
 from tgplug.online.objective import Objective
 from tgplug.online.optimizer import Adam
 from tgplug.online.update import Reducer, reduced
-from tgplug.online.weights import learning, standing_in, trainable
+from tgplug.online.weights import Weights, frozen, ids_and_shared, learning, standing_in, trainable
 from tgplug.online.window import LOOKBACK
 
 _QUERY_PERIODS, _QUERY_BATCHES = 2, 4
@@ -42,8 +42,9 @@ class Task:
         adaptation = Adaptation(self._descent())
         try:
             with learning(self.model, statistics=False):
-                for loss in self._support_losses():
-                    adaptation.step(loss)
+                with frozen(self._shared()):
+                    for loss in self._support_losses():
+                        adaptation.step(loss)
                 # One batch at a time, since a user's `observe` may overwrite what a graph holds.
                 weights = trainable(self.model)
                 return _added([gradients(loss, weights) for loss in self._query_losses()])
@@ -70,7 +71,10 @@ class Task:
 
     def _descent(self) -> Descent:
         events = sum(int(span.kept.sum()) for span in self.support)
-        return Descent(self.model, self.objective.settings, events)
+        return Descent(self.model, self.objective.settings, events, without=self._shared())
+
+    def _shared(self) -> Weights:
+        return ids_and_shared(self.model, self.objective.settings.restart)[1]
 
     def _support_losses(self) -> Iterator[Tensor]:
         return losses(self.model, self.support, self.objective, self.objective.settings.steps)

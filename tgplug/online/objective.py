@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from tgplug.graph.ragged import reduce_by
+from tgplug.graph.ragged import reduce_by, where_set
 from tgplug.online.settings import Settings
 
 Scorer = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -28,7 +28,7 @@ class Batch(NamedTuple):
     def mean_per_query(self, values: Tensor) -> Tensor:
         """The mean [B] of `values` [P] over each query's kept links."""
         total = reduce_by(self.row, values.where(self.kept, 0), len(self.src), "sum")
-        return total / torch.bincount(self.row[self.kept], minlength=len(self.src))
+        return total / reduce_by(self.row, self.kept.long(), len(self.src), "sum")
 
 
 @dataclass(frozen=True)
@@ -56,14 +56,15 @@ class Objective:
             logits = logits + logits.new_full(candidates.shape, -math.log(chance)).index_fill(
                 0, column, 0
             )
-        skipped = batch.row[~batch.kept], column[~batch.kept]
-        if len(skipped[0]):
-            logits = logits.index_put(skipped, logits.new_full((), -1e9))
+        if len(skipped := where_set(~batch.kept)):
+            cells = batch.row[skipped], column[skipped]
+            logits = logits.index_put(cells, logits.new_full((), -1e9))
         log_p = logits.log_softmax(dim=1)
         return log_p[batch.row, column], log_p
 
     def _one_negative(self, score: Scorer, batch: Batch) -> Tensor:
-        row, dst = batch.row[batch.kept], batch.dst[batch.kept]
+        kept = where_set(batch.kept)
+        row, dst = batch.row[kept], batch.dst[kept]
         t = batch.t.expand(len(batch.src))[row]
         logits = score(batch.src[row], torch.stack([dst, self._draw(len(dst))], dim=1), t)
         return (softplus(-logits[:, 0]) + softplus(logits[:, 1])).mean()

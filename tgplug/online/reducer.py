@@ -6,7 +6,7 @@ from torch_geometric.data import TemporalData
 
 from tgplug._common import require_choice, require_count, require_number, seeded
 from tgplug.graph.events import Events, checked_rows
-from tgplug.graph.ragged import find, pair_key, split_key, spread
+from tgplug.graph.ragged import find, pair_key, split_key, spread, where_set
 
 _WALKS_AT_ONCE = 1 << 22
 
@@ -62,7 +62,7 @@ def _within_reach(new: Events, old: Events, hops: int) -> Tensor:
     pairs, pair = pair_key(src, dst).unique(return_inverse=True)
     close = find(edges, pairs)[1]
     if hops == 2:
-        apart = (~close).nonzero().squeeze(1)
+        apart = where_set(~close)
         close[apart] = _share_a_neighbor(*split_key(pairs[apart]), edges, len(ids))
     return close[pair]
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tgplug.adapters import HistoryModel
 from tgplug.graph.index import SOURCE
-from tgplug.graph.ragged import find
+from tgplug.graph.ragged import find, where_set
 
 PAIRS_AT_ONCE = 1 << 18
 _CANDIDATES_AT_ONCE = 1 << 12
@@ -61,7 +61,7 @@ def _top(
     """`topk`, with ties going to the more visited: all that is known for a stranger's ranking."""
     best, picked = scores.topk(k + 1, dim=1)
     is_tie = (best[:, 1:] == best[:, :-1]) & (best[:, 1:] > -torch.inf)
-    tied = is_tie.any(1).nonzero().squeeze(1)
+    tied = where_set(is_tie.any(1))
     if len(tied):
         when = bound.expand(len(scores))[tied].unsqueeze(1)
         _, visits = model.history.index("incoming").before(ids[tied].clamp(min=0), when)

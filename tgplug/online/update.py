@@ -1,4 +1,4 @@
-"""The online update (Algorithm 2)."""
+"""The online update (Algorithm 2), with Algorithm 1's outer step under `restart="meta"`."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -21,10 +21,11 @@ from tgplug.online.objective import Objective
 from tgplug.online.reducer import EdgeReducer
 from tgplug.online.report import UpdateReport
 from tgplug.online.settings import Settings
-from tgplug.online.weights import learning
+from tgplug.online.weights import frozen, ids_and_shared, learning
 from tgplug.online.window import Window
 
 Reducer = Callable[[TemporalData, TemporalData], Tensor]
+_OUTER_SHARE_OF_STEPS = 0.4
 
 
 @dataclass(frozen=True)
@@ -41,58 +42,71 @@ class Update:
         """The report and the next anchor. `undo` gets the way back to the served weights."""
         model, settings = self.model, self.settings
         periods = [*self.window.periods(model), self.new]
-        spans = [Span.whole(period) for period in periods]
-        for period, kept in spans if settings.guard else ():
-            kept[len(period) - guard.held_out(period) :] = False
-        spans = reduced(spans, self.window.lookback(model, self.new), self.reducer)
-        support, count = sum(map(len, periods)), sum(int(span.kept.sum()) for span in spans)
-        objective = Objective(settings, self._destinations())
+        spans, objective = self._spans(periods), Objective(settings, self._destinations())
+        kept = sum(int(span.kept.sum()) for span in spans)
         nodes = torch.cat([period.nodes for period in periods])
 
         def examine() -> list[guard.Marks]:
-            if not settings.guard:
-                return []
             with model.excursion(nodes, self.window.depth):
                 return guard.examine(model, self.window, periods, objective)
 
-        served_marks, served = examine(), anchor.served(model)
-        adaptation = Adaptation(Descent(model, settings, count))
+        served_marks, served = examine() if settings.guard else [], anchor.served(model)
+        ids, shared = ids_and_shared(model, settings.restart)
+        outer = Adaptation(Descent(model, settings, kept, without=ids))
+        inner = Adaptation(Descent(model, settings, kept, without=shared))
 
         def back_to_served() -> None:
-            adaptation.undo()
+            inner.undo()
+            outer.undo()
             put(model, served)
 
         undo.callback(back_to_served)
+        outer_steps = int(settings.steps * _OUTER_SHARE_OF_STEPS) if shared else 0
+        step_losses: tuple[float, ...] = ()
+        if outer_steps:
+            # The served ids are the last update's adaptation and the new period is its query, so
+            # these are Algorithm 1's outer steps, on events that no id has learned.
+            with frozen(ids), model.excursion(self.new.nodes):
+                step_losses += self._descend(outer, spans[-1:], objective, outer_steps)
         anchor.restart(model)
-        with model.excursion(nodes, self.window.depth):
+        with frozen(shared), model.excursion(nodes, self.window.depth):
             self.window.rewind(model)
-            step_losses = self._descend(adaptation, spans, objective)
+            step_losses += self._descend(inner, spans, objective, settings.steps - outer_steps)
+
         reason = None
-        if step_losses and not adaptation.is_finite():
+        if step_losses and not (inner.is_finite() and outer.is_finite()):
             reason = "the trained weights are not finite"
-        elif step_losses:
-            reason = guard.objection(served_marks, examine())
+        elif step_losses and settings.guard:
+            diverged = guard.divergence(step_losses, len(objective.destinations))
+            reason = diverged or guard.objection(served_marks, examine())
         if step_losses and reason is None:
-            anchor = anchor.after(model, adaptation.start, settings.restart)
+            anchor = anchor.after(model, inner.start, settings.restart)
         else:
             back_to_served()
         report = UpdateReport(
-            support=support,
-            kept=count,
+            support=sum(map(len, periods)),
+            kept=kept,
             losses=step_losses,
-            kl=adaptation.descent.kl(),
+            kl=outer.descent.kl() + inner.descent.kl(),
             accepted=reason is None,
             reason=reason,
         )
         return report, anchor
 
+    def _spans(self, periods: Sequence[Events]) -> list[Span]:
+        """The support set, without what the guard holds out and what the reducer skips."""
+        spans = [Span.whole(period) for period in periods]
+        for period, kept in spans if self.settings.guard else ():
+            kept[len(period) - guard.held_out(period) :] = False
+        return reduced(spans, self.window.lookback(self.model, self.new), self.reducer)
+
     def _descend(
-        self, adaptation: Adaptation, spans: Sequence[Span], objective: Objective
+        self, adaptation: Adaptation, spans: Sequence[Span], objective: Objective, steps: int
     ) -> tuple[float, ...]:
         model, seen = self.model, []
         stream = seeded(model.device, self.settings.seed, "update", model.history.total)
         with stream, learning(model, statistics=False):
-            for loss in losses(model, spans, objective, self.settings.steps, finish=False):
+            for loss in losses(model, spans, objective, steps, finish=False):
                 adaptation.step(loss)
                 seen.append(loss.detach())
         return tuple(torch.stack(seen).tolist()) if seen else ()

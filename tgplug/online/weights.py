@@ -8,7 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from tgplug._common import mode
+from tgplug.adapters import TemporalModel
 from tgplug.adapters.features import NodeFeatures
+
+Weights = dict[str, nn.Parameter]
 
 
 class Values(NamedTuple):
@@ -34,12 +37,12 @@ class Values(NamedTuple):
             whole[self.rows.to(whole.device)] = self.data.to(whole)
 
 
-def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
+def trainable(model: nn.Module) -> Weights:
     """By name; a tied parameter appears once."""
     return {name: p for name, p in model.named_parameters() if p.requires_grad}
 
 
-def adaptable(model: nn.Module) -> dict[str, nn.Parameter]:
+def adaptable(model: nn.Module) -> Weights:
     """The weights that an update trains.
 
     A time encoder is left out: its input can be millions, so the smallest step scrambles it.
@@ -52,6 +55,29 @@ def adaptable(model: nn.Module) -> dict[str, nn.Parameter]:
 def tables(model: nn.Module) -> set[Tensor]:
     kinds = nn.Embedding | nn.EmbeddingBag | NodeFeatures
     return {module.weight for module in model.modules() if isinstance(module, kinds)}
+
+
+def ids_and_shared(model: TemporalModel, restart: str) -> tuple[Weights, Weights]:
+    """What `restart="meta"` keeps apart: the tables with a row per node, and the other weights.
+
+    Both are empty under another restart, or if the model lacks either kind.
+    """
+    weights, by_row = adaptable(model), tables(model)
+    ids = {n: p for n, p in weights.items() if p in by_row and len(p) == model.num_nodes}
+    shared = {name: p for name, p in weights.items() if name not in ids}
+    return (ids, shared) if restart == "meta" and ids and shared else ({}, {})
+
+
+@contextmanager
+def frozen(weights: Weights) -> Iterator[None]:
+    """Keep trainable `weights` out of the block's gradients."""
+    try:
+        for weight in weights.values():
+            weight.requires_grad_(False)
+        yield
+    finally:
+        for weight in weights.values():
+            weight.requires_grad_(True)
 
 
 @contextmanager

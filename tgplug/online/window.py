@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
@@ -50,14 +51,14 @@ class Window:
         marks = marks[1:] if len(marks) == self.support else marks
         return Window(self.support, sizes, marks, model.history.total)
 
+    def events(self, model: HistoryModel) -> Events:
+        """The observed events that belong to the next support set."""
+        return model.history.events[len(model.history) - self.depth :]
+
     def periods(self, model: HistoryModel) -> list[Events]:
-        """Copies of the observed periods that belong to the next support set."""
-        events, periods = model.history.events, []
-        first = len(events) - self.depth
-        for size in self._marked_sizes:
-            periods.append(Events.cat([events[first : first + size]]))
-            first += size
-        return periods
+        """Those events by period, as copies, since going back overwrites the history's rows."""
+        events, cuts = Events.cat([self.events(model)]), accumulate(self._marked_sizes, initial=0)
+        return [events[first:end] for first, end in pairwise(cuts)]
 
     def lookback(self, model: HistoryModel, new: Events) -> Events:
         """The periods before the support set. An adopted history's count as the size of `new`."""

@@ -53,7 +53,9 @@ class OnlineMetaWrapper:
         sigma: σ of the PAC-Bayes term (Eq. 2). Smaller holds an update closer to its start;
             `None` drops the term.
         restart: Where an update starts: the `"global"` parameters, the `"previous"` update's
-            result, or their moving `"average"`.
+            result, or their moving `"average"`. `"meta"` is `"average"` for id embeddings, while
+            the other weights take meta-training's outer steps on each new period. For a model
+            without both kinds it is `"average"`.
         reducer: An `EdgeReducer`, or any `(events, history) -> mask` of the events to train on.
         seed: Seed of all sampling and dropout inside the wrapper.
         support: How many of the newest periods an update trains on.
@@ -62,9 +64,10 @@ class OnlineMetaWrapper:
         negatives: Shared negatives per batch of the softmax.
         advance: Score a whole `"period"` from its start, as `recommend` serves it, or move the
             history `"event"` by event.
-        batch_size: Sources per step, or events per step with `advance="event"`.
+        batch_size: Sources per step, or events per step with `advance="event"`. By default 256,
+            but 512 sources in an update, whose few steps cannot average noise out.
         fit_lr: Adam's rate in `fit`.
-        meta_steps: Outer steps of meta-training; 0 turns it off.
+        meta_steps: Outer steps of meta-training at the end of `fit`; 0 turns it off.
         meta_tasks: Tasks per outer step. The processes of `torchrun` share them out.
         second_order: Differentiate through the inner steps exactly.
         guard: Hold out each period's newest events, and reject an update that is clearly worse
@@ -73,8 +76,7 @@ class OnlineMetaWrapper:
         max_history: Keep about this many of the newest events, and forget the rest.
 
     Attributes:
-        ids: An optional `IdMap`, which `save` and `load` carry along.
-        notes: Your own JSON-able values, which they carry too.
+        notes: Your own JSON-able values, which `save` and `load` carry along.
     """
 
     def __init__(
@@ -83,8 +85,8 @@ class OnlineMetaWrapper:
         *,
         lr: float = 1e-3,
         steps: int = 20,
-        sigma: float | None = 0.1,
-        restart: str = "average",
+        sigma: float | None = 0.3,
+        restart: str = "meta",
         reducer: Reducer | None = None,
         seed: int = 0,
         support: int = 2,
@@ -92,7 +94,7 @@ class OnlineMetaWrapper:
         loss: str = "softmax",
         negatives: int = 1024,
         advance: str = "period",
-        batch_size: int = 256,
+        batch_size: int | None = None,
         fit_lr: float = 3e-3,
         meta_steps: int = 8,
         meta_tasks: int = 1,
@@ -106,12 +108,26 @@ class OnlineMetaWrapper:
         if reducer is not None and (isinstance(reducer, type) or not callable(reducer)):
             raise SettingError(f"reducer must be an object such as EdgeReducer(), not {reducer!r}.")
         self.model, self.reducer = model, reducer
-        self.ids: IdMap | None = None
+        self._ids: IdMap | None = None
         self.notes: dict[str, Any] = {}
         # Like `settings`, for the rest of the package: `model` with tgplug's event log.
         self.logged = with_history(model)
         self.logged.history.add_index("incoming", incoming)
         self._live = checkpoints.Live(Window(support), Anchor.at(self.logged))
+
+    @property
+    def ids(self) -> IdMap | None:
+        """An optional `IdMap`. Events are checked against it, and `save` and `load` carry it."""
+        return self._ids
+
+    @ids.setter
+    def ids(self, ids: IdMap | None) -> None:
+        if ids is not None:
+            from tgplug.datasets import IdMap  # Here, since it brings in pandas.
+
+            if not isinstance(ids, IdMap):
+                raise SettingError(f"ids must be read_events' IdMap, not {type(ids).__name__}.")
+        self._ids = ids
 
     def fit(
         self,
@@ -139,6 +155,7 @@ class OnlineMetaWrapper:
         with torch.inference_mode(False), restored_on_failure(model):
             model.reset()
             events = model.admit(events)
+            self._require_mapped(events)
             parts = [part for part in split_periods(events, periods) if len(part)]
             model.grow(events.num_nodes)
             if trainable(model):
@@ -205,6 +222,11 @@ class OnlineMetaWrapper:
         src = query_nodes(src, "src", model.id_limit, model.device)
         if candidates is None:
             pool = model.history.index("incoming").nodes()
+            if not len(pool):
+                raise EventError(
+                    "There is no destination to recommend, since the history is empty. Call fit, "
+                    "or give a trained model its past with observe(events) or history=events."
+                )
         else:
             pool = query_nodes(candidates, "candidates", model.id_limit, model.device).unique()
         times, k = model.read_times(t, len(src)), min(k, len(pool))
@@ -232,11 +254,12 @@ class OnlineMetaWrapper:
 
     def _take(self, data: TemporalData | Events, x: Tensor | None, *, learn: bool) -> UpdateReport:
         began, model, settings = time.perf_counter(), self.logged, self.settings
-        new, late = settle_late(model, data, settings.late)
+        new, late, known = settle_late(model, data, settings.late)
+        self._require_mapped(new)
         x = None if x is None else as_features(x, "x")
         window, anchor = self._live
         window, report = window.of(model), UpdateReport()
-        nodes = torch.cat([part.nodes for part in (*window.periods(model), new)])
+        nodes = torch.cat([window.events(model).nodes, new.nodes])
         with (
             torch.inference_mode(False),
             model.undone_on_failure(nodes, window.depth),
@@ -252,7 +275,12 @@ class OnlineMetaWrapper:
             self._live = checkpoints.Live(window.observe(model, new), anchor)
             self._bound_history(self._live.window)
             undo.pop_all()
-        return replace(report, events=len(new), late=late, seconds=time.perf_counter() - began)
+        seconds = time.perf_counter() - began
+        return replace(report, events=len(new), late=late, known=known, seconds=seconds)
+
+    def _require_mapped(self, events: Events) -> None:
+        if self.ids is not None:
+            self.ids.check(events)
 
     def _bound_history(self, window: Window) -> None:
         model, limit = self.logged, self.settings.max_history
