@@ -33,7 +33,7 @@ def test_the_first_snippets_run(page, tmp_path, monkeypatch):
     names |= {"history": events[:360], "todays_events": events[360:], "users": [0, 1]}
     for snippet in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL):
         exec(snippet, names)
-    assert len(names["ids"]) == 2 and names["report"].events > 0
+    assert len(names["best"]) == 2 and names["report"].events > 0
 
 
 @pytest.mark.parametrize("page", tables.PAGES, ids=lambda p: p.name)
@@ -52,6 +52,7 @@ def test_every_public_name_is_in_the_reference():
         "evaluation",
         "datasets",
         "plots",
+        "cli",
     )
     for package in packages:
         for name in importlib.import_module(f"tgplug.{package}").__all__:
