@@ -23,13 +23,13 @@ STRATEGIES: Mapping[str, Mapping[str, Any]] = {
     "frozen": _PLAIN | {"steps": 0},
     "finetune": _PLAIN | {"restart": "previous", "support": 1, "lr": 3e-4},
     "retrain": _PLAIN,
-    "roland": _PLAIN | {"restart": "average"},
+    "roland": _PLAIN | {"restart": "average", "support": 1, "lr": 3e-4},
     "tgonline": {},
     "tgonline-paper": {
         "restart": "global",
         "optimizer": "sgd",
         "lr": 0.3,
-        "sigma": 0.1,
+        "sigma": 1.0,
         "reducer": EdgeReducer(),
     },
 }
