@@ -1,7 +1,5 @@
 """Everything follows the model's device and float type."""
 
-import copy
-
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -14,8 +12,7 @@ from tgplug.evaluation import evaluate_online, evaluate_tgb
 EVENTS = stream(300)
 
 
-def life_cycle(model, folder, **settings):
-    blank = copy.deepcopy(model)
+def life_cycle(model, blank, folder, **settings):
     online = wrap(model, reducer=tgplug.EdgeReducer(), max_history=150, negatives=4, **settings)
     online.fit(EVENTS[:200], periods=6, epochs=1).update(EVENTS[200:250])
     online.save(folder)
@@ -28,9 +25,9 @@ def life_cycle(model, folder, **settings):
 @pytest.mark.parametrize("settings", [{}, {"advance": "event", "loss": "bce"}])
 def test_no_tensor_is_made_on_the_default_device(make, settings, tmp_path):
     """With `meta` as the default, a tensor made without naming a device has no data, and fails."""
-    expected, model = life_cycle(make(), tmp_path, **settings), make()
+    expected, models = life_cycle(make(), make(), tmp_path, **settings), (make(), make())
     with torch.device("meta"):
-        found = life_cycle(model, tmp_path, **settings)
+        found = life_cycle(*models, tmp_path, **settings)
     torch.testing.assert_close(found, expected)
 
 
@@ -114,7 +111,7 @@ def test_a_gpu_scores_as_the_cpu_does(make):
 @every_model
 @pytest.mark.parametrize(("first", "second"), [("cuda", "cpu"), ("cpu", "cuda")])
 def test_a_checkpoint_moves_between_devices(make, first, second, tmp_path):
-    life_cycle(make().to(first), tmp_path)
+    life_cycle(make().to(first), make().to(first), tmp_path)
     here, there = (tgplug.OnlineMetaWrapper.load(tmp_path, make().to(d)) for d in (first, second))
     torch.testing.assert_close(
         all_scores(there).cpu(), all_scores(here).cpu(), rtol=1e-3, atol=1e-3

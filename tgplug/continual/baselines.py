@@ -75,7 +75,7 @@ class EWC(Finetune):
                 loss = cross_entropy(logits, drawn, reduction="sum")
                 grads = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
                 for total, grad in zip(fisher.values(), grads, strict=True):
-                    total += grad.to_dense().square() / (len(rows) * len(batches))
+                    total += grad.detach().to_dense().square() / (len(rows) * len(batches))
         return prefixed("fisher", fisher)
 
 

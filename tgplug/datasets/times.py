@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -46,7 +47,7 @@ def parse_times(column: pa.ChunkedArray, options: ReadOptions, decimal: str | No
     if time_format in (None, "number"):
         return Times(*_numbers(column, decimal), time_format, dayfirst)
     text = column.cast(pa.large_string()).fill_null("")
-    if time_format == "date":
+    if time_format == "date" and _years_fit(text):
         for zone in (None, "UTC"):
             try:
                 ticks = text.cast(pa.timestamp("ns", zone)).cast(pa.int64()).to_numpy()
@@ -59,6 +60,12 @@ def parse_times(column: pa.ChunkedArray, options: ReadOptions, decimal: str | No
     else:
         ticks = _with_format(encoded.dictionary.to_pandas(), str(time_format))
     return Times(*_seconds(ticks[encoded.indices.to_numpy()]), time_format, dayfirst)
+
+
+def _years_fit(text: pa.ChunkedArray) -> bool:
+    """Whether ISO dates would all fit in nanoseconds. An older Arrow lets the others wrap round."""
+    ends = pc.min_max(text).as_py().values()
+    return all("1678" <= (end or "") < "2262" for end in ends)
 
 
 def _kind_of(column: pa.ChunkedArray) -> str | None:
@@ -132,8 +139,10 @@ def _dates(distinct: pa.Array, dayfirst: bool | None) -> tuple[np.ndarray, bool 
     spelled, dayfirst = _year_first(text, dayfirst)
     ticks = np.full(len(spelled), _NO_DATE)
     numeric = spelled.str.match(r"\d{4}[-/.]\d{1,2}[-/.]\d|\d{8}(T|$)").to_numpy(bool)
-    for pattern in _QUICK_FORMATS:
-        pending = numeric & (ticks == _NO_DATE)
+    # Apart, since pandas 2 gives a time without a zone the zone of the row before it.
+    zoned = spelled.str.contains(r"\d[T ]\d.*[-+Z]").to_numpy(bool)
+    for pattern, alike in product(_QUICK_FORMATS, (zoned, ~zoned)):
+        pending = numeric & alike & (ticks == _NO_DATE)
         ticks[pending] = _with_format(spelled[pending], pattern)
     pending = ticks == _NO_DATE
     if pending.any() and (pattern := _month_name_format(spelled.iloc[pending.argmax()])):
