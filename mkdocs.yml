@@ -2,7 +2,7 @@ site_name: tgplug
 site_description: Plug-ins that keep a PyG temporal graph model accurate after deployment.
 strict: true
 exclude_docs: hooks/
-hooks: [docs/hooks/mathml.py]
+hooks: [docs/hooks/mathml.py, docs/hooks/layout.py]
 extra_css: [assets/site.css]
 theme:
   name: material

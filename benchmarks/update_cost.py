@@ -15,6 +15,8 @@ from tgplug.graph import Events
 from tgplug.graph.periods import split_periods
 
 DATA, FIRST, PATIENCE, MOST_EPOCHS = "Wikipedia", 31, 2, 8
+# The second is the best row with 6 steps in `benchmarks.tuning`.
+UPDATES = {"defaults": {}, "quick": {"steps": 6, "support": 1, "restart": "previous"}}
 PERIODS = split_periods(events_of(DATA), 40)
 
 
@@ -53,8 +55,8 @@ def against_retraining(
     theirs = mean(seconds for seconds, _ in fresh)
     their_recall = mean(recall(one, index) for (_, one), index in zip(fresh, tests, strict=True))
     rows = []
-    for steps in (20, 6):
-        online = OnlineMetaWrapper(copy.deepcopy(start.model), steps=steps, **settings)
+    for label, options in UPDATES.items():
+        online = OnlineMetaWrapper(copy.deepcopy(start.model), **options, **settings)
         online.fit(Events.cat(PERIODS[:FIRST]), periods=FIRST, epochs=0)
         runs = [
             (online.update(PERIODS[index - 1]).seconds, recall(online, index)) for index in tests
@@ -62,9 +64,7 @@ def against_retraining(
         ours, our_recall = map(mean, zip(*runs, strict=True))
         beside = f"retraining, {epochs} epochs (one epoch: {theirs / epochs / ours:.1f}×)"
         accuracy = f"Recall@20 {our_recall:.3f} / {their_recall:.3f}, {count} periods"
-        rows.append(
-            comparison(f"Update of {name}, {steps} steps", beside, ours, theirs, 30, accuracy)
-        )
+        rows.append(comparison(f"Update of {name}, {label}", beside, ours, theirs, 30, accuracy))
     return rows, start
 
 

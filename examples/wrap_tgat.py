@@ -36,5 +36,5 @@ print(f"Trained on {report.kept} events; accepted: {report.accepted}")
 with tempfile.TemporaryDirectory() as folder:
     online.save(folder)
     online = tgplug.OnlineMetaWrapper.load(folder, build())
-ids, scores = online.recommend([0, 1], k=5, exclude_seen=True)
-print(ids)
+best, scores = online.recommend([0, 1], k=5, exclude_seen=True)
+print(best)

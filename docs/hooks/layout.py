@@ -1,0 +1,15 @@
+"""Marks what a narrow screen would crush or break, for `site.css` to hold in shape."""
+
+import re
+
+_CELL = re.compile(r"<td>(.*?)</td>", re.DOTALL)
+_SENTENCE = 30
+
+
+def on_page_content(content: str, **_: object) -> str:
+    def mark(cell: re.Match[str]) -> str:
+        is_prose = len(re.sub(r"<[^>]+>", "", cell[1])) > _SENTENCE
+        return f'<td class="prose">{cell[1]}</td>' if is_prose else cell[0]
+
+    content = re.sub(r"<code>(--[\w-]+)", r'<code class="flag">\1', _CELL.sub(mark, content))
+    return re.sub(r"<p>(<img [^>]+>)</p>", r'<p class="plot">\1</p>', content)
