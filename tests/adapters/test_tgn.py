@@ -148,6 +148,8 @@ def test_what_does_not_fit_is_pointed_to_the_cure():
     own = Decaying(NODES, 2, 8, 8, IdentityMessage(2, 8, 8), LastAggregator())
     with pytest.raises(ModelError, match=r"`update_state`.*TemporalModel"):
         tgplug.from_tgn(own, gnn, link_pred)
+    with pytest.raises(ModelError, match=r"The order is from_tgn\(memory, gnn"):
+        tgplug.from_tgn(gnn, memory)
     with pytest.raises(ModelError, match="call=lambda gnn"):
         tgplug.from_tgn(memory, link_pred)
     with pytest.raises(ModelError, match="must take 11 input channels"):

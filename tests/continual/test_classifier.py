@@ -23,6 +23,7 @@ from tgplug import ContinualClassifier, from_gnn
 from tgplug.adapters import pack_model
 from tgplug.continual.catalog import STRATEGIES
 from tgplug.errors import EventError, ModelError, SettingError
+from tgplug.graph import Events, as_events
 from tgplug.models import build_model
 
 each_model = pytest.mark.parametrize("make", MODELS.values(), ids=MODELS)
@@ -222,7 +223,11 @@ def test_events_that_were_observed_before_are_refused():
     for events, message in (
         (GRAPH.task_events(0), "already observed all"),
         (GRAPH.task_events(0)[:5], "already observed all 5"),
-        (GRAPH.events, "repeat all"),
+        (GRAPH.events, f"already observed {len(GRAPH.task_events(0))} of these"),
+        (
+            Events.cat([as_events(GRAPH.task_events(n)[:5]) for n in (0, 1)]).to_pyg(),
+            "5 of these 10",
+        ),
     ):
         with pytest.raises(EventError, match=message):
             learner.learn_task(nodes, GRAPH.y[nodes], events)

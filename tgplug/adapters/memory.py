@@ -100,7 +100,11 @@ def _require_stock_shape(memory: Any) -> nn.Module:
     missing = [part for part in _PARTS + _SIZES if not hasattr(memory, part)]
     if missing or cell is None:
         lacks = ", ".join(missing or ["gru"])
-        raise ModelError(f"{name} is not shaped like PyG's TGNMemory: it has no {lacks}. {cure}")
+        raise ModelError(
+            f"`memory`, the first argument, is a {name}. Unlike PyG's TGNMemory it has no {lacks}. "
+            f"The order is from_tgn(memory, gnn, link_pred, neighbor_loader). "
+            f"If yours is a memory of another kind: {cure}"
+        )
     classes = [kind for kind in type(memory).__mro__ if kind is not nn.Module]
     changed = [
         method

@@ -131,7 +131,7 @@ class ContinualClassifier:
         Args:
             events: Only those that the model has not yet observed. If some are older than its
                 newest, its state is reset and all events are replayed in time order. Events that
-                are all in its history, or that repeat the whole of it, are refused.
+                overlap its history are refused.
             x: One row of features for each new node; they get the next free ids.
         """
         with torch.inference_mode(False):
