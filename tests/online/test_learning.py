@@ -15,7 +15,7 @@ from tgplug.online.descent import Adaptation, Descent
 from tgplug.online.meta import Task
 from tgplug.online.objective import Batch, Objective
 from tgplug.online.pac_bayes import kl_divergence, pac_bayes_term
-from tgplug.online.weights import adaptable, learning
+from tgplug.online.weights import adaptable, learning, row_gradient
 
 
 def settings(**options):
@@ -143,3 +143,12 @@ def test_a_step_is_one_batch_of_kept_events(advance):
 
 def test_updates_leave_the_time_encoder_alone():
     assert {name.split(".")[1] for name in adaptable(user_tgn())} == {"conv", "link_pred", "cell"}
+
+
+@pytest.mark.parametrize("moved", [[], [0, 3], [0, 1, 2, 3]])
+def test_a_dense_gradient_of_a_table_keeps_only_its_rows_that_move(moved):
+    dense = torch.zeros(4, 3)
+    dense[moved, 1] = -2.0
+    by_row = row_gradient(dense)
+    assert by_row.indices().tolist() == [moved]
+    assert torch.equal(by_row.to_dense(), dense)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from tgplug._common import mode
 from tgplug.adapters import TemporalModel
 from tgplug.adapters.features import NodeFeatures
+from tgplug.graph.ragged import where_set
 
 Weights = dict[str, nn.Parameter]
 
@@ -133,4 +134,10 @@ def standing_in(model: nn.Module, stand_ins: Mapping[Tensor, Tensor]) -> Iterato
 
 def row_gradient(gradient: Tensor) -> Tensor:
     """A table's gradient by rows. It arrives dense if the table is also used as a matrix."""
-    return (gradient if gradient.is_sparse else gradient.to_sparse(1)).coalesce()
+    if gradient.is_sparse:
+        return gradient.coalesce()
+    # `to_sparse(1)` gives the same, but is far slower on a CPU.
+    rows = where_set(gradient.any(1))
+    return torch.sparse_coo_tensor(
+        rows.unsqueeze(0), gradient[rows], gradient.shape, is_coalesced=True, check_invariants=False
+    )
