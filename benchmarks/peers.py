@@ -166,15 +166,18 @@ def main() -> None:
     runs = [timed(partial(evaluate_tgb, one, queries, negatives=negatives)) for one in copies]
     batched, figures = median(seconds for seconds, _ in runs), runs[0][1]
     own_loop, own_mrr = timed(lambda: query_loop(twin.score, twin.observe, queries, negatives))
+    # PyG's weights on a state that is built as ours is: by a replay once training is over.
+    adopted = evaluate_tgb(tgplug.from_tgn(*stock, history=train), queries, negatives=negatives)
     stock[0].eval()
     stock[1].eval()
     calls = partial(stock_score, stock, events), partial(stock_observe, stock)
     pyg_loop, pyg_mrr = timed(lambda: query_loop(*calls, queries, negatives))
     training, ranking = "A TGN's training epoch", f"TGB evaluation of {QUERIES:,} events"
     apart = f"MRR {figures['mrr']:.3f} / {pyg_mrr:.3f}, each with its own weights and state"
+    replayed = f"MRR {figures['mrr']:.3f} / {adopted['mrr']:.3f}, both after a replay"
     same = f"MRR {figures['mrr']:.5f} / {own_mrr:.5f}"
     rows = [
-        comparison(training, "PyG's example loop", epoch, pyg, 1.5, apart),
+        comparison(training, "PyG's example loop", epoch, pyg, 1.5, replayed),
         comparison(training, "tgm-lib's TGN", epoch, tgm, 1.5, "not measured"),
         comparison(ranking, "a loop over queries, on the same model", batched, own_loop, 50, same),
         comparison(ranking, "a loop over queries, on PyG's modules", batched, pyg_loop, 50, apart),

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from statistics import median
 
 import torch
 import torch.distributed as dist
@@ -13,6 +14,8 @@ from benchmarks.record import record
 from benchmarks.timing import comparison, timed
 from tgplug import OnlineMetaWrapper
 from tgplug.evaluation import evaluate_tgb
+
+REPEATS = 3
 
 
 def worker() -> None:
@@ -44,7 +47,10 @@ def launch(processes: int) -> dict[str, float]:
 
 def main() -> None:
     torch.set_num_threads(1)
-    two, one = launch(2), launch(1)
+    runs = [launch(processes) for processes in (2, 1) * REPEATS]
+    two, one = (
+        {key: median(run[key] for run in runs[side::2]) for key in runs[0]} for side in (0, 1)
+    )
     accuracy = f"MRR {two['mrr']:.4f} / {one['mrr']:.4f}"
     rows = [
         comparison(f"{work}, 2 processes", "1 process", two[work], one[work], 1.6, accuracy)
