@@ -139,5 +139,10 @@ def row_gradient(gradient: Tensor) -> Tensor:
     # `to_sparse(1)` gives the same, but is far slower on a CPU.
     rows = where_set(gradient.any(1))
     return torch.sparse_coo_tensor(
-        rows.unsqueeze(0), gradient[rows], gradient.shape, is_coalesced=True, check_invariants=False
+        rows.unsqueeze(0),
+        gradient[rows],
+        gradient.shape,
+        device=gradient.device,
+        is_coalesced=True,
+        check_invariants=False,
     )
