@@ -1,6 +1,8 @@
 """Costs on synthetic power-law streams as the history grows, and over 400 updates."""
 
 import resource
+from collections import defaultdict
+from collections.abc import Iterator
 from statistics import mean, median
 
 import torch
@@ -11,8 +13,14 @@ from benchmarks.timing import timed
 from tgplug import OnlineMetaWrapper
 from tgplug.graph import Events
 from tgplug.models import build_model
+from tgplug.online.batches import Span
+from tgplug.online.descent import gradients
+from tgplug.online.lessons import losses
+from tgplug.online.objective import Objective
+from tgplug.online.optimizer import Adam
+from tgplug.online.weights import learning
 
-PERIOD, REPEATS, UPDATES = 4000, 7, 400
+PERIOD, REPEATS, UPDATES = 4000, 11, 400
 
 
 def power_law(count: int, nodes: int) -> Events:
@@ -27,7 +35,8 @@ def peak_gb() -> float:
     return round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, 2)
 
 
-def costs(name: str, count: int) -> dict[str, float]:
+def timings(name: str, count: int) -> Iterator[tuple[str, float]]:
+    """Each piece of work and its seconds, on a history of `count` events."""
     events = power_law(count + 2 * REPEATS * PERIOD, count // 10)
     model = build_model(name, events, num_nodes=count // 10)
     online = OnlineMetaWrapper(model)
@@ -36,29 +45,41 @@ def costs(name: str, count: int) -> dict[str, float]:
         model.observe(events[first : first + 500_000])
     model.chunk_size = 200
     periods = [events[first : first + PERIOD] for first in range(count, len(events), PERIOD)]
-    observe = median(online.observe(period).seconds for period in periods[:REPEATS])
-    update = median(online.update(period).seconds for period in periods[REPEATS:])
-    return {"observe": observe, "update": update, "step": step_cost(online), "peak": peak_gb()}
+    yield from (("observe", online.observe(period).seconds) for period in periods[:REPEATS])
+    yield from (("update", online.update(period).seconds) for period in periods[REPEATS:])
+    yield from (("step", seconds) for seconds in step_seconds(online))
 
 
-def step_cost(online: OnlineMetaWrapper) -> float:
-    """One step of ordinary training, optimiser included."""
-    from tgplug.online.batches import Span
-    from tgplug.online.descent import gradients
-    from tgplug.online.lessons import losses
-    from tgplug.online.objective import Objective
-    from tgplug.online.optimizer import Adam
-    from tgplug.online.weights import learning
-
+def step_seconds(online: OnlineMetaWrapper) -> Iterator[float]:
+    """Of steps of ordinary training, optimiser included."""
     model = online.model
     past, adam = model.history.events, Adam(model, 1e-3)
     objective = Objective(online.settings, model.history.index("incoming").nodes())
-    each = losses(model, [Span.whole(past[-PERIOD:])], objective, 10, finish=False)
-    with learning(model, statistics=True):
-        steps = [
-            timed(lambda: adam.step(gradients(next(each), adam.parameters))) for _ in range(10)
-        ]
-    return median(seconds for seconds, _ in steps)
+    each = losses(model, [Span.whole(past[-PERIOD:])], objective, REPEATS, finish=False)
+    for _ in range(REPEATS):
+        with learning(model, statistics=True):
+            seconds, _ = timed(lambda: adam.step(gradients(next(each), adam.parameters)))
+        yield seconds
+
+
+def scale_rows(name: str) -> list[dict]:
+    """The two streams take turns in one process, so that the machine's drift meets both alike."""
+    pairs, rows = defaultdict(list), []
+    for (work, small), (_, large) in zip(timings(name, 10**6), timings(name, 10**7), strict=True):
+        pairs[work].append((small, large))
+    for work, found in pairs.items():
+        small, large = map(median, zip(*found, strict=True))
+        rows.append(
+            {
+                "Model": name,
+                "Work": work,
+                "1M events (ms)": round(1e3 * small, 1),
+                "10M events (ms)": round(1e3 * large, 1),
+                "Ratio (target ≤ 1.5)": round(large / small, 2),
+                "Peak with both (GB)": peak_gb(),
+            }
+        )
+    return rows
 
 
 def long_run(past: int, max_history: int | None) -> dict:
@@ -85,21 +106,7 @@ def long_run(past: int, max_history: int | None) -> dict:
 
 
 def main() -> None:
-    rows = []
-    for name in ("attentive", "tgn"):
-        small, large = (in_new_process(costs, name, count) for count in (10**6, 10**7))
-        for work in ("observe", "update", "step"):
-            rows.append(
-                {
-                    "Model": name,
-                    "Work": work,
-                    "1M events (ms)": round(1e3 * small[work], 1),
-                    "10M events (ms)": round(1e3 * large[work], 1),
-                    "Ratio (target ≤ 1.5)": round(large[work] / small[work], 2),
-                    "Peak at 10M (GB)": large["peak"],
-                }
-            )
-            print(rows[-1], flush=True)
+    rows = [row for name in ("attentive", "tgn") for row in in_new_process(scale_rows, name)]
     record("scale", rows, seeds=[0])
     starts = (200_000, None), (0, None), (0, 50_000)
     record("long_run", [in_new_process(long_run, *start) for start in starts], seeds=[0])

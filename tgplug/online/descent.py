@@ -4,6 +4,7 @@ from collections.abc import Container, Mapping
 
 import torch
 from torch import Tensor, nn
+from torch.linalg import vector_norm
 
 from tgplug.online.pac_bayes import kl_divergence, pull
 from tgplug.online.settings import Settings
@@ -42,25 +43,29 @@ class Descent:
         if sigma is not None and self.offsets:
             strength = pull(self.offsets.values(), sigma, self.events)
         for name, gradient in gradients.items():
-            offset = self.offsets.get(name)
-            if offset is not None and strength is not None:
+            if name not in self.offsets:
+                self.offsets[name] = gradient * -self._rate(name, gradient)
+                continue
+            offset = self.offsets[name]
+            if strength is not None:
                 gradient = gradient.addcmul(strength, offset)
-            move = gradient * -self._rate(name, gradient)
-            self.offsets[name] = move if offset is None else offset + move
+            self.offsets[name] = offset.addcmul(gradient, self._rate(name, gradient), value=-1)
 
     def kl(self) -> float:
         sigma = self.settings.sigma or 1.0
         return float(kl_divergence(self.offsets.values(), sigma)) if self.offsets else 0.0
 
-    def _rate(self, name: str, gradient: Tensor) -> Tensor | float:
+    def _rate(self, name: str, gradient: Tensor) -> Tensor:
+        lr = self.settings.lr
         if self.settings.optimizer == "sgd" or not gradient.numel():
-            return self.settings.lr
+            return gradient.new_full((), lr)
         squares = self._squares.setdefault(name, [])
-        rate: Tensor | float = self.settings.lr
+        rate: Tensor | float = lr
         if name in self.tables:
-            rows = gradient.square().mean(1, keepdim=True)
+            # A norm makes no copy of the rows, as squaring them would.
+            rows = vector_norm(gradient, dim=1, keepdim=True).square() / gradient.size(1)
             squares.append(rows.max())
-            rate = rate * _TABLE_GAIN * (rows / (squares[-1] + _TINY) + _FAINTEST) ** -_EVENING
+            rate = lr * _TABLE_GAIN * (rows / (squares[-1] + _TINY) + _FAINTEST) ** -_EVENING
         else:
             squares.append(gradient.square().mean())
         return rate * (torch.stack(squares).mean() + _TINY).rsqrt()

@@ -11,7 +11,8 @@ DELTA = 0.05
 
 def kl_divergence(offsets: Iterable[Tensor], sigma: float) -> Tensor:
     """‖θ − θ_global‖² / 2σ², from the `offsets` θ − θ_global of each tensor."""
-    return torch.stack([offset.square().sum() for offset in offsets]).sum() / (2 * sigma**2)
+    norms = torch.stack([torch.linalg.vector_norm(offset) for offset in offsets])
+    return norms.square().sum() / (2 * sigma**2)
 
 
 def pac_bayes_term(kl: Tensor, events: int) -> Tensor:
