@@ -9,7 +9,7 @@ import torch
 import tgplug
 from benchmarks.links import events_of
 from benchmarks.record import record
-from benchmarks.timing import comparison, timed
+from benchmarks.timing import comparison, in_turns, timed
 from tests.user_models import stock_tgat
 from tgplug.evaluation.ranking import rank_period
 from tgplug.graph import Events
@@ -51,21 +51,24 @@ def dedup_rows(periods: list[Events]) -> list[dict]:
 
 def reducer_rows(periods: list[Events]) -> list[dict]:
     support, lookback = Events.cat(periods[30:32]), Events.cat(periods[28:30])
-    model, runs = tgat(Events.cat(periods[:30])), []
+    model, pages = tgat(Events.cat(periods[:30])), Events.cat(periods).dst.unique()
     steps = sum(len(split_chunks(period, BATCH)) for period in periods[30:32])  # One pass.
     settings = {"advance": "event", "loss": "bce", "batch_size": BATCH, "guard": False}
-    for reducer in (tgplug.EdgeReducer(), None) * REPEATS:
+
+    def update(reducer: tgplug.EdgeReducer | None) -> tuple:
         online = tgplug.OnlineMetaWrapper(
             copy.deepcopy(model), steps=steps, restart="average", reducer=reducer, **settings
         )
         online.observe(periods[30])
-        runs.append((online.update(periods[31]), online))
-    pages = Events.cat(periods).dst.unique()
+        return online.update(periods[31]), online
+
+    sides = in_turns(update, (tgplug.EdgeReducer(), None), REPEATS)
+    ours, theirs = (median(report.seconds for report, _ in runs) for runs in sides)
+    (reduced, with_reducer), (_, without) = (runs[0] for runs in sides)
     recall, whole_recall = (
-        rank_period(online, periods[32], support, pages)["recall@20"] for _, online in runs[:2]
+        rank_period(online, periods[32], support, pages)["recall@20"]
+        for online in (with_reducer, without)
     )
-    ours, theirs = (median(report.seconds for report, _ in runs[side::2]) for side in (0, 1))
-    reduced = runs[0][0]
     own, _ = timed(lambda: tgplug.EdgeReducer()(support, lookback))
     work = (
         f"One pass over the support set, {1 - reduced.kept / reduced.support:.0%} dropped; "

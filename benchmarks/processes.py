@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from benchmarks.links import events_of, first_periods, untrained
 from benchmarks.record import record
-from benchmarks.timing import comparison, timed
+from benchmarks.timing import comparison, in_turns, timed
 from tgplug import OnlineMetaWrapper
 from tgplug.evaluation import evaluate_tgb
 
@@ -47,9 +47,9 @@ def launch(processes: int) -> dict[str, float]:
 
 def main() -> None:
     torch.set_num_threads(1)
-    runs = [launch(processes) for processes in (2, 1) * REPEATS]
     two, one = (
-        {key: median(run[key] for run in runs[side::2]) for key in runs[0]} for side in (0, 1)
+        {key: median(run[key] for run in runs) for key in runs[0]}
+        for runs in in_turns(launch, (2, 1), REPEATS)
     )
     accuracy = f"MRR {two['mrr']:.4f} / {one['mrr']:.4f}"
     rows = [

@@ -86,6 +86,7 @@ def long_run(past: int, max_history: int | None) -> dict:
     events = power_law(past + UPDATES * 1000, 5000)
     model = build_model("tgn", events, dim=32, num_neighbors=8)
     online = OnlineMetaWrapper(model, steps=4, negatives=64, max_history=max_history)
+    # In two parts, or the whole past would be one period of the first update's support set.
     online.observe(events[: max(past - 1000, 0)])
     online.observe(events[max(past - 1000, 0) : past])
     seconds, memory = [], []

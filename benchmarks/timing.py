@@ -1,7 +1,7 @@
 """Wall time, and rows in the form that the performance page shows."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 
@@ -9,6 +9,12 @@ def timed(work: Callable[[], Any]) -> tuple[float, Any]:
     began = time.perf_counter()
     result = work()
     return time.perf_counter() - began, result
+
+
+def in_turns(run: Callable[[Any], Any], sides: Sequence[Any], repeats: int) -> list[tuple]:
+    """Each side's results. The sides take turns, so that the machine's drift meets all alike."""
+    rounds = [[run(side) for side in sides] for _ in range(repeats)]
+    return list(zip(*rounds, strict=True))
 
 
 def comparison(

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -42,7 +42,7 @@ class Task:
         adaptation = Adaptation(self._descent())
         try:
             with learning(self.model, statistics=False):
-                with frozen(self._shared()):
+                with frozen(self._shared):
                     for loss in self._support_losses():
                         adaptation.step(loss)
                 # One batch at a time, since a user's `observe` may overwrite what a graph holds.
@@ -71,8 +71,9 @@ class Task:
 
     def _descent(self) -> Descent:
         events = sum(int(span.kept.sum()) for span in self.support)
-        return Descent(self.model, self.objective.settings, events, without=self._shared())
+        return Descent(self.model, self.objective.settings, events, without=self._shared)
 
+    @cached_property
     def _shared(self) -> Weights:
         return ids_and_shared(self.model, self.objective.settings.restart)[1]
 
