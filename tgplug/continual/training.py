@@ -52,7 +52,7 @@ class Student(nn.Module):
 class Finetune(Strategy):
     """Trains on each task and does nothing against forgetting. The others add to it.
 
-    Each strategy's defaults are those that won on validation nodes in `benchmarks.continual`.
+    Each strategy's defaults were chosen on validation nodes in `benchmarks.continual`.
     """
 
     lr: float = 1e-4
