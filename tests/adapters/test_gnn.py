@@ -104,6 +104,17 @@ def test_trial_runs_are_not_among_the_layers():
     assert [tuple(z.shape) for z in model.layers(torch.arange(NODES))] == [(NODES, 8)] * 3
 
 
+def test_an_edge_attr_that_does_not_fit_is_tried_once_and_adds_no_layer():
+    events, (gnn, _, ids), passes = stream(msg_dim=0), stock_tgat(NODES, 2), []
+    events.edge_attr = torch.ones(len(events), 7)
+    with pytest.warns(UserWarning, match="edge_attr"):
+        model = tgplug.from_gnn(gnn, x=ids, layers=["time_enc"], history=events)
+    assert len(model.layers([0])) == 3
+    gnn.register_forward_pre_hook(lambda *_: passes.append(1))
+    model.embed([0])
+    assert len(passes) == 1
+
+
 @pytest.mark.parametrize("kind", [SAGEConv, GCNConv])
 def test_a_layer_that_takes_only_nodes_and_edges_needs_no_call(kind):
     conv, shared = kind(NODES, 4), {"x": torch.eye(NODES), "history": stream()}

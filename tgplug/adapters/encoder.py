@@ -7,14 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch_geometric.data import TemporalData
 
-from tgplug.adapters.decoder import Decoder, LinkPredictor
-from tgplug.adapters.encoder_model import EncoderModel
+from tgplug.adapters.decoder import LinkPredictor
+from tgplug.adapters.encoder_model import BorrowingModel, EncoderModel
 from tgplug.adapters.features import NodeFeatures
 from tgplug.adapters.signatures import further_arguments
-from tgplug.core import HistoryModel, TemporalModel
+from tgplug.core import TemporalModel
 from tgplug.core.history_model import float_like
-from tgplug.errors import EventError, ModelError
-from tgplug.graph import Clock
+from tgplug.errors import ModelError
 
 # Such a model lays out all of each row's neighbours, so its memory grows quickly with the rows.
 _ROWS_AT_ONCE = 256
@@ -71,10 +70,10 @@ def from_encoder(
     if features is not None:
         features = features.to(like.device)
     run = _Run(encoder, call, inputs=3 if pairs else 2, has_features=x is not None)
+    size = 1 if features is None else len(features.weight)
     kind = PairModel if pairs else NodeModel
-    model = kind(
-        1 if features is None else len(features.weight), encoder, link_pred, features, like, run
-    )
+    model = kind(size, encoder, link_pred, features=features, like=like)
+    model._run = run
     if history is not None:
         model.observe(history)
     return model
@@ -109,18 +108,7 @@ class _Run:
 
 class NodeModel(EncoderModel):
     default_settings = _DEFAULTS | {"negatives": 128, "batch_size": 200}
-
-    def __init__(
-        self,
-        num_nodes: int,
-        encoder: nn.Module,
-        link_pred: LinkPredictor | None,
-        features: NodeFeatures | None,
-        like: Tensor,
-        run: _Run,
-    ) -> None:
-        super().__init__(num_nodes, encoder, link_pred, features=features, like=like, clock=Clock())
-        self._run = run
+    _run: _Run
 
     def _canonical_times(self, t: Tensor) -> Tensor:
         return t
@@ -130,26 +118,9 @@ class NodeModel(EncoderModel):
         return [z] if self.features is None else [self.features(nodes).to(z.dtype), z]
 
 
-class PairModel(HistoryModel):
+class PairModel(BorrowingModel):
     default_settings = _DEFAULTS
-
-    def __init__(
-        self,
-        num_nodes: int,
-        encoder: nn.Module,
-        link_pred: LinkPredictor | None,
-        features: NodeFeatures | None,
-        like: Tensor,
-        run: _Run,
-    ) -> None:
-        super().__init__(num_nodes, like=like)
-        self.gnn, self.decoder, self.features, self._run = (
-            encoder,
-            Decoder(link_pred),
-            features,
-            run,
-        )
-        self.query_attributes = self.decoder.attributes
+    _run: _Run
 
     @property
     def scores_pairs(self) -> bool:
@@ -161,10 +132,3 @@ class PairModel(HistoryModel):
         z_src, z_dst = map(torch.cat, ends)
         query = {name: values.repeat_interleave(dst.size(1), 0) for name, values in query.items()}
         return self.decoder(z_src, z_dst.unsqueeze(1), **query).view(grid[0].shape)
-
-    def resize(self, num_nodes: int, x: Tensor | None = None) -> None:
-        if self.features is not None:
-            self.features.resize(num_nodes, x)
-        elif x is not None:
-            raise EventError("`x` was given, but this model was made without node features.")
-        super().resize(num_nodes)

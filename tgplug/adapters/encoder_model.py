@@ -11,6 +11,7 @@ from tgplug._precision import safe_for_times
 from tgplug.adapters.decoder import Decoder, LinkPredictor
 from tgplug.adapters.features import NodeFeatures
 from tgplug.core import ParameterGroup
+from tgplug.core.ends import embed_ends
 from tgplug.core.history_model import HistoryModel
 from tgplug.core.queries import query_nodes
 from tgplug.core.ranking import NODES_AT_ONCE, Ranking
@@ -21,11 +22,8 @@ from tgplug.graph.dedup import unique_pairs
 _FEW_TIMES = 4
 
 
-class EncoderModel(HistoryModel):
-    """A user's `gnn` and `link_pred`, borrowed by reference."""
-
-    dedup = True
-    """Off only to measure what deduplication saves."""
+class BorrowingModel(HistoryModel):
+    """A user's `gnn`, `link_pred` and node features, borrowed by reference."""
 
     def __init__(
         self,
@@ -35,13 +33,27 @@ class EncoderModel(HistoryModel):
         *,
         features: NodeFeatures | None,
         like: Tensor,
-        clock: Clock,
+        clock: Clock | None = None,
     ) -> None:
         super().__init__(num_nodes, like=like, clock=clock)
         self.gnn = gnn
         self.decoder = Decoder(link_pred)
         self.query_attributes = self.decoder.attributes
         self.features = features
+
+    def resize(self, num_nodes: int, x: Tensor | None = None) -> None:
+        if self.features is not None:
+            self.features.resize(num_nodes, x)
+        elif x is not None:
+            raise EventError("`x` was given, but this model was made without node features.")
+        super().resize(num_nodes)
+
+
+class EncoderModel(BorrowingModel):
+    """A model whose `gnn` embeds each node by itself."""
+
+    dedup = True
+    """Off only to measure what deduplication saves."""
 
     @abstractmethod
     def _encode(self, nodes: Tensor, t: Tensor) -> list[Tensor]:
@@ -69,12 +81,7 @@ class EncoderModel(HistoryModel):
     def score_rows(self, src: Tensor, dst: Tensor, t: Tensor, **query: Tensor) -> Tensor:
         t = self._canonical_times(t)
         dst_t, slot = t.unique(return_inverse=True) if len(dst) == 1 < len(t) else (t, None)
-        dst, dst_t = torch.broadcast_tensors(dst, dst_t.unsqueeze(1))
-        nodes = torch.cat([src, dst.flatten()])
-        times = t.expand(len(nodes)) if len(t) == 1 else torch.cat([t, dst_t.flatten()])
-        depths, inverse = self._encode_once(nodes, times)
-        z_src, z_dst = depths[-1].index_select(0, inverse).split([len(src), dst.numel()])
-        z_dst = z_dst.view(*dst.shape, -1)
+        z_src, z_dst = embed_ends(self._embed_once, src, t, dst, dst_t)
         if slot is None or len(z_dst) == 1:
             return self.decoder(z_src, z_dst, **query)
         if len(z_dst) > _FEW_TIMES or query:
@@ -91,8 +98,7 @@ class EncoderModel(HistoryModel):
         t = self._canonical_times(t)
 
         def embed(nodes: Tensor) -> Tensor:
-            depths, inverse = self._encode_once(nodes, t.expand(len(nodes)))
-            return depths[-1].index_select(0, inverse)
+            return self._embed_once(nodes, t.expand(len(nodes)))
 
         z_dst = torch.cat([embed(block) for block in dst.split(NODES_AT_ONCE)]).unsqueeze(0)
         return lambda src, **query: self.decoder(embed(src), z_dst, **query)
@@ -102,12 +108,9 @@ class EncoderModel(HistoryModel):
         own = [] if self.features is None else [self.features.weight]
         return [replace(tables, parameters=[*tables.parameters, *own])]
 
-    def resize(self, num_nodes: int, x: Tensor | None = None) -> None:
-        if self.features is not None:
-            self.features.resize(num_nodes, x)
-        elif x is not None:
-            raise EventError("`x` was given, but this model was made without node features.")
-        super().resize(num_nodes)
+    def _embed_once(self, nodes: Tensor, t: Tensor) -> Tensor:
+        depths, inverse = self._encode_once(nodes, t)
+        return depths[-1].index_select(0, inverse)
 
     def _encode_once(self, nodes: Tensor, t: Tensor) -> tuple[list[Tensor], Tensor]:
         if not self.dedup:

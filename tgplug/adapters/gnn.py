@@ -98,7 +98,9 @@ class GNNModel(MessagePassingModel):
     num_neighbors: int
     layer_names: list[str]
     refresh: int
-    _blank_width: int | None = None
+    _msg_width: int | None = None
+    _misfit_width: int | None = None
+    """What trial runs found that `gnn` takes and refuses, so that no later pass tries again."""
 
     def _canonical_times(self, t: Tensor) -> Tensor:
         if self.refresh == 1 or not len(self.history):
@@ -114,10 +116,9 @@ class GNNModel(MessagePassingModel):
         )
         x = self.features(graph.n_id).to(self.dtype)
         rel_t = self.clock.gap(graph.t, self.history["t"][graph.e_id]).to(self.dtype)
-        # Any trial runs that find the width of `msg` must come before the hooks.
-        self.edge_features(graph.e_id[:0], self._width_without_features)
+        msg = self.edge_features(graph.e_id)
         with self._layer_outputs() as inner:
-            z = self._run_gnn(graph, self._width_without_features, x=x, rel_t=rel_t)
+            z = self._run_gnn(graph, msg, x=x, rel_t=rel_t)
         if inner and inner[-1] is z:
             inner.pop()
         return [depth[: len(nodes)] for depth in (x, *inner, z)]
@@ -132,26 +133,30 @@ class GNNModel(MessagePassingModel):
             yield outputs
 
     def _try_out(self, events: Events) -> None:
+        self._misfit_width = None
         if msg_width := events.msg.size(1):
             if refusal := self._refusal_of(msg_width):
                 cause = f"gnn failed on them: {refusal}"
                 raise EventError(f"`msg` has {msg_width} features from row 0 on, and {cause}")
-            self._blank_width = msg_width
+            self._msg_width = msg_width
         super()._try_out(events)
 
     def _takes_msg(self, width: int) -> bool:
-        if self._blank_width != width and not self._refusal_of(width):
-            self._blank_width = width
-        return self._blank_width == width
+        if width not in (self._msg_width, self._misfit_width):
+            if self._refusal_of(width):
+                self._misfit_width = width
+            else:
+                self._msg_width = width
+        return self._msg_width == width
 
-    def _width_without_features(self) -> int:
-        """How many zeros `gnn` wants per edge while no event has shown the width of `msg`."""
-        if self._blank_width is None:
+    def _blank_width(self) -> int:
+        # Found on first use, since `validate` sees neither a loaded history nor an empty one.
+        if self._msg_width is None:
             weights = (p for p in self.gnn.parameters() if not nn.parameter.is_lazy(p))
             widest = max((p.size(-1) for p in weights if p.dim()), default=0)
             # If none fits, the real call shows the user their own error.
-            self._blank_width = next((w for w in range(widest + 1) if not self._refusal_of(w)), 0)
-        return self._blank_width
+            self._msg_width = next((w for w in range(widest + 1) if not self._refusal_of(w)), 0)
+        return self._msg_width
 
     def _refusal_of(self, msg_width: int) -> Exception | None:
         x = self._like.new_zeros(2, self.features.weight.size(1))

@@ -77,6 +77,10 @@ class MessagePassingModel(EncoderModel):
     def _takes_msg(self, width: int) -> bool:
         """Whether edge features of this `width` fit."""
 
+    @abstractmethod
+    def _blank_width(self) -> int:
+        """How many zeros `gnn` wants per edge while the events have no features that fit."""
+
     def _try_out(self, events: Events) -> None:
         """Refuse features of the wrong width, and give lazy layers their weights."""
         if any(map(nn.parameter.is_lazy, self.parameters())):
@@ -84,26 +88,25 @@ class MessagePassingModel(EncoderModel):
             with torch.no_grad(), seeded(self.device, "trial"), mode(self, training=False):
                 self.score([0], [0], **query)
 
-    def _run_gnn(self, graph: Subgraph, blank_width: Callable[[], int], **usual: Tensor) -> Tensor:
-        """`gnn` on `graph`. If the stream has no edge features, `blank_width` zeros stand in."""
+    def _run_gnn(self, graph: Subgraph, msg: Tensor, **usual: Tensor) -> Tensor:
+        """`gnn` on `graph`, whose `edge_features` are `msg`."""
         e_id, stored = graph.e_id, self.history.attributes
         wanted = stored.keys() & self._arguments.names
         picked = {name: stored[name].index_select(0, e_id) for name in wanted}
         attributes = {
             k: v.to(self.dtype) if v.is_floating_point() else v for k, v in picked.items()
         }
-        msg = self.edge_features(e_id, blank_width)
         about = {"n_id": graph.n_id, "e_id": e_id + self.history.forgotten}
         return self._call_gnn({**usual, **about, **attributes}, graph, msg)
 
-    def edge_features(self, e_id: Tensor, blank_width: Callable[[], int]) -> Tensor:
+    def edge_features(self, e_id: Tensor) -> Tensor:
         """The `msg` [E, F] of events; failing that their `edge_attr`, or else zeros."""
         stored = self.history["msg"]
         if not stored.size(1):
             stored = self.history.attributes.get("edge_attr", stored)
             stored = stored.reshape(len(stored), stored.shape[1:].numel())
             if not stored.size(1) or not self._takes_msg(stored.size(1)):
-                return self._like.new_zeros(len(e_id), blank_width())
+                return self._like.new_zeros(len(e_id), self._blank_width())
         return stored.index_select(0, e_id).to(self.dtype)
 
     def _call_gnn(self, inputs: Mapping[str, Tensor], graph: Subgraph, msg: Tensor) -> Tensor:

@@ -166,7 +166,7 @@ class TGNModel(MessagePassingModel):
         z = z.index_select(0, row)
         out = self._run_gnn(
             graph,
-            lambda: self.updater.msg_dim,
+            self.edge_features(graph.e_id),
             z=z,
             last_update=self.clock.elapsed(last_update[row]),
             t=self.clock.elapsed(self.history["t"][graph.e_id]),
@@ -175,6 +175,9 @@ class TGNModel(MessagePassingModel):
 
     def _takes_msg(self, width: int) -> bool:
         return width == self.updater.msg_dim
+
+    def _blank_width(self) -> int:
+        return self.updater.msg_dim
 
     def _try_out(self, events: Events) -> None:
         if (msg_width := events.msg.size(1)) not in (0, self.updater.msg_dim):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import TYPE_CHECKING
 
 import torch
@@ -34,8 +33,9 @@ class TGNState(TemporalState):
     def updated(self, nodes: Tensor, *, hide: bool = False) -> Rows:
         """The rows of `nodes` with their pending messages applied; see `MemoryUpdater`."""
         model = self.model
-        raw = functools.partial(model.edge_features, blank_width=lambda: model.updater.msg_dim)
-        return model.updater(nodes, self.table, model.history, model.clock, raw, hide=hide)
+        return model.updater(
+            nodes, self.table, model.history, model.clock, model.edge_features, hide=hide
+        )
 
     def follow_history(self) -> None:
         """A history that was taken over says which events its loader still listed."""

@@ -10,12 +10,13 @@ from tgplug._common import mode, seeded
 from tgplug._precision import safe_for_times
 from tgplug.core.autograd_graph import weights_before
 from tgplug.core.contract import ParameterGroup, TemporalModel, TrainingStage
+from tgplug.core.ends import embed_ends
 from tgplug.core.history_model import HistoryModel, float_like
 from tgplug.core.queries import query_nodes, query_times
 from tgplug.core.state import State, TemporalState
 from tgplug.errors import ModelError
 from tgplug.graph.clock import just_after
-from tgplug.graph.dedup import unique_pairs
+from tgplug.graph.dedup import NodeDedup
 from tgplug.graph.events import Events, as_times, refuse_rows
 from tgplug.graph.history import History
 
@@ -87,11 +88,8 @@ class ForeignModel(HistoryModel):
 
     def _decoded(self, src: Tensor, dst: Tensor, t: Tensor) -> Tensor:
         """`_scored`, with each distinct node and time embedded once."""
-        dst, dst_t = torch.broadcast_tensors(dst, t.unsqueeze(1))
-        times = torch.cat([t.expand(len(src)), dst_t.flatten()])
-        nodes, times, inverse = unique_pairs(torch.cat([src, dst.flatten()]), times)
-        z = self.model.embed(nodes, times).index_select(0, inverse)
-        ends = torch.broadcast_tensors(z[: len(src), None], z[len(src) :].view(*dst.shape, -1))
+        z_src, z_dst = embed_ends(NodeDedup(self.model.embed), src, t, dst, t)
+        ends = torch.broadcast_tensors(z_src.unsqueeze(1), z_dst)
         return self.model.decode(*(end.flatten(0, 1) for end in ends)).view(len(src), -1)
 
     def _is_score_decoded(self) -> bool:
