@@ -13,7 +13,8 @@ from typing import Any
 from tgplug.errors import CheckpointError
 from tgplug.storage.files import patiently
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+"""Format 2 differs only in that no patch has a `midway` part, which its readers would overlook."""
 MANIFEST = "checkpoint.json"
 
 
