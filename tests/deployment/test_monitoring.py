@@ -1,10 +1,15 @@
 import pytest
 import torch
 from scipy import stats
+from torch_geometric.data import TemporalData
 
 from tests.deployment.support import DAYS
+from tgplug import OnlineMetaWrapper
 from tgplug.deployment import rivals
 from tgplug.deployment.monitoring import compared, leads, overall_leads
+from tgplug.evaluation.ranking import rank_sources
+from tgplug.graph import as_events
+from tgplug.models import build_model
 
 
 def entry(generator, cases, lead):
@@ -45,3 +50,20 @@ def test_a_large_update_is_scored_on_a_sample_of_its_sources(rule, monkeypatch):
     monkeypatch.setattr(rivals, "_LEAST_SOURCES", 1)
     result = rule.update(DAYS[0])
     assert (result["scored"], result["new_events"]) == (5, 40)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_the_rules_score_as_the_built_in_ones_without_observing_the_history(weighted, monkeypatch):
+    draw = torch.rand(3, 3300, generator=torch.Generator().manual_seed(0))
+    src, dst = (40 * draw[0]).long(), 40 + (200 * draw[1] ** 3).long()
+    more = {"weight": 2 * draw[2] - 0.5} if weighted else {}
+    events = as_events(TemporalData(src=src, dst=dst, t=torch.arange(3300) // 3, **more))
+    past, new, expected = events[:3000], events[3000:], {}
+    for name in ("recency", "popularity"):
+        online = OnlineMetaWrapper(build_model(name, past)).fit(past)
+        scores = rank_sources(online.ranker, new, events.dst.unique())
+        expected[name] = {key: float(values.double().mean()) for key, values in scores.items()}
+    online = OnlineMetaWrapper(build_model("edgebank", past)).fit(past)
+    monkeypatch.delattr(type(online.logged.history), "append")
+    found = rivals.score_before(online, new)["before"]
+    assert all(found[name] == pytest.approx(scores) for name, scores in expected.items())

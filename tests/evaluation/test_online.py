@@ -123,5 +123,5 @@ def test_a_link_without_weight_is_no_target():
     online.observe(past)
     period = TemporalData(*torch.tensor([[0, 0, 1], [2, 3, 3], [3, 4, 5]]))
     period.weight = torch.tensor([0.0, 1.0, -1.0])
-    found = rank_sources(online, as_events(period), torch.tensor([2, 3]))
+    found = rank_sources(online.ranker, as_events(period), torch.tensor([2, 3]))
     assert found["ndcg@20"].tolist() == pytest.approx([0.6309], abs=1e-4)  # Second, after 2.

@@ -9,6 +9,7 @@ from tgplug.graph import Events
 from tgplug.graph.ragged import pair_key
 from tgplug.online import OnlineMetaWrapper
 from tgplug.online.batches import Batch, MaskedEvents, Queries
+from tgplug.online.ranker import Ranker
 
 CUTOFFS = (5, 10, 20)
 
@@ -20,7 +21,7 @@ def rank_period(
 
     `destinations` is sorted and holds all of the period's. `past` defines repeats and degrees.
     """
-    rank, links = rank_links(online, period, destinations)
+    rank, links = rank_links(online.ranker, period, destinations)
     past = past.to(rank.device)
     repeat = torch.isin(pair_key(links.src[links.row], links.dst), pair_key(past.src, past.dst))
     degree = torch.bincount(past.nodes, minlength=period.num_nodes)[links.src]
@@ -36,20 +37,16 @@ def rank_period(
     return dict(zip(means, torch.stack(list(means.values())).tolist(), strict=True))
 
 
-def rank_sources(
-    online: OnlineMetaWrapper, period: Events, destinations: Tensor
-) -> dict[str, Tensor]:
+def rank_sources(ranker: Ranker, period: Events, destinations: Tensor) -> dict[str, Tensor]:
     """`recall@20` and `ndcg@20` [S] of each source that has a target in `period`, in id order."""
-    rank, links = rank_links(online, period, destinations)
+    rank, links = rank_links(ranker, period, destinations)
     recall, ndcg = recall_and_ndcg(rank, links.row, 20)
     return {"recall@20": recall, "ndcg@20": ndcg}
 
 
-def rank_links(
-    online: OnlineMetaWrapper, period: Events, destinations: Tensor
-) -> tuple[Tensor, Batch]:
+def rank_links(ranker: Ranker, period: Events, destinations: Tensor) -> tuple[Tensor, Batch]:
     """The ranks [P] of the period's distinct links with a weight above 0, and those links."""
-    model = online.logged
+    model = ranker.model
     period, destinations = period.to(model.device), destinations.to(model.device)
     targets, now = period[MaskedEvents.whole(period).kept], model.read_times(None, 1)
     queries = Queries(MaskedEvents.whole(targets), now, model.query_attributes)
@@ -61,5 +58,5 @@ def rank_links(
         own = slice(starts[rows.start], starts[rows.start + len(scores)])
         rank[own] = target_ranks(scores, links.row[own] - rows.start, column[own], max(CUTOFFS))
 
-    online.ranker.each_block(note_ranks, links.src, destinations, now, links.attributes, is_mine)
+    ranker.each_block(note_ranks, links.src, destinations, now, links.attributes, is_mine)
     return summed(rank), links
