@@ -144,3 +144,12 @@ def test_a_save_outlasts_a_reader_that_holds_the_file_as_on_windows(tmp_path, mo
     monkeypatch.setattr(Path, "replace", held_at_first)
     commit(Store(tmp_path), 1)
     assert not refusals and holds(Store(tmp_path), 1)
+
+
+def test_the_draft_of_a_killed_output_goes_and_a_living_writers_stays(tmp_path):
+    killed, living = (tmp_path / f".out[1].csv.{pid}.draft" for pid in (1, 2))
+    killed.touch()
+    living.touch()
+    os.utime(killed, (0, 0))
+    files.write_whole(tmp_path / "out[1].csv", b"new")
+    assert not killed.exists() and living.exists()

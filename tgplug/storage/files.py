@@ -1,5 +1,6 @@
 """Writes that replace a file whole or not at all."""
 
+import glob
 import os
 import shutil
 import time
@@ -12,18 +13,22 @@ StrPath = str | os.PathLike[str]
 T = TypeVar("T")
 
 _PATIENCE = 5.0 if os.name == "nt" else 0.0
+_ABANDONED_AFTER = 600.0
 
 
 def write_whole(path: Path, data: bytes, *, draft: Path | None = None) -> None:
     """Give `path` the content `data`, durably. After a failure or a kill it has its old one.
 
-    The data goes into `draft` first, which must be in the same folder. A kill leaves it there.
+    The data goes into `draft` first, which must be in the same folder. A kill leaves it there
+    until a later write.
     """
     if path.exists() and not path.is_file():  # Such as /dev/stdout, which cannot be replaced.
         path.write_bytes(data)
         return
     target = path.resolve()
-    draft = draft or target.with_name(f".{target.name}.{os.getpid()}.draft")
+    if draft is None:
+        _delete_abandoned_drafts(target)
+        draft = target.with_name(f".{target.name}.{os.getpid()}.draft")
     try:
         with draft.open("wb") as stream:
             with suppress(OSError):
@@ -43,6 +48,14 @@ def write_whole(path: Path, data: bytes, *, draft: Path | None = None) -> None:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def _delete_abandoned_drafts(target: Path) -> None:
+    """A draft that was written to lately may be that of a living process."""
+    for draft in target.parent.glob(f".{glob.escape(target.name)}.[0-9]*.draft"):
+        with suppress(OSError):
+            if time.time() - draft.stat().st_mtime > _ABANDONED_AFTER:
+                draft.unlink()
 
 
 def patiently(action: Callable[[], T]) -> T:
