@@ -79,6 +79,43 @@ def test_forget_leaves_no_id_event_or_label_in_any_version(run, tmp_path):
     assert len(run("classify", "predict", "run")["predictions"]) == 24
 
 
+@pytest.mark.parametrize("strategy", ["evidence", "analytic", "rebalanced", "er-gnn", "vote"])
+def test_it_goes_on_after_a_source_and_a_whole_class_are_forgotten(run, strategy):
+    run(*FIT, "--strategy", strategy)
+    gone = KNOWN["item"][KNOWN["shelf"] == "office"].tolist()
+    left = EVENTS[40:][~EVENTS["item"][40:].isin(gone) & (EVENTS["user"][40:] != "u0")]
+    flags = [f"--destination={item}" for item in gone]
+    assert run("forget", "run", "--source", "u0", *flags)["events"] == len(left)
+    assert "no source 'u0'" in run("forget", "run", "--source", "u0")
+    assert run("classify", "update", "run", "--labels", "new.csv")["labels"] == 24
+    rows = run("classify", "predict", "run")["predictions"]
+    assert len(rows) == 8 and all(0 < row["probability"] <= 1 for row in rows)
+
+
+def test_forget_erases_what_triads_say_about_a_node(tmp_path):
+    pairs = [(f"n{a}", f"n{(a + step) % 12}") for a in range(12) for step in (2, 4)]
+    events = pd.DataFrame(pairs, columns=["src", "dst"]).assign(time=range(24))
+    labels = pd.DataFrame({"id": [f"n{n}" for n in range(12)], "kind": ["even", "odd"] * 6})
+    run = ClassifierDeployment.fit(events, labels, tmp_path, strategy="otgnet", epochs=1)
+    state = run._load()
+    node = state.learner._state["triads/ends"][0, 0]
+    run.forget(sources=state.ids.decode([int(node)]))
+    ends = run._load().learner._state["triads/ends"]
+    assert len(ends) and node not in ends
+
+
+def test_configure_changes_only_how_many_versions_are_kept(run):
+    run(*FIT)
+    before = run("classify", "predict", "run")
+    for name in ("balance", "lr", "self"):
+        assert f"To change {name}, fit again" in run("configure", "run", "keep=3", f"{name}=0")
+    assert "keep must be" in run("configure", "run", "keep=0")
+    assert run("configure", "run", "keep=2")["version"] == 2
+    assert run("classify", "predict", "run") == before
+    run("classify", "update", "run", "earlier.csv")
+    assert [one["action"] for one in run("status", "run")["versions"]] == ["configure", "update"]
+
+
 def test_attributes_classify_an_item_without_events_and_the_label_is_not_one(tmp_path):
     items = KNOWN.assign(material=KNOWN["shelf"].map(dict(zip(SHELVES, "wxyz", strict=True))))
     with pytest.warns(UserWarning, match="'shelf' is the label"):

@@ -72,3 +72,15 @@ def test_a_model_that_cannot_be_copied_is_refused(tmp_path):
 def test_a_preset_is_stored(tmp_path):
     Deployment.fit(PAST, tmp_path, model="attentive", preset="roland", periods=2, epochs=0)
     assert Deployment.open(tmp_path).status()["settings"]["restart"] == "average"
+
+
+def test_each_version_keeps_its_own_objects_through_rollback_and_forget(tmp_path):
+    run = Deployment.fit(PAST, tmp_path, model="recency", loss=squared)
+    run.configure(loss="bce")
+    run.configure(optimizer=torch.optim.Adam)
+    Deployment.open(tmp_path, loss=squared, optimizer=torch.optim.SGD).forget(sources="user-01")
+    run.forget(sources="user-02")
+    for version, loss, adam in ((3, "bce", True), (2, "bce", False), (1, squared, False)):
+        run.rollback(to=version)
+        online = run.load_wrapper()
+        assert (online.loss, online.optimizer is torch.optim.Adam) == (loss, adam)

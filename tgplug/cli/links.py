@@ -107,10 +107,7 @@ def links(
 
 
 def _check_table_path(path: Path, data: Path) -> None:
-    if path.suffix.lower() not in (".md", ".tex", ".csv"):
-        raise SettingError(f"--out {path} must end in .md, .tex or .csv.")
-    if not path.parent.is_dir() or path.is_dir():
-        raise SettingError(f"--out {path} must name a file in a folder that exists.")
+    options.check_output("--out", path, ".md", ".tex", ".csv")
     if path.exists() and data.exists() and path.samefile(data):
         raise SettingError(f"--out {path} is the file of events. Name another file.")
 

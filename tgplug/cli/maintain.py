@@ -23,7 +23,11 @@ def configure(
 ) -> None:
     """Change settings for the updates to come, as a new version. Without any, show them."""
     if settings:
-        found = _either_kind(folder).configure(**options.parse_settings(settings))
+        from tgplug.deployment import Deployment
+
+        run = _either_kind(folder)
+        parse = options.parse_settings if isinstance(run, Deployment) else options.assignments
+        found = run.configure(**parse(settings))
     else:
         found = Folder(folder).settings()
     if as_json:
@@ -44,7 +48,7 @@ def forget(
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Erase nodes' events, ids, attributes and own embeddings from every kept version."""
+    """Erase nodes' events, ids, attributes, labels and embeddings from every kept version."""
     result = _either_kind(folder).forget(sources=source or (), destinations=destination or ())
     if as_json:
         print_json(result)

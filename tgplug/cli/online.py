@@ -1,6 +1,5 @@
 """`tgplug online`: compare update strategies under TGOnline's protocol."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -58,12 +57,8 @@ def online(
         int, typer.Option(min=4, help="Periods in all: 75% to fit, 5% to validate, 20% to test.")
     ] = 40,
     epochs: options.Epochs = EPOCHS,
-    source_features: Annotated[
-        Path | None, typer.Option(help="A table of the sources' attributes, with their ids first.")
-    ] = None,
-    destination_features: Annotated[
-        Path | None, typer.Option(help="Such a table, of the destinations.")
-    ] = None,
+    source_features: options.SourceFeatures = None,
+    destination_features: options.DestinationFeatures = None,
     seed: options.Seed = 0,
     seeds: Seeds = 1,
     device: options.Device = "auto",

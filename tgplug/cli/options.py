@@ -104,11 +104,16 @@ def pick_device(name: str) -> "torch.device":
 
 
 def check_plot_path(path: Path) -> None:
-    """Refuse a path that cannot be drawn into, before the work whose result it is to show."""
-    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise SettingError(f"--plot {path} must end in .png, .svg or .pdf.")
+    check_output("--plot", path, ".png", ".svg", ".pdf")
+
+
+def check_output(flag: str, path: Path, *suffixes: str) -> None:
+    """Refuse a path that cannot be written, before the work whose result it is to hold."""
+    if path.suffix.lower() not in suffixes:
+        *others, last = suffixes
+        raise SettingError(f"{flag} {path} must end in {', '.join(others)} or {last}.")
     if not path.parent.is_dir() or path.is_dir():
-        raise SettingError(f"--plot {path} must name a file in a folder that exists.")
+        raise SettingError(f"{flag} {path} must name a file in a folder that exists.")
 
 
 def save_plot(figure: "Figure", path: Path) -> None:

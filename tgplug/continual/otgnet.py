@@ -92,6 +92,14 @@ class OTGNet(ERGNN):
         return rows[torch.stack(order)]
 
 
+def without_triads_of(state: State, nodes: Tensor) -> State:
+    """Any strategy's `state`, less what its triads say about the links of `nodes`."""
+    if "triads/ends" not in state:
+        return state
+    others = ~torch.isin(state["triads/ends"], nodes).any(dim=1)
+    return state | {name: state[name][others] for name in ("triads/ends", "triads/closed")}
+
+
 def _triads(history: History, labels: KnownLabels) -> tuple[Tensor, Tensor]:
     """[M, 3] rows of `labels`: a node and two successive neighbours; [M] if those are linked."""
     if labels.t is not None:  # A node that changes its class belongs to no class's triads.

@@ -3,7 +3,7 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pandas as pd
@@ -21,9 +21,14 @@ _NODES_AT_ONCE = 1 << 12
 _PAIRS_AT_ONCE = 1 << 24
 
 
-def ids_of(online: OnlineMetaWrapper) -> IdMap:
-    assert online.ids is not None
-    return online.ids
+class HasIds(Protocol):
+    @property
+    def ids(self) -> IdMap | None: ...
+
+
+def ids_of(state: HasIds) -> IdMap:
+    assert state.ids is not None
+    return state.ids
 
 
 def as_names(given: Any, what: str) -> list[str]:

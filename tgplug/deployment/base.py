@@ -2,7 +2,7 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,12 +12,14 @@ import torch
 
 from tgplug._common import require_count, seeded
 from tgplug._defaults import KEEP
+from tgplug.deployment.answers import HasIds, Ids, ids_of, to_forget
 from tgplug.deployment.folder import Folder
 from tgplug.errors import CheckpointError, SettingError
 from tgplug.storage import StrPath
 from tgplug.storage.store import Checkpoint
 
-State = TypeVar("State")
+State = TypeVar("State", bound=HasIds)
+_SETTINGS = ("settings", "objects", "callbacks", "reducer")
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ class Versioned(ABC, Generic[State]):
         """
         return self._folder.rollback(to)
 
-    def configure(self, *, keep: int | None = None, **settings: Any) -> dict[str, Any]:
+    def configure(self, /, *, keep: int | None = None, **settings: Any) -> dict[str, Any]:
         """Change settings for the updates to come, as a new version that `rollback` undoes.
 
         Args:
@@ -84,10 +86,45 @@ class Versioned(ABC, Generic[State]):
         Raises:
             SettingError: A setting is unknown or out of range.
         """
+        if keep is None and not settings:  # An empty version would push a real one out.
+            return self._folder.settings()
         with self._changing() as state:
             self._configure(state, settings)
             self._commit(state, "configure", keep=keep)
             return self._folder.settings()
+
+    def forget(self, *, sources: Ids = (), destinations: Ids = ()) -> dict[str, Any]:
+        """Erase nodes' events, ids, attributes, labels and own embeddings from every kept version.
+
+        No `rollback` brings them back. What they taught the shared weights stays.
+
+        Args:
+            sources: One id or many.
+            destinations: Likewise. Where both ends share their ids, the two mean the same.
+
+        Returns:
+            The `version`, the number of `events` left in it, and the number `removed`.
+
+        Raises:
+            DataError: One of the ids is unknown, or forgotten already. Nothing is erased then.
+        """
+
+        def without_nodes(checkpoint: Checkpoint) -> Checkpoint:
+            with torch.inference_mode(False), seeded(torch.device("cpu"), "load"):
+                state = self._unpack(*checkpoint)
+            self._forget(state, nodes)
+            meta, tensors = self._pack(state)
+            # What `open` was given must not become a setting of the older versions.
+            return meta | {k: v for k, v in checkpoint[0].items() if k in _SETTINGS}, tensors
+
+        with self._changing() as newest:
+            before = self._newest()["events"]
+            nodes = to_forget(ids_of(newest), sources, destinations)
+            self._folder.store.rewrite(without_nodes)
+            self._folder.drop_unfinished_fit()
+            self._served = None
+            now = self._newest()
+        return now | {"removed": before - now["events"]}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self.folder)!r})"
@@ -98,6 +135,9 @@ class Versioned(ABC, Generic[State]):
 
     @abstractmethod
     def _pack(self, state: State) -> Checkpoint: ...
+
+    @abstractmethod
+    def _forget(self, state: State, nodes: torch.Tensor) -> None: ...
 
     def _configure(self, state: State, settings: dict[str, Any]) -> None:
         for name in settings:
@@ -166,16 +206,3 @@ class Versioned(ABC, Generic[State]):
             )
             self._served = _Served(store.stamp(), state) if serve else None
         return manifest.newest.number
-
-    def _rewrite(self, change: Callable[[State], None]) -> None:
-        """Apply `change` to every kept version, all or nothing. The caller holds `exclusive`."""
-
-        def changed(checkpoint: Checkpoint) -> Checkpoint:
-            with torch.inference_mode(False), seeded(torch.device("cpu"), "load"):
-                state = self._unpack(*checkpoint)
-            change(state)
-            return self._pack(state)
-
-        self._folder.store.rewrite(changed)
-        self._folder.drop_unfinished_fit()
-        self._served = None

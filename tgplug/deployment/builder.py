@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -35,6 +36,8 @@ class Builder:
     model: Factory | None = None
     device: Device = None
     objects: Mapping[str, Any] = field(default_factory=dict)
+    configured: dict[str, Mapping[str, Any]] = field(default_factory=dict)
+    """The objects after each `configure` that changed them, by the key in its versions' notes."""
 
     @staticmethod
     def first(
@@ -86,15 +89,22 @@ class Builder:
         self, folder: Path, meta: dict[str, Any], tensors: dict[str, Tensor]
     ) -> OnlineMetaWrapper:
         model = _placed(self._blank_model(folder, meta["notes"]), self.device)
-        return OnlineMetaWrapper._from_state(meta, tensors, model, **self.objects)
+        return OnlineMetaWrapper._from_state(
+            meta, tensors, model, **self._objects_of(meta["notes"])
+        )
 
-    def configure(self, online: OnlineMetaWrapper, settings: Mapping[str, Any]) -> Builder:
-        """Change the `settings` of `online`, and return the builder of its later copies."""
+    def configure(self, online: OnlineMetaWrapper, settings: Mapping[str, Any]) -> None:
+        """Change the `settings` of `online`, and of the copies of this version and later ones."""
         _require_settings(settings)
         for name, value in settings.items():
             setattr(online, name, value)
-        others = {name: value for name, value in self.objects.items() if name not in settings}
-        return replace(self, objects=others | _objects(settings))
+        before, new = self._objects_of(online.notes), _objects(settings)
+        if new or before.keys() & settings.keys():
+            key = online.notes["configured"] = uuid.uuid4().hex
+            self.configured[key] = {k: v for k, v in before.items() if k not in settings} | new
+
+    def _objects_of(self, notes: Mapping[str, Any]) -> Mapping[str, Any]:
+        return self.configured.get(notes.get("configured", ""), self.objects)
 
     def _blank_model(self, folder: Path, notes: Mapping[str, Any]) -> TemporalModel:
         if "recipe" not in notes:

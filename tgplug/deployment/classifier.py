@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -264,26 +263,8 @@ class ClassifierDeployment(Versioned[Classifier]):
             names = state.ids.decode(numbers)
         return pd.DataFrame({"node": names, "label": label, "probability": probability.double()})
 
-    def forget(self, *, sources: Ids = (), destinations: Ids = ()) -> dict[str, Any]:
-        """Erase nodes' events, ids, attributes and labels from every kept version.
-
-        No `rollback` brings them back. What they taught the head stays until it is next fitted.
-
-        Args:
-            sources: One id or many.
-            destinations: Likewise. Where both ends share their ids, the two mean the same.
-
-        Returns:
-            The `version`, the number of `events` left in it, and the number `removed`.
-
-        Raises:
-            DataError: One of the ids is unknown, or forgotten already. Nothing is erased then.
-        """
-        with self._changing() as newest:
-            nodes = answers.to_forget(newest.ids, sources, destinations)
-            self._rewrite(partial(Classifier.forget, nodes=nodes))
-            now = self._newest()
-        return now | {"removed": len(newest.model.history) - now["events"]}
+    def _forget(self, state: Classifier, nodes: torch.Tensor) -> None:
+        state.forget(nodes)
 
     def _summary(self, state: Classifier) -> dict[str, Any]:
         sizes = {"events": len(state.model.history), "labels": len(state.labels)}

@@ -13,6 +13,7 @@ from tgplug.continual import ContinualClassifier, Strategy
 from tgplug.continual.graph_updates import add_to_graph
 from tgplug.continual.known_labels import KnownLabels, filtered
 from tgplug.continual.labels import encode_labels
+from tgplug.continual.otgnet import without_triads_of
 from tgplug.continual.reading import node_features
 from tgplug.continual.report import SCORED, hits
 from tgplug.core import HistoryModel, TemporalModel
@@ -135,9 +136,8 @@ class Classifier:
         self.model.reset()
         self.model.observe(others)
         self.labels = self.labels.without(nodes)
-        self.learner._state = filtered(
-            self.learner._local_state(), lambda kept: kept.without(nodes)
-        )
+        state = filtered(self.learner._local_state(), lambda kept: kept.without(nodes))
+        self.learner._state = without_triads_of(state, nodes)
 
     def _monitored(self, new: KnownLabels) -> dict[str, Any]:
         scored, classes = new[:: -(-len(new) // SCORED)], len(self.learner.classes)

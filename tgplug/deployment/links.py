@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
@@ -249,34 +248,15 @@ class Deployment(Versioned[OnlineMetaWrapper]):
         with self._reading() as online:
             return answers.embeddings(online, ids, role)
 
-    def forget(self, *, sources: Ids = (), destinations: Ids = ()) -> dict[str, Any]:
-        """Erase nodes' events, ids, attributes and own embeddings from every kept version.
-
-        No `rollback` brings them back. What they taught the shared weights stays.
-
-        Args:
-            sources: One id or many.
-            destinations: Likewise. Where both ends share their ids, the two mean the same.
-
-        Returns:
-            The `version`, the number of `events` left in it, and the number `removed`.
-
-        Raises:
-            DataError: One of the ids is unknown, or forgotten already. Nothing is erased then.
-        """
-        with self._changing() as newest:
-            before = len(newest.logged.history)
-            nodes = answers.to_forget(answers.ids_of(newest), sources, destinations)
-            self._rewrite(partial(forget_nodes, nodes=nodes))
-            now = self._newest()
-        return now | {"removed": before - now["events"]}
-
     def load_wrapper(self) -> OnlineMetaWrapper:
         """A copy of the newest version, with its id map as `.ids`, for you to do anything with."""
         return self._load()
 
     def _configure(self, state: OnlineMetaWrapper, settings: dict[str, Any]) -> None:
-        self._builder = self._builder.configure(state, settings)
+        self._builder.configure(state, settings)
+
+    def _forget(self, state: OnlineMetaWrapper, nodes: torch.Tensor) -> None:
+        forget_nodes(state, nodes)
 
     def _unpack(self, meta: dict[str, Any], tensors: dict[str, torch.Tensor]) -> OnlineMetaWrapper:
         return self._builder.load(self.folder, meta, tensors)
