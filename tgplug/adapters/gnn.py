@@ -41,7 +41,8 @@ def from_gnn(
     attribute of the events, gets that. The modules are borrowed: training the result trains them.
 
     Args:
-        gnn: Returns one embedding per row of `x`.
+        gnn: Returns one embedding per row of `x`. Only the first `num_roots` are used, so a `gnn`
+            with that optional argument may leave out the rest.
         link_pred: Scores `(z_src, z_dst)`. Without it, the dot product does.
         x: Node features [N, F], or an `nn.Embedding` of learned ids.
         num_layers: Hops to sample.
@@ -118,7 +119,7 @@ class GNNModel(MessagePassingModel):
         rel_t = self.clock.gap(graph.t, self.history["t"][graph.e_id]).to(self.dtype)
         msg = self.edge_features(graph.e_id)
         with self._layer_outputs() as inner:
-            z = self._run_gnn(graph, msg, x=x, rel_t=rel_t)
+            z = self._run_gnn(graph, msg, x=x, rel_t=rel_t, num_roots=len(nodes))
         if inner and inner[-1] is z:
             inner.pop()
         return [depth[: len(nodes)] for depth in (x, *inner, z)]

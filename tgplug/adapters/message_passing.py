@@ -3,6 +3,7 @@
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -88,7 +89,7 @@ class MessagePassingModel(EncoderModel):
             with torch.no_grad(), seeded(self.device, "trial"), mode(self, training=False):
                 self.score([0], [0], **query)
 
-    def _run_gnn(self, graph: Subgraph, msg: Tensor, **usual: Tensor) -> Tensor:
+    def _run_gnn(self, graph: Subgraph, msg: Tensor, **usual: Any) -> Tensor:
         """`gnn` on `graph`, whose `edge_features` are `msg`."""
         e_id, stored = graph.e_id, self.history.attributes
         wanted = stored.keys() & self._arguments.names

@@ -47,8 +47,8 @@ class HistoryModel(TemporalModel):
         history: The observed events. `history.events` has them all, and
             `history.neighbors(nodes, t, k)` each node's `k` newest before `t`.
         looks_back: Whether it can score a time in its past. A memory model cannot.
-        default_settings: Its own defaults for the wrapper's `lr`, `loss`, `advance`, `negatives`
-            and `batch_size`.
+        default_settings: Its own defaults for the wrapper's `lr`, `steps`, `loss`, `advance`,
+            `negatives` and `batch_size`.
         query_attributes: The attributes of a link, such as `edge_type`, that `score_rows` takes
             as keywords.
         saved_settings: Attributes that shape the state or the scores, and so are saved.

@@ -60,6 +60,13 @@ def _stateless(layer: Callable[[int, int], nn.Module], shape: _Shape) -> Tempora
     )
 
 
+def _attentive(shape: _Shape) -> TemporalModel:
+    model = _stateless(AttentiveLayer, shape)
+    # On validation periods this is as accurate as the usual 20 steps of 0.001, at half the cost.
+    model.default_settings = {"steps": 10, "lr": 3e-3}  # type: ignore[assignment]
+    return model
+
+
 def _tgn(shape: _Shape) -> TemporalModel:
     message = IdentityMessage(shape.msg_dim, shape.dim, TIME_DIM)
     # One node, since the adapter keeps the real memory and PyG would build a dict entry for each.
@@ -78,7 +85,7 @@ def _tgn(shape: _Shape) -> TemporalModel:
 
 
 LEARNED: dict[str, Callable[[_Shape], TemporalModel]] = {
-    "attentive": partial(_stateless, AttentiveLayer),
+    "attentive": _attentive,
     "tgat": partial(_stateless, lambda dim, edge_dim: transformer_layer(dim, dim, edge_dim)),
     "tgn": _tgn,
 }

@@ -41,7 +41,10 @@ class AttentiveLayer(nn.Module):
         nn.init.eye_(self.neighbor.weight)
         nn.init.zeros_(self.edge.weight)
 
-    def forward(self, h: Tensor, edge_index: Tensor, edge_attr: Tensor) -> Tensor:
+    def forward(
+        self, h: Tensor, edge_index: Tensor, edge_attr: Tensor, rows: int | None = None
+    ) -> Tensor:
+        """The next layer of the first `rows` of `h`, or of all."""
         neighbor, centre = edge_index
         as_centre, as_neighbor = self.attend_nodes(h).unbind(1)
         q = as_centre.index_select(0, centre) + as_neighbor.index_select(0, neighbor)
@@ -50,10 +53,10 @@ class AttentiveLayer(nn.Module):
 
         def pooled(values: Tensor) -> Tensor:
             weighted = alpha * values
-            return weighted.new_zeros(len(h), values.size(1)).index_add(0, centre, weighted)
+            return weighted.new_zeros(len(h), values.size(1)).index_add_(0, centre, weighted)[:rows]
 
         heard = self.neighbor(pooled(h.index_select(0, neighbor))) + self.edge(pooled(edge_attr))
-        return self.own(h) + heard
+        return self.own(h[:rows]) + heard
 
 
 class TemporalEncoder(nn.Module):
@@ -63,11 +66,21 @@ class TemporalEncoder(nn.Module):
         super().__init__()
         self.project, self.gaps, self.convs = project, GapEncoder(), nn.ModuleList(convs)
 
-    def forward(self, x: Tensor, edge_index: Tensor, rel_t: Tensor, msg: Tensor) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        edge_index: Tensor,
+        rel_t: Tensor,
+        msg: Tensor,
+        num_roots: int | None = None,
+    ) -> Tensor:
         edge_attr = torch.cat([self.gaps(rel_t), msg], dim=1)
         h = self.project(x)
         for depth, conv in enumerate(self.convs):
-            h = conv(h.relu() if depth else h, edge_index, edge_attr)
+            # Nine rows in ten are neighbours, whose last layer nobody reads.
+            trims = conv is self.convs[-1] and isinstance(conv, AttentiveLayer)
+            rows = (num_roots,) if trims else ()
+            h = conv(h.relu() if depth else h, edge_index, edge_attr, *rows)
         return h
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from tgplug._options import describe
 from tgplug.core import TemporalModel
@@ -15,6 +16,10 @@ from tgplug.online.optimizer import step_with
 from tgplug.online.pac_bayes import kl_divergence, pull
 from tgplug.online.settings import Settings
 from tgplug.online.weights import Values, row_gradient, tables, trainable
+
+# In a large graph most rows that a step reaches are neighbours of random negatives. They would
+# hardly move, but each would cost time in every later step, and disk in a deployment's version.
+_ROWS_PER_EVENT, _FEW_ROWS = 2, 4096
 
 
 def adaptation(model: TemporalModel, settings: Settings, events: int) -> "Adaptation":
@@ -60,7 +65,8 @@ class RowAdaptation(Adaptation):
     """Steps by a `Descent`.
 
     Of an id table it holds only the rows that have had a gradient. The others have not moved and
-    would not, so this equals dense descent at a cost that is free of the table's size.
+    would not, so this equals dense descent at a cost that is free of the table's size. Where a few
+    events reach very many rows, a step moves only those with the largest gradients.
     """
 
     def __init__(self, model: TemporalModel, settings: Settings, events: int) -> None:
@@ -85,7 +91,7 @@ class RowAdaptation(Adaptation):
             return gradient.to_dense()
         if gradient.is_cpu or not gradient.is_sparse:  # Coalescing is one more wait for a GPU.
             gradient = row_gradient(gradient)
-        touched = gradient._indices()[0]
+        touched, values = _strongest_rows(gradient, max(_ROWS_PER_EVENT * self.events, _FEW_ROWS))
         held, start = self.start.get(name) or Values.read(parameter, touched[:0])
         assert held is not None
         rows, place = torch.cat([held, touched]).unique(return_inverse=True)
@@ -97,7 +103,17 @@ class RowAdaptation(Adaptation):
             widened = Values.read(parameter, rows).data.index_copy_(0, old, start)
             self.start[name] = Values(rows, widened)
             self.descent.offsets[name] = zeros.index_copy(0, old, self.descent.offsets[name])
-        return zeros.index_add_(0, new, gradient._values())
+        return zeros.index_add_(0, new, values)
+
+
+def _strongest_rows(gradient: Tensor, most: int) -> tuple[Tensor, Tensor]:
+    """The ids [R] and values [R, D] of a sparse `gradient`'s largest rows, `most` at most."""
+    gradient = gradient.coalesce() if len(gradient._values()) > most else gradient
+    rows, values = gradient._indices()[0], gradient._values()
+    if len(rows) <= most:
+        return rows, values
+    kept = vector_norm(values, dim=1).topk(most, sorted=False).indices
+    return rows.index_select(0, kept), values.index_select(0, kept)
 
 
 class TorchAdaptation(Adaptation):

@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import make_dataclass, replace
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -20,6 +21,7 @@ from tgplug.online.late import LATE_POLICIES
 from tgplug.online.negatives import UniformNegatives
 from tgplug.online.objective import Objective
 from tgplug.online.optimizer import Adam
+from tgplug.online.settings import USUAL
 from tgplug.online.sharing import workers_for
 from tgplug.online.training import losses
 from tgplug.online.weights import learning, tables, trainable
@@ -109,7 +111,9 @@ class Fit:
         kind = make_dataclass("Settings", names)
         values = {name: getattr(self.settings, name) for name in names}
         values["negatives"] = values["negatives"] or UniformNegatives.count
-        return (self._identity(kind(**values | {"late": late})) for late in LATE_POLICIES)
+        for pace, late in product((values, USUAL), LATE_POLICIES):  # No model had its own pace.
+            then = {"lr": pace["lr"], "steps": pace["steps"], "late": late}
+            yield self._identity(kind(**values | then))
 
     def _save(self, checkpoint: StrPath, epochs_done: int) -> None:
         tensors = (

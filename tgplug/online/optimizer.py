@@ -23,7 +23,7 @@ class Adam:
         ]
         self._parts: list[torch.optim.Optimizer] = list(self._decaying)
         self._parts += [
-            torch.optim.SparseAdam(weights.values(), lr=lr * scale)
+            _RowAdam(weights.values(), lr=lr * scale)
             for (by_row, scale), weights in groups
             if by_row
         ]
@@ -63,6 +63,31 @@ class Adam:
                 if values
             }
             part.load_state_dict(part.state_dict() | {"state": state})
+
+
+class _RowAdam(torch.optim.SparseAdam):
+    """The same step on coalesced gradients, several times faster without sparse arithmetic."""
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        (group,) = self.param_groups
+        first, second = group["betas"]
+        for table in (table for table in group["params"] if table.grad is not None):
+            rows, gradient, state = (
+                table.grad._indices()[0],
+                table.grad._values(),
+                self.state[table],
+            )
+            if not state:
+                zeros = torch.zeros_like(table)
+                state.update(step=0, exp_avg=zeros, exp_avg_sq=zeros.clone())
+            state["step"] = step = state["step"] + 1
+            mean = state["exp_avg"].index_select(0, rows).lerp_(gradient, 1 - first)
+            square = state["exp_avg_sq"].index_select(0, rows).lerp_(gradient.square(), 1 - second)
+            state["exp_avg"].index_put_((rows,), mean)
+            state["exp_avg_sq"].index_put_((rows,), square)
+            rate = group["lr"] * (1 - second**step) ** 0.5 / (1 - first**step)
+            table.index_add_(0, rows, mean.div_(square.sqrt_().add_(group["eps"])).mul_(-rate))
 
 
 def _can_fuse(weights: Weights) -> bool:

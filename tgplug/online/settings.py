@@ -19,7 +19,7 @@ from tgplug.online.reducer import Reducer
 from tgplug.online.reservoir import REPLAYS, Replay
 from tgplug.online.restarts import RESTARTS
 
-_USUAL = {"lr": 1e-3, "loss": "softmax", "advance": "period"}
+USUAL = {"lr": 1e-3, "steps": 20, "loss": "softmax", "advance": "period"}
 _BATCH_SIZE, _UPDATE_SOURCES = 256, 512
 # For a model whose cost is by the pair and not by the node.
 _PAIR_BATCH_SIZE, _PAIR_NEGATIVES, _FEW_DESTINATIONS = 100, 5, 32
@@ -136,8 +136,11 @@ def with_defaults(options: Mapping[str, Any], model: HistoryModel) -> dict[str, 
     own = {**model.default_settings, **getattr(sampler, "default_settings", {})}
     if options["loss"] not in (None, own.get("loss")):
         own.pop("advance", None)  # Shared negatives are affordable only at a shared time.
+    users_own = options["lr"], options["steps"], options["optimizer"]
+    if "steps" in own and users_own != (None, None, "normalized"):  # The three suit each other.
+        own = {name: value for name, value in own.items() if name not in ("lr", "steps")}
     given = {name: value for name, value in options.items() if value is not None}
-    return {**options, **_USUAL, **own, **given}
+    return {**options, **USUAL, **own, **given}
 
 
 NAMES: Mapping[str, Any] = Settings.__annotations__

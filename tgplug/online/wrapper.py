@@ -46,8 +46,8 @@ class OnlineMetaWrapper(Configurable):
     weights and state as they were, and no call disturbs the global random state.
 
     Every option is also an attribute that you can change, as in `online.lr = 0`. By default `lr`
-    is 0.001, `loss` is `"softmax"` and `advance` is `"period"`, except that a model from
-    `from_encoder` brings defaults of its own.
+    is 0.001, `steps` is 20, `loss` is `"softmax"` and `advance` is `"period"`. Models from
+    `from_encoder` bring their own defaults, and the built-in `attentive` takes 10 steps of 0.003.
 
     Args:
         model: From `from_tgn`, `from_gnn` or `from_encoder`, or any other `TemporalModel`.
@@ -109,7 +109,7 @@ class OnlineMetaWrapper(Configurable):
         model: TemporalModel,
         *,
         lr: float | None = None,
-        steps: int = 20,
+        steps: int | None = None,
         sigma: float | None = 0.3,
         restart: str | Callable[[Tensor, Tensor], Tensor | None] = "meta",
         reducer: Reducer | None = None,
