@@ -19,10 +19,14 @@ from tgplug.graph.events import Events
 from tgplug.graph.subgraph import Subgraph
 
 Call = Callable[..., Tensor]
+Relay = Callable[[Subgraph, Tensor], tuple[Tensor, Tensor]]
+"""From a subgraph and its rows' inputs [N, F] to some edges [M] and what they send instead."""
 
 
 class MessagePassingModel(EncoderModel):
     """A user's `gnn`, whose `usual` arguments end in `msg`."""
+
+    relay: Relay | None = None
 
     def __init__(
         self,
@@ -90,6 +94,8 @@ class MessagePassingModel(EncoderModel):
 
     def _run_gnn(self, graph: Subgraph, msg: Tensor, **usual: Tensor) -> Tensor:
         """`gnn` on `graph`, whose `edge_features` are `msg`."""
+        if self.relay is not None:
+            graph, usual = self._relayed(self.relay, graph, usual)
         e_id, stored = graph.e_id, self.history.attributes
         wanted = stored.keys() & self._arguments.names
         picked = {name: stored[name].index_select(0, e_id) for name in wanted}
@@ -98,6 +104,21 @@ class MessagePassingModel(EncoderModel):
         }
         about = {"n_id": graph.n_id, "e_id": e_id + self.history.forgotten}
         return self._call_gnn({**usual, **about, **attributes}, graph, msg)
+
+    def _relayed(
+        self, relay: Relay, graph: Subgraph, usual: dict[str, Tensor]
+    ) -> tuple[Subgraph, dict[str, Tensor]]:
+        """Each edge that `relay` names gets a new row to come from, since rows are shared."""
+        name = self._arguments.usual[0]
+        edges, sent = relay(graph, usual[name])
+        senders, edge_index = graph.edge_index[0, edges], graph.edge_index.clone()
+        edge_index[0, edges] = len(graph.n_id) + torch.arange(len(edges), device=self.device)
+        added = {name: sent.to(usual[name])}
+        if "last_update" in usual:
+            added["last_update"] = usual["last_update"][senders]
+        n_id = torch.cat([graph.n_id, graph.n_id[senders]])
+        longer = {key: torch.cat([usual[key], rows]) for key, rows in added.items()}
+        return graph._replace(n_id=n_id, edge_index=edge_index), usual | longer
 
     def edge_features(self, e_id: Tensor) -> Tensor:
         """The `msg` [E, F] of events; failing that their `edge_attr`, or else zeros."""

@@ -47,7 +47,7 @@ class Joint(Finetune):
 class EWC(Finetune):
     """Elastic weight consolidation (Kirkpatrick et al. 2017), with one running Fisher diagonal.
 
-    The global_weights is the weights that the last task left, so only the diagonal is stored.
+    The anchor is the weights that the last task left, so only the diagonal is stored.
 
     Args:
         strength: The weight of the penalty. The other settings are those of `Finetune`.
@@ -72,10 +72,7 @@ class EWC(Finetune):
         ]
 
         def stiffness(batch: Batch) -> Tensor:
-            terms = [
-                (f * (weight - global_weights).square()).sum()
-                for weight, global_weights, f in anchored
-            ]
+            terms = [(f * (weight - anchor).square()).sum() for weight, anchor, f in anchored]
             return self.strength / 2 * torch.stack(terms).sum()
 
         return [stiffness]

@@ -1,4 +1,4 @@
-"""OTGNet's replay of triads (Feng et al. 2023)."""
+"""OTGNet's replay of triads, with its information bottleneck (Feng et al. 2023)."""
 
 from dataclasses import dataclass
 
@@ -6,16 +6,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, one_hot
 
-from tgplug._common import require_number
+from tgplug._common import require_choice, require_number
 from tgplug.continual.baselines import ERGNN
+from tgplug.continual.bottleneck import class_free_messages, fit_encoder, inputs, message_passing
 from tgplug.continual.known_labels import KnownLabels
 from tgplug.continual.reading import reading
 from tgplug.continual.strategy import Task
 from tgplug.continual.student import Student
 from tgplug.continual.training import Batch, Penalty
-from tgplug.core import State
+from tgplug.core import HistoryModel, State
 from tgplug.graph.history import History
 from tgplug.graph.ragged import find, pair_key, where_set
+from tgplug.storage import prefixed, section
 
 CANDIDATES, NEIGHBORS = 500, 10
 # A triad covers those within this quantile of the distances between triads.
@@ -28,13 +30,17 @@ class OTGNet(ERGNN):
 
     They are chosen greedily for their influence on their class's loss and for covering the other
     triads. A class without triads, as in a user-item graph, keeps single nodes, as `ERGNN` does.
-    OTGNet's information bottleneck is part of its own network, and is not added to your model.
+
+    In a built-in model, or one from `from_gnn` or `from_tgn`, a neighbour of another class sends
+    only a class-free encoding of its inputs. Other models choose their neighbours out of tgplug's
+    sight, and get the replay alone, as do labels with times.
 
     Args:
         per_class: How many closed triads of a class are kept, and how many open ones.
         coverage: The weight of coverage beside influence, both from 0 to 1.
-        closure: The weight of the loss on whether a kept triad is closed. The other settings are
-            those of `ERGNN`.
+        closure: The weight of the loss on whether a kept triad is closed.
+        bottleneck: Whether to encode those messages, which means keeping every label. The other
+            settings are those of `ERGNN`.
 
     Example:
         >>> OTGNet(closure=0).per_class
@@ -44,11 +50,29 @@ class OTGNet(ERGNN):
     per_class: int = 10
     coverage: float = 1.0
     closure: float = 0.1
+    bottleneck: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_number("coverage", self.coverage, zero=True)
         require_number("closure", self.closure, zero=True)
+        require_choice("bottleneck", self.bottleneck, (True, False))
+
+    def learn(self, model: HistoryModel, state: State, task: Task) -> State:
+        part = message_passing(model)
+        if not self.bottleneck or part is None or task.t is not None:
+            return super().learn(model, state, task)
+        known = task.labels.after(_all_labels(state)).distinct()
+        encoder = fit_encoder(*inputs(part, known), section("bottleneck", state))
+        with class_free_messages(model, encoder, known):
+            learned = super().learn(model, state, task) | prefixed("bottleneck", encoder)
+        return learned if KnownLabels.of(learned) else learned | known.to_state("classes/")
+
+    def logits(
+        self, model: HistoryModel, state: State, nodes: Tensor, t: Tensor | None = None
+    ) -> Tensor:
+        with class_free_messages(model, section("bottleneck", state), _all_labels(state)):
+            return super().logits(model, state, nodes, t)
 
     def penalties(self, student: Student, state: State, task: Task) -> list[Penalty]:
         ends, closed = state["triads/ends"], state["triads/closed"]
@@ -98,6 +122,11 @@ def without_triads_of(state: State, nodes: Tensor) -> State:
         return state
     others = ~torch.isin(state["triads/ends"], nodes).any(dim=1)
     return state | {name: state[name][others] for name in ("triads/ends", "triads/closed")}
+
+
+def _all_labels(state: State) -> KnownLabels | None:
+    """With votes, the labels are kept anyway."""
+    return KnownLabels.of(state) or KnownLabels.of(state, "classes/")
 
 
 def _triads(history: History, labels: KnownLabels) -> tuple[Tensor, Tensor]:

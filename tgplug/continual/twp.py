@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from tgplug._common import require_number, without_cudnn
+from tgplug.continual.attention import AttentionWatcher
 from tgplug.continual.baselines import EWC
 from tgplug.continual.known_labels import KnownLabels
+from tgplug.continual.reading import embed
 from tgplug.continual.strategy import Task
 from tgplug.continual.student import Student
 from tgplug.continual.subtrees import NEIGHBORS
@@ -20,8 +22,9 @@ from tgplug.core import HistoryModel, State
 class TWP(EWC):
     """`EWC` that also holds the weights on which a node's attention to its neighbours depends.
 
-    A model need not show its attention, so it is the paper's stand-in for models that have none:
-    the softmax, over a node's newest neighbours, of its embedding times the tanh of theirs.
+    The attention is the first softmax that the model computes. If it computes none, or hides it in
+    a fused kernel, the softmax over a node's newest neighbours of its embedding times the tanh of
+    theirs stands in.
 
     Args:
         topology: The weight of the attention's squared gradient beside the Fisher information.
@@ -61,11 +64,17 @@ class TWP(EWC):
         yield from super().sensitive(student, labels)
         if not self.topology:
             return
-        found = student.model.history.neighbors(labels.nodes, labels.t, NEIGHBORS)
-        nodes = torch.cat([labels.nodes.unsqueeze(1), found.n_id * found.mask], dim=1)
-        t = None if labels.t is None else labels.t.repeat_interleave(1 + NEIGHBORS)
-        z = student.embed(nodes.flatten(), t).unflatten(0, nodes.shape)
-        scores = (z[:, :1] * z[:, 1:].tanh()).sum(dim=2)
-        attention = scores.masked_fill(~found.mask, torch.finfo(z.dtype).min).softmax(dim=1)
+        with AttentionWatcher() as watcher:
+            embed(student.model, labels.nodes, labels.t)
+        attention = _stand_in(student, labels) if watcher.first is None else watcher.first
         if attention.requires_grad:  # It does not if the whole model is frozen.
-            yield self.topology**0.5 * (attention * found.mask).square().sum()
+            yield self.topology**0.5 * attention.square().sum()
+
+
+def _stand_in(student: Student, labels: KnownLabels) -> Tensor:
+    found = student.model.history.neighbors(labels.nodes, labels.t, NEIGHBORS)
+    nodes = torch.cat([labels.nodes.unsqueeze(1), found.n_id * found.mask], dim=1)
+    t = None if labels.t is None else labels.t.repeat_interleave(1 + NEIGHBORS)
+    z = student.embed(nodes.flatten(), t).unflatten(0, nodes.shape)
+    scores = (z[:, :1] * z[:, 1:].tanh()).sum(dim=2)
+    return scores.masked_fill(~found.mask, torch.finfo(z.dtype).min).softmax(dim=1) * found.mask
