@@ -1,8 +1,11 @@
 """A deployment of a million events: serving through updates, kills, disk, and waiting times.
 
-Name any of `serving`, `kills`, `disk` and `speed` to run only those.
+Name any of `serving`, `kills`, `disk` and `speed` to run only those. `--events N` is for trying
+it at a smaller size, and records nothing.
 """
 
+import argparse
+import mmap
 import os
 import random
 import shutil
@@ -12,11 +15,12 @@ import sys
 import tempfile
 import threading
 import time
+import traceback
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 import pandas as pd
@@ -25,33 +29,34 @@ import torch
 from benchmarks.record import record
 from benchmarks.timing import timed
 from tgplug.deployment import Deployment
-from tgplug.storage import Store
+from tgplug.storage import MANIFEST, Store
 
-EVENTS, NODES, UPDATES, READERS = 1_000_000, 100_000, 20, 4
-KILLS = {"update": 20, "rollback": 20, "forget": 10}
+EVENTS, LATER, UPDATES, READERS = 1_000_000, 20_000, 20, 4
+KILLS = {"update": 18, "rollback": 24, "forget": 9}
+STAGES = ("before writing", "while writing", "from the commit on")
 REPEATED = 2
 ROOT, FIRST_RELEASE = Path(__file__).parents[1], "eedcbb7"
 # Training changes no size and no waiting time, so the models learn only in their updates.
-FIT = """
+OLD_FIT = """
 import sys, tgplug, tgplug.cli
 tgplug.OnlineMetaWrapper.__init__.__kwdefaults__["meta_steps"] = 0
 tgplug.cli.app(["fit", sys.argv[1], "--out", sys.argv[2], "--epochs", "0"])
 """
 LOAD = """
-import sys, time, tgplug, tgplug.cli
+import statistics, sys, timeit, tgplug, tgplug.cli
 tgplug.OnlineMetaWrapper, tgplug.RecencyPrior, tgplug.datasets
-began = time.perf_counter()
-tgplug.cli.load_fitted(sys.argv[1])
-print(time.perf_counter() - began)
+for path in sys.argv[1:]:
+    load = lambda: tgplug.cli.load_fitted(path)
+    print(statistics.median(timeit.repeat(load, "import gc; gc.enable()", number=1, repeat=3)))
 """
 
 
-def stream() -> pd.DataFrame:
-    """100,000 users and 100,000 items, of which some are far more popular than others."""
-    draw, count = np.random.default_rng(0), EVENTS + 20_000
-    items = (NODES * draw.random(count) ** 2).astype(int)
+def stream(size: int) -> pd.DataFrame:
+    """A user and an item for every ten events. Some items are far more popular than others."""
+    draw, count, nodes = np.random.default_rng(0), size + LATER, size // 10
+    items = (nodes * draw.random(count) ** 2).astype(int)
     times = 1_700_000_000 + 10 * np.arange(count)
-    return pd.DataFrame({"user": draw.integers(NODES, size=count), "item": items, "time": times})
+    return pd.DataFrame({"user": draw.integers(nodes, size=count), "item": items, "time": times})
 
 
 def python(*arguments: object, code: Path = ROOT) -> str:
@@ -128,41 +133,69 @@ def serving(folder: Path, new: pd.DataFrame) -> list[dict]:
     ]
 
 
-def forked(work: Callable[[], object], *, kill_after: float | None = None) -> bool:
-    """Run `work` in a child, and say whether that was killed before it had finished."""
+def forked(work: Callable[[], object], stage: int = -1, delay: float = 0) -> np.ndarray | None:
+    """Run `work` in a child, which dies `delay` seconds into `stage`, if it lasts that long.
+
+    Returns the seconds that each of the `STAGES` took, or `None` if the child was killed.
+    """
+    marks = np.frombuffer(mmap.mmap(-1, 8 * (len(STAGES) + 1)))
+
+    def reach(now: int) -> None:
+        if not marks[now]:
+            marks[now] = time.perf_counter()
+            if now == stage:
+                signal.setitimer(signal.ITIMER_REAL, max(delay, 1e-6))
+
+    def watch(event: str, details: tuple) -> None:
+        if event == "open" and str(details[0]).endswith(".draft"):
+            reach(1)
+        elif event == "os.rename" and str(details[1]).endswith(MANIFEST):
+            reach(2)
+
     if not (child := os.fork()):
         try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)  # Then it ends a process as SIGKILL does.
+            sys.addaudithook(watch)
+            reach(0)
             work()
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            reach(3)
+        except BaseException:
+            traceback.print_exc()
         finally:
             os._exit(0)
-    if kill_after is not None:
-        time.sleep(kill_after)
-        os.kill(child, signal.SIGKILL)
-    return os.WIFSIGNALED(os.waitpid(child, 0)[1])
+    if os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGALRM:
+        return None
+    if not marks.all():
+        raise RuntimeError("The change failed, or did not pass through every stage.")
+    return np.diff(marks)
 
 
 def kills(folder: Path, new: pd.DataFrame) -> list[dict]:
-    folder = with_short_updates(folder)
-    updated, draw = copy(folder), random.Random(0)
-    Deployment(updated).update(new[:100])
+    """Writing is a small share of a change's time, so each stage gets its own share of kills."""
     changes = {
-        "update": (folder, lambda path: Deployment(path).update(new[:100])),
-        "rollback": (updated, lambda path: Deployment(path).rollback()),
-        "forget": (updated, lambda path: Deployment(path).forget(sources=new["user"].iloc[0])),
+        "update": lambda path: Deployment(path).update(new[:100]),
+        "rollback": lambda path: Deployment(path).rollback(),
+        "forget": lambda path: Deployment(path).forget(sources=new["user"].iloc[0]),
     }
-    rows = []
-    for name, (start, change) in changes.items():
+    start, draw, rows = with_short_updates(folder), random.Random(0), []
+    for name, change in changes.items():
         whole = copy(start)
-        seconds, _ = timed(lambda: forked(lambda: change(whole)))  # noqa: B023
+        seconds = forked(partial(change, whole))
         names = {str(state(start)): "Old state", str(state(whole)): "New state"}
-        outcomes = Counter(dict.fromkeys([*names.values(), "Neither"], 0))
-        while outcomes.total() < KILLS[name]:
-            path = copy(start)
-            # The files are written last, so later moments are drawn more often.
-            if forked(lambda: change(path), kill_after=seconds * draw.random() ** 0.5):  # noqa: B023
-                outcomes[names.get(str(state(path)), "Neither")] += 1
-            shutil.rmtree(path)
-        rows.append({"Killed in": f"`{name}`", "Kills": outcomes.total(), **outcomes})
+        for stage, title in enumerate(STAGES):
+            outcomes = Counter(dict.fromkeys([*names.values(), "Neither"], 0))
+            while outcomes.total() < KILLS[name] // len(STAGES):
+                path = copy(start)
+                finished = forked(partial(change, path), stage, seconds[stage] * draw.random())
+                if finished is None:
+                    outcomes[names.get(str(state(path)), "Neither")] += 1
+                else:
+                    seconds = np.minimum(seconds, finished)
+                shutil.rmtree(path)
+            about = {"Killed in": f"`{name}`", "Aimed at": title, "Kills": outcomes.total()}
+            rows.append(about | outcomes)
+        start = whole if name == "update" else start
     return rows
 
 
@@ -192,10 +225,9 @@ def speed(folder: Path, new: pd.DataFrame) -> list[dict]:
     old_code, old, day = (folder.with_name(name) for name in ("code", "old", "day.csv"))
     subprocess.run(["git", "archive", "-o", f"{old_code}.tar", FIRST_RELEASE], cwd=ROOT, check=True)
     shutil.unpack_archive(f"{old_code}.tar", old_code)
-    python("-c", FIT, folder.with_name("history.csv"), old, code=old_code)
-    sides = (old, old_code), (folder, ROOT), (old, ROOT)
-    loads = [[float(python("-c", LOAD, path, code=code)) for path, code in sides] for _ in range(3)]
-    before, now, migrating = map(median, zip(*loads, strict=True))
+    python("-c", OLD_FIT, folder.with_name("history.csv"), old, code=old_code)
+    before = float(python("-c", LOAD, old, code=old_code))
+    now, migrating = map(float, python("-c", LOAD, folder, old).split())
 
     def command(*words: object) -> float:
         return timed(lambda: python("-m", "tgplug", *words))[0]
@@ -220,14 +252,25 @@ def speed(folder: Path, new: pd.DataFrame) -> list[dict]:
     ]
 
 
-if __name__ == "__main__":
+def main() -> None:
     torch.set_num_threads(1)  # A forked child cannot use its parent's pool of threads.
     parts = {part.__name__: part for part in (serving, kills, disk, speed)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*")
+    parser.add_argument("--events", type=int, default=EVENTS)
+    asked = parser.parse_args()
+    for name in set(asked.parts) - parts.keys():
+        parser.error(f"There is no part {name}.")
     with tempfile.TemporaryDirectory() as place:
-        events, history = stream(), Path(place) / "history.csv"
-        events[:EVENTS].to_csv(history, index=False)
-        python("-c", FIT, history, history.with_name("run"))
-        for name in sys.argv[1:] or parts:
-            rows = parts[name](history.with_name("run"), events[EVENTS:])
+        events, history = stream(asked.events), Path(place) / "history.csv"
+        events[: asked.events].to_csv(history, index=False)
+        folder = Deployment.fit(history, history.with_name("run"), epochs=0, meta_steps=0).folder
+        for name in asked.parts or parts:
+            rows = parts[name](folder, events[asked.events :])
             print(*rows, sep="\n", flush=True)
-            record(f"deployment_{name}", rows, seeds=[0])
+            if asked.events == EVENTS:
+                record(f"deployment_{name}", rows, seeds=[0])
+
+
+if __name__ == "__main__":
+    main()
