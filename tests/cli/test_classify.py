@@ -36,6 +36,7 @@ def run(monkeypatch, capsys, tmp_path):
 def test_the_life_cycle(run):
     assert run(*FIT)["classes"] == ["kitchen", "office"]
     assert "already holds" in run(*FIT)
+    assert run("status", "run", "--plot", "lead.png")["lead"] == {}
     added = run("classify", "update", "run", "earlier.csv")
     assert (added["new_events"], added["events"], added["version"]) == (40, 160, 2)
     assert run("classify", "update", "run", "--labels", "new.csv", "--dry-run")["version"] == 2
@@ -48,7 +49,7 @@ def test_the_life_cycle(run):
     assert (
         all(0.5 < row["probability"] <= 1 for row in rows) and len(pd.read_csv("labels.csv")) == 8
     )
-    assert set(run("status", "run")["lead"]) == {"majority", "vote"}
+    assert set(run("status", "run", "--plot", "lead.png")["lead"]) == {"majority", "vote"}
     assert run("rollback", "run")["events"] == 160
     (row,) = run("classify", "predict", "run", "--node", "toys9")["predictions"]
     assert row["label"] in ("kitchen", "office")

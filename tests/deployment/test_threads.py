@@ -2,9 +2,12 @@ import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+from tests.continual.graphs import shop
 from tests.deployment.support import DAYS, PAST, QUICK, answers
 from tests.zoo import user_tgn
-from tgplug.deployment import Deployment
+from tgplug.deployment import ClassifierDeployment, Deployment
+
+TRAINED = {"strategy": "finetune", "epochs": 2}
 
 
 def test_readers_get_whole_versions_and_do_not_change_them(run, tmp_path):
@@ -50,3 +53,20 @@ def test_a_reader_loads_and_answers_in_the_middle_of_a_training_step(tmp_path):
         run.update(DAYS[0])
     alone.update(DAYS[0])
     assert set(seen) == {before} and answers(run) == answers(alone) != before
+
+
+def test_a_classifier_answers_from_the_old_version_while_it_learns(tmp_path):
+    (events, labels), seen = shop(), []
+    alone = ClassifierDeployment.fit(events, labels[:16], tmp_path / "alone", **TRAINED)
+    before, folder = alone.predict(), shutil.copytree(alone.folder, tmp_path / "run")
+    run = ClassifierDeployment.open(folder)
+
+    def read(*_):
+        for one in (run, ClassifierDeployment(folder)):
+            seen.append(pool.submit(one.predict).result(timeout=30))
+
+    with ThreadPoolExecutor(1) as pool:
+        run.update(labels=labels[20:28], progress=read)
+    alone.update(labels=labels[20:28])
+    assert seen and all(answer.equals(before) for answer in seen)
+    assert run.predict().equals(alone.predict()) and not run.predict().equals(before)

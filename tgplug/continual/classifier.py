@@ -13,6 +13,7 @@ from torch import Tensor
 from torch_geometric.data import TemporalData
 
 from tgplug._common import Progress, full_precision, require_count, seeded, silent
+from tgplug._random import own_stream
 from tgplug.continual import catalog
 from tgplug.continual.graph_updates import extend_graph, node_ids
 from tgplug.continual.known_labels import filtered
@@ -290,7 +291,8 @@ class ContinualClassifier:
         if not len(ids):
             return torch.zeros(0, len(self._classes), device=ids.device)
         times = None if t is None else query_times(t, len(ids), self._model.history)
-        with full_precision(ids.device):
+        # With a stream of its own, a reader neither waits for another thread's task nor sways it.
+        with full_precision(ids.device), own_stream("read"):
             return self._read(self._local_state(), len(self._classes), ids, times)
 
     def _read(self, state: State, num_classes: int, nodes: Tensor, t: Tensor | None) -> Tensor:

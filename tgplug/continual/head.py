@@ -21,7 +21,8 @@ class Head(nn.Module):
         self.dropout = dropout
 
     def forward(self, z: Tensor) -> Tensor:
-        hidden = dropout(self.hidden(z), self.dropout, self.training)
+        # Even a dropout of 0 in training mode would make a reader wait for the random generator.
+        hidden = dropout(self.hidden(z), self.dropout, self.training and self.dropout > 0)
         return linear(hidden, self.weights["class_weight"], self.weights["class_bias"])
 
     def hidden(self, z: Tensor) -> Tensor:
