@@ -12,7 +12,7 @@ from tgplug.graph import Events
 from tgplug.graph.grid import Grid
 from tgplug.graph.periods import split_periods
 from tgplug.graph.ragged import pair_key, reduce_by
-from tgplug.models.heuristics import _DECAY_PER_PERIOD, last_links
+from tgplug.models.heuristics import DECAY_PER_PERIOD, last_links
 from tgplug.online import OnlineMetaWrapper
 from tgplug.online.batches import MaskedEvents
 from tgplug.online.ranker import Ranker
@@ -70,7 +70,7 @@ def _recent_visitors(past: Events, num_nodes: int) -> Tensor:
         pairs, pair = pair_key(period.src[wanted], dst).unique(return_inverse=True)
         first = reduce_by(pair, torch.arange(len(pair), device=pair.device), len(pairs), "amin")
         visitors = torch.zeros_like(total).index_add_(0, dst[first], weight[first])
-        total = total * _DECAY_PER_PERIOD + visitors
+        total = total * DECAY_PER_PERIOD + visitors
     return total
 
 

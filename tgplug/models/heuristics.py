@@ -14,7 +14,7 @@ from tgplug.graph.index import SOURCE
 from tgplug.graph.ragged import pair_key, rank_in_group, reduce_by, where_set
 from tgplug.models.prior.indexes import wanted_incoming
 
-_DECAY_PER_PERIOD = 0.8
+DECAY_PER_PERIOD = 0.8
 
 
 def last_links(history: History, src: Tensor, grid: Grid, t: Tensor) -> tuple[Tensor, Tensor]:
@@ -86,7 +86,7 @@ class Popularity(HistoryModel):
         visitors = torch.empty_like(running)
         visitors[order] = running - (running - counted)[rows - rank_in_group(dst)]
         before = self._last_visit(events.dst, None)
-        level = visitors.clamp(min=0).log() - period * math.log(_DECAY_PER_PERIOD)
+        level = visitors.clamp(min=0).log() - period * math.log(DECAY_PER_PERIOD)
         level = level.logaddexp(self._log_popularity(before).where(before >= 0, -torch.inf))
         return {"popularity": level, "period": torch.full_like(rows, period)}
 

@@ -13,8 +13,7 @@ from typing import Any
 from tgplug.errors import CheckpointError
 from tgplug.storage.files import patiently
 
-FORMAT_VERSION = 3
-"""Format 2 differs only in that no patch has a `midway` part, which its readers would overlook."""
+FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
 
 

@@ -3,30 +3,23 @@
 A patch says nothing of a tensor that stayed the same. Of any other, it holds `gone/NAME`, or
 `whole/NAME`, or its new `length/NAME`, the `values/NAME` of its changed `rows/NAME`, and the
 `tail/NAME` that it gained. So an event log costs its new events, and an id table its trained rows.
-A table's `midway/TABLE` stands for two tensors that follow from the others; see `midway`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
-from tgplug.storage import midway, section
-from tgplug.storage.midway import Tensors
-
+Tensors = Mapping[str, Tensor]
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 def difference(old: Tensors, new: Tensors) -> dict[str, Tensor]:
     """The patch that turns the CPU tensors `old` into `new`, bit for bit."""
     patch = {f"gone/{name}": torch.empty(0, device="cpu") for name in old.keys() - new.keys()}
-    new = {name: tensor.detach().cpu() for name, tensor in new.items()}
-    tables = dict(midway.derivable(old, new))
-    patch |= {f"midway/{table}": rows for table, rows in tables.items()}
-    left_out = {name for table in tables for name in midway.names(table)}
-    for name in new.keys() - left_out:
-        parts = _change(old.get(name), new[name])
+    for name, tensor in new.items():
+        parts = _change(old.get(name), tensor.detach().cpu())
         patch |= {f"{part}/{name}": value for part, value in parts.items()}
     return patch
 
@@ -34,13 +27,7 @@ def difference(old: Tensors, new: Tensors) -> dict[str, Tensor]:
 def patched(base: Tensors, patches: Sequence[Tensors]) -> dict[str, Tensor]:
     """`base` after each of `patches` in turn. Their tensors may be written to."""
     buffers, lengths = dict(base), dict[str, int]()
-
-    def present() -> dict[str, Tensor]:
-        return buffers | {name: buffers[name][:length] for name, length in lengths.items()}
-
     for patch in patches:
-        tables = section("midway", patch)
-        starts = {table: midway.began(present(), table, rows) for table, rows in tables.items()}
         for key, value in patch.items():
             part, _, name = key.partition("/")
             if part in ("gone", "whole"):
@@ -57,11 +44,7 @@ def patched(base: Tensors, patches: Sequence[Tensors]) -> dict[str, Tensor]:
                 buffers[name][patch[f"rows/{name}"]] = patch[f"values/{name}"]
                 buffers[name][length - len(tail) : length] = tail
                 lengths[name] = length
-        for table, rows in tables.items():
-            for name, value in midway.derived(buffers, table, rows, starts[table]).items():
-                lengths.pop(name, None)
-                buffers[name] = value
-    return present()
+    return buffers | {name: buffers[name][:length] for name, length in lengths.items()}
 
 
 def to_bytes(tensors: Tensors) -> bytes:
