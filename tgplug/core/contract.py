@@ -49,6 +49,8 @@ class TrainingStage:
         batch_size: Its own default for the wrapper's `batch_size`.
         select: Gives the mask [E] of a period's events to learn from, in place of the mask of the
             reducer and the guard.
+        penalty: Called with a batch's true links `src`, `dst` and `t` [P]. The number that it gives
+            is added to the loss of each step, as a KL term or a regulariser would be.
 
     Example:
         >>> import tgplug
@@ -65,6 +67,7 @@ class TrainingStage:
     fit_steps: int | None = None
     batch_size: int | None = None
     select: Callable[[Events], Tensor] | None = None
+    penalty: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
 
 
 class TemporalModel(nn.Module, ABC):

@@ -1,12 +1,15 @@
 """The one training step, shared by ordinary training, updates and meta-training."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from torch import Tensor
 
+from tgplug._precision import safe_for_times
 from tgplug.core import TrainingStage
-from tgplug.online.batches import MaskedEvents, even_shares
+from tgplug.errors import ModelError
+from tgplug.graph.ragged import where_set
+from tgplug.online.batches import Batch, MaskedEvents, even_shares
 from tgplug.online.objective import Objective
 from tgplug.online.reservoir import replayed
 from tgplug.online.walk import walk
@@ -70,4 +73,15 @@ def _stage_losses(
     if settings.replay_rule and is_update and steps and stage.select is None:
         batches = replayed(settings.replay_rule, model, periods, size, steps, finish=finish)
     for batch in batches:
-        yield objective(stage.score, batch)
+        loss = objective(stage.score, batch)
+        yield loss if stage.penalty is None else loss + _penalty(stage.penalty, batch)
+
+
+def _penalty(penalty: Callable[[Tensor, Tensor, Tensor], Tensor], batch: Batch) -> Tensor:
+    links = batch.only(where_set(batch.weight > 0))  # The guard's events must stay unlearned.
+    with safe_for_times(batch.src.device):
+        value = penalty(batch.src[links.row], links.dst, batch.t.expand(len(batch.src))[links.row])
+    if not isinstance(value, Tensor) or value.numel() != 1:
+        given = list(value.shape) if isinstance(value, Tensor) else type(value).__name__
+        raise ModelError(f"penalty must return a tensor with one number, not {given}.")
+    return value.reshape(())
