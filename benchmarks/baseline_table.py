@@ -18,17 +18,34 @@ DATA, OFFLINE, VALIDATED = "Wikipedia", 30, 32
 RATES = (3e-4, 3e-3, 3e-2)
 PUBLISHED = {
     "MF": (0.662, 0.319),
+    "MF, retrained": (0.662, 0.319),
     "GAE": (0.481, 0.221),
+    "GAT": (0.540, 0.328),
+    "GIN": (0.409, 0.193),
     "LightGCN": (0.698, 0.503),
     "GRU4Rec": (0.080, 0.046),
+    "JODIE": (0.239, 0.198),
     "EvolveGCN-O": (0.089, 0.039),
+    "VGRNN": (0.048, 0.025),
+    "Euler": (0.040, 0.018),
+    "DySAT": (0.442, 0.224),
+    "DIDA": (0.601, 0.510),
     "TGAT": (0.664, 0.529),
     "SPMF": (0.585, 0.358),
+    "SML": (0.374, 0.190),
     "IGC": (0.685, 0.526),
+    "MetaDyGNN": (0.667, 0.510),
 }
 """Recall@20 and NDCG@20 in Wang et al., SIGIR 2024."""
-UPDATE_RULES = {"SPMF": ("MF", "spmf")}
-WITH_PRIOR = ("MF", "GAE", "LightGCN", "GRU4Rec", "IGC")
+UPDATE_RULES = {"SPMF": ("MF", "spmf"), "MF, retrained": ("MF", "retrain")}
+STARTS_FROM = {"IGC": "LightGCN", "SML": "MF"}
+"""Their authors begin with this trained model's vectors."""
+# Retraining replaces the wrapper's updates, so it has no row with them.
+WITH_PRIOR = [row for row in PUBLISHED if row != "MF, retrained"]
+SETTINGS = {
+    "MetaDyGNN": {"negatives": 64, "batch_size": 128},  # An MLP head pays for each negative.
+    "SPMF": {"replay": "reservoir"},
+}
 
 
 def untrained(name: str, seed: int) -> tgplug.TemporalModel:
@@ -38,8 +55,13 @@ def untrained(name: str, seed: int) -> tgplug.TemporalModel:
 
 @cache
 def trained(name: str, seed: int) -> tgplug.TemporalModel:
-    online = tgplug.OnlineMetaWrapper(untrained(name, seed), meta_steps=0, seed=seed)
-    return online.fit(first_periods(DATA, OFFLINE), periods=OFFLINE).model
+    model, first = untrained(name, seed), STARTS_FROM.get(name)
+    if first:
+        model.ids.load_state_dict(trained(first, seed).ids.state_dict())
+    if name == "IGC":  # Its own few weights begin where it equals LightGCN.
+        return model
+    online = tgplug.OnlineMetaWrapper(model, meta_steps=0, seed=seed, **SETTINGS.get(name, {}))
+    return online.fit(first_periods(DATA, OFFLINE), periods=OFFLINE, fresh_ids=not first).model
 
 
 # Updates are timed in this process's CPU seconds, which other work on the machine cannot inflate.
@@ -50,23 +72,19 @@ in_cpu_seconds = mock.patch("time.perf_counter", time.process_time)
 def alone(row: str, seed: int, lr: float, periods: int) -> OnlineResult:
     """Plain fine-tuning with Adam, or the row's own rule, on the first `periods`."""
     name, strategy = UPDATE_RULES.get(row, (row, "finetune"))
-    return evaluate_online(
-        trained(name, seed),
-        first_periods(DATA, periods),
-        strategy=strategy,
-        periods=periods,
-        epochs=0,
-        optimizer=torch.optim.Adam,
-        lr=lr,
-        guard=False,
-        seed=seed,
-    )
+    events = first_periods(DATA, periods)
+    run = partial(evaluate_online, events=events, strategy=strategy, periods=periods, seed=seed)
+    if strategy == "retrain":
+        return run(untrained(name, seed), fit_lr=lr)
+    settings = {"optimizer": torch.optim.Adam, "lr": lr, "guard": False, **SETTINGS.get(row, {})}
+    return run(trained(name, seed), epochs=0, **settings)
 
 
 @in_cpu_seconds
-def plugged(name: str, seed: int) -> OnlineResult:
-    model = tgplug.RecencyPrior(untrained(name, seed))
-    return evaluate_online(model, events_of(DATA), seed=seed)
+def plugged(row: str, seed: int) -> OnlineResult:
+    """One run on the defaults, with no search."""
+    model = tgplug.RecencyPrior(untrained(UPDATE_RULES.get(row, (row,))[0], seed))
+    return evaluate_online(model, events_of(DATA), seed=seed, **SETTINGS.get(row, {}))
 
 
 def tuned(runs: Runs, row: str) -> tuple[float, list[OnlineResult]]:
@@ -91,14 +109,13 @@ def cells(results: list[OnlineResult]) -> dict[str, str]:
 
 
 def main() -> None:
-    runs, own, improved = Runs(__doc__, seeds=[0]), [], []
+    runs, own = Runs(__doc__, seeds=[0]), []
     for row, (recall, ndcg) in PUBLISHED.items():
         lr, results = tuned(runs, row)
         published = {"Published Recall@20": f"{recall:.3f}", "Published NDCG@20": f"{ndcg:.3f}"}
         own.append({"baseline": row, **published, **cells(results), "rate": lr})
-        if row in WITH_PRIOR:
-            improved.append({"baseline": row, **cells(with_prior(runs, row))})
     record("baselines", own, seeds=runs.seeds)
+    improved = [{"baseline": row, **cells(with_prior(runs, row))} for row in WITH_PRIOR]
     record("baselines_with_prior", improved, seeds=runs.seeds)
 
 

@@ -10,6 +10,11 @@ from tgplug.core import HistoryModel
 DIM = 64
 
 
+def dots(z_src: Tensor, z_dst: Tensor, column: Tensor) -> Tensor:
+    """Products [B, K] of `z_src` [B, D] with the rows `column` [B or 1, K] of `z_dst`."""
+    return (z_src @ z_dst.T).gather(1, column.expand(len(z_src), -1))
+
+
 class IdModel(HistoryModel):
     """Learns a vector for each of a fixed set of ids, and scores dot products of `embeddings`."""
 
@@ -23,16 +28,19 @@ class IdModel(HistoryModel):
         """[n, DIM] for distinct `nodes` [n], from the first `seen` events of the history."""
         raise NotImplementedError
 
+    def logits(self, src: Tensor, dst: Tensor, t: Tensor, seen: int) -> Tensor:
+        """As `score_rows`, for times `t` [B] that all come after the same `seen` events."""
+        nodes, place = torch.cat([src, dst.flatten()]).unique(return_inverse=True)
+        z = self.embeddings(nodes, seen).index_select(0, place)
+        return torch.einsum("bd,bkd->bk", z[: len(src)], z[len(src) :].view(*dst.shape, -1))
+
     def score_rows(self, src: Tensor, dst: Tensor, t: Tensor) -> Tensor:
-        seen = self.history.bound(t).expand(len(src))
+        seen, t = self.history.bound(t).expand(len(src)), t.expand(len(src))
         logits = self.ids.weight.new_zeros(len(src), dst.size(1))
         for count in seen.unique().tolist():
             rows = seen == count
-            sources, targets = src[rows], dst if len(dst) == 1 else dst[rows]
-            nodes, place = torch.cat([sources, targets.flatten()]).unique(return_inverse=True)
-            z = self.embeddings(nodes, count).index_select(0, place)
-            z_src, z_dst = z[: len(sources)], z[len(sources) :].view(*targets.shape, -1)
-            logits[rows] = torch.einsum("bd,bkd->bk", z_src, z_dst)
+            targets = dst if len(dst) == 1 else dst[rows]
+            logits[rows] = self.logits(src[rows], targets, t[rows], count)
         return logits
 
     def graph(self, first: int, end: int) -> Tensor:
@@ -42,26 +50,33 @@ class IdModel(HistoryModel):
 
 
 class StaticModel(IdModel):
-    """Runs `gnn(x, adjacency)` on the graph of all pairs so far."""
+    """Runs `gnn(x, graph)` on the graph of all pairs so far."""
 
-    def __init__(self, num_nodes: int, gnn: nn.Module, *, self_loops: bool) -> None:
+    def __init__(self, num_nodes: int, gnn: nn.Module) -> None:
         super().__init__(num_nodes)
-        self.gnn, self.self_loops = gnn, self_loops
+        self.gnn = gnn
         self._cached: tuple[tuple[int, int], Tensor] | None = None
 
-    def adjacency(self, seen: int) -> Tensor:
-        """A sparse matrix [N, N], with each edge divided by the root of its ends' degrees."""
-        key, size = (self.history.revision, seen), self.num_nodes
+    def prepared(self, edge_index: Tensor) -> Tensor:
+        """The graph as `gnn` takes it. A sparse matrix is far faster than an edge list."""
+        return to_torch_csr_tensor(edge_index, size=self.num_nodes)
+
+    def edges(self, seen: int) -> Tensor:
+        key = self.history.revision, seen
         if self._cached is None or self._cached[0] != key:
-            edges = gcn_norm(self.graph(0, seen), num_nodes=size, add_self_loops=self.self_loops)
-            self._cached = key, to_torch_csr_tensor(*edges, size=size)
+            self._cached = key, self.prepared(self.graph(0, seen))
         return self._cached[1]
+
+    def normalised(self, edge_index: Tensor, *, self_loops: bool) -> Tensor:
+        """The sparse matrix with each edge divided by the root of its ends' degrees."""
+        edges = gcn_norm(edge_index, num_nodes=self.num_nodes, add_self_loops=self_loops)
+        return to_torch_csr_tensor(*edges, size=self.num_nodes)
 
     def __getstate__(self) -> dict:
         return super().__getstate__() | {"_cached": None}  # A sparse matrix cannot be copied.
 
     def embeddings(self, nodes: Tensor, seen: int) -> Tensor:
-        return self.gnn(self.ids.weight, self.adjacency(seen)).index_select(0, nodes)
+        return self.gnn(self.ids.weight, self.edges(seen)).index_select(0, nodes)
 
 
 class SnapshotModel(IdModel):
@@ -77,11 +92,15 @@ class SnapshotModel(IdModel):
         """Embeddings [n, DIM] after the last of `graphs`, which are oldest first."""
         raise NotImplementedError
 
-    def embeddings(self, nodes: Tensor, seen: int) -> Tensor:
+    def window(self, nodes: Tensor, seen: int) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """The ids' vectors, the rows of `nodes` among them, and the snapshots over those rows."""
         ends = [seen - age * self.size for age in reversed(range(self.snapshots))]
         parts = [nodes, *(self.graph(end - self.size, end).flatten() for end in ends)]
         # Other nodes have no edge in these snapshots, and so no effect.
         used, place = torch.cat(parts).unique(return_inverse=True)
         asked, *graphs = place.split(list(map(len, parts)))
-        z = self.encode(self.ids(used), [graph.view(2, -1) for graph in graphs])
-        return z.index_select(0, asked)
+        return self.ids(used), asked, [graph.view(2, -1) for graph in graphs]
+
+    def embeddings(self, nodes: Tensor, seen: int) -> Tensor:
+        x, asked, graphs = self.window(nodes, seen)
+        return self.encode(x, graphs).index_select(0, asked)

@@ -20,4 +20,7 @@ class Smoothing(nn.Module):
 
 class LightGCN(StaticModel):
     def __init__(self, num_nodes: int) -> None:
-        super().__init__(num_nodes, Smoothing(), self_loops=False)
+        super().__init__(num_nodes, Smoothing())
+
+    def prepared(self, edge_index: Tensor) -> Tensor:
+        return self.normalised(edge_index, self_loops=False)
