@@ -99,4 +99,4 @@ def test_what_does_not_fit_is_named():
 def test_they_go_on_training_as_their_libraries_train_them():
     chosen = [wrap(adapted(ByNode), **given) for given in ({}, {"loss": "softmax", "lr": 0.1})]
     found = [(online.loss, online.advance, online.lr) for online in chosen]
-    assert found == [("bce", "event", 3e-4), ("softmax", "period", 0.1)]
+    assert found == [("bce", "event", 1e-4), ("softmax", "period", 0.1)]

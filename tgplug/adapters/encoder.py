@@ -19,7 +19,7 @@ from tgplug.errors import ModelError
 _ROWS_AT_ONCE = 256
 # Such models are trained event by event against one negative. Updates that switch to another
 # objective, or take larger steps, undo what they have learned.
-_DEFAULTS = {"loss": "bce", "advance": "event", "lr": 3e-4}
+_DEFAULTS = {"loss": "bce", "advance": "event", "lr": 1e-4}
 
 
 def from_encoder(

@@ -47,7 +47,7 @@ class OnlineMetaWrapper(Configurable):
 
     Every option is also an attribute that you can change, as in `online.lr = 0`. By default `lr`
     is 0.001, `steps` is 20, `loss` is `"softmax"` and `advance` is `"period"`. Models from
-    `from_encoder` bring their own defaults, and the built-in `attentive` takes 10 steps of 0.003.
+    `from_encoder`, and the built-in `attentive`, bring defaults of their own.
 
     Args:
         model: From `from_tgn`, `from_gnn` or `from_encoder`, or any other `TemporalModel`.

@@ -24,6 +24,8 @@ from tgplug.models.prior.scorer import Candidates, Scorer
 
 _STEP_SHARE, _FIT_STEPS, _BATCH_SIZE = 0.5, 60, 128
 _FIRST_STEP_SHARE = 0.25
+# The scorer learns at a multiple of an update's rate, and overshoots where that is higher.
+_HIGHEST_RATE = 1e-3
 
 
 class RecencyPrior(ModelWrapper):
@@ -59,6 +61,8 @@ class RecencyPrior(ModelWrapper):
     ) -> None:
         require_choice("version", version, (1, 2))
         super().__init__(model)
+        if self.default_settings.get("lr", 0) > _HIGHEST_RATE:
+            self.default_settings = {**self.default_settings, "lr": _HIGHEST_RATE}
         if attributes is not None and attributes is not self.node_attributes:
             if self.node_attributes is not None:
                 raise SettingError("The model has its own attributes. Leave out `attributes`.")

@@ -1,0 +1,83 @@
+"""The short cuts that make steps cheap give what the long way gives."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from tests.user_models import stream
+from tests.zoo import wrap
+from tgplug import OnlineMetaWrapper, RecencyPrior, from_gnn
+from tgplug.core import HistoryModel
+from tgplug.models import build_model
+from tgplug.online.adaptation import adaptation
+from tgplug.online.optimizer import _RowAdam
+
+
+def attentive(**options):
+    return build_model("attentive", stream(), dim=8, **options)
+
+
+class Table(HistoryModel):
+    def __init__(self, rows):
+        super().__init__(rows)
+        self.ids = nn.Embedding.from_pretrained(torch.zeros(rows, 1), freeze=False)
+
+    def score_rows(self, src, dst, t):
+        return self.ids(dst).squeeze(-1).expand(len(src), -1)
+
+
+def test_adam_on_rows_takes_the_steps_of_sparse_adam():
+    torch.manual_seed(0)
+    ours = nn.Parameter(torch.randn(9, 3))
+    theirs = copy.deepcopy(ours)
+    optimizers = {ours: _RowAdam([ours], lr=0.1), theirs: torch.optim.SparseAdam([theirs], lr=0.1)}
+    for _ in range(6):
+        gradient = (torch.randn(9, 3) * (torch.rand(9, 1) < 0.5)).to_sparse(1)
+        for table, optimizer in optimizers.items():
+            table.grad = gradient
+            optimizer.step()
+    torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize(("events", "moved"), [(10, 4096), (2500, 5000), (4000, 6000)])
+def test_a_step_that_reaches_many_rows_moves_those_with_the_largest_gradients(events, moved):
+    model = Table(6000)
+    slopes = 1.0 + torch.randperm(6000, generator=torch.Generator().manual_seed(0))
+    steps = adaptation(model, wrap(model, optimizer="sgd").settings, events)
+    steps.step(model.ids.weight[:, 0] @ slopes)
+    assert torch.equal(model.ids.weight[:, 0] != 0, slopes > 6000 - moved)
+
+
+@pytest.mark.parametrize("num_layers", [1, 2])
+def test_a_gnn_that_takes_num_roots_scores_as_one_that_embeds_every_row(num_layers):
+    built, events, returned = attentive(num_layers=num_layers), stream(), []
+    built.gnn.register_forward_hook(lambda gnn, inputs, z: returned.append(len(z)))
+    options = {"x": built.features.weight, "num_layers": num_layers, "history": events}
+    trimmed = from_gnn(built.gnn, **options)
+    whole = from_gnn(built.gnn, **options, call=lambda gnn, a, b, c, d: gnn(a, b, c, d))
+    query = events.src[-5:], events.dst[-5:]
+    torch.testing.assert_close(trimmed.score(*query), whole.score(*query))
+    assert returned[-2] == torch.cat(query).unique().numel() < returned[-1]
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({}, (10, 3e-3)),
+        ({"lr": 0.5}, (20, 0.5)),
+        ({"steps": 3}, (3, 1e-3)),
+        ({"optimizer": "sgd"}, (20, 1e-3)),
+    ],
+)
+def test_a_model_s_own_pace_holds_only_as_a_whole(given, expected):
+    online = OnlineMetaWrapper(attentive(), **given)
+    assert (online.steps, online.lr) == expected
+
+
+def test_the_prior_lowers_a_model_s_own_rate_but_not_the_user_s():
+    model = attentive()
+    assert OnlineMetaWrapper(RecencyPrior(model)).lr == 1e-3
+    assert OnlineMetaWrapper(RecencyPrior(model), lr=0.01).lr == 0.01
+    assert OnlineMetaWrapper(model).lr == 3e-3
