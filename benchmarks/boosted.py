@@ -24,7 +24,8 @@ from tgplug.graph.periods import split_periods
 
 HALF_LIVES = (0.1, 0.5, 3.0, np.inf)
 """In periods."""
-PROPOSALS, MOST_FOR_EASE, TRAINING_PERIODS, REFIT_EVERY, NEGATIVES = 60, 4000, 12, 4, 60
+PROPOSALS, MOST_FOR_EASE, REFIT_EVERY, NEGATIVES = 60, 4000, 4, 60
+GRID = {"objective": ("binary", "lambdarank"), "num_leaves": (7, 31), "periods": (12, 28)}
 
 
 class Proposals(NamedTuple):
@@ -45,6 +46,8 @@ class Past:
     src: np.ndarray
     dst: np.ndarray
     age: np.ndarray
+    elapsed: np.ndarray
+    """The ages by the clock, which differ where the pace of events changes."""
     nodes: np.ndarray
     """The node of each column."""
     size: int
@@ -58,7 +61,8 @@ class Past:
 
     def about(self, ends: np.ndarray) -> np.ndarray:
         """For each node as one of `ends`: decayed counts, age and idle time."""
-        ages = pd.Series(self.age).groupby(ends).agg(["max", "min"]).reindex(range(self.size))
+        both = pd.DataFrame({"age": self.age, "elapsed": self.elapsed})
+        ages = both.groupby(ends).agg(["max", "min"]).reindex(range(self.size))
         counts = [np.bincount(ends, self.decayed(life), self.size) for life in HALF_LIVES]
         return np.column_stack([*counts, ages])
 
@@ -124,7 +128,7 @@ class BoostedRanker:
         results = []
         for index in range(first, end):
             if (index - first) % REFIT_EVERY == 0:
-                trees = self._fit(index, seed, settings)
+                trees = self._fit(index, seed, **settings)
             found = self.proposals(index)
             scores = torch.full((found.true_row[-1] + 1, len(self.nodes)), -1e9)
             predicted = trees.predict(found.features, raw_score=True, num_threads=1)
@@ -134,9 +138,9 @@ class BoostedRanker:
             results.append({"recall@20": float(recall.mean()), "ndcg@20": float(ndcg.mean())})
         return results
 
-    def _fit(self, end: int, seed: int, settings: dict) -> lightgbm.Booster:
+    def _fit(self, end: int, seed: int, *, periods: int, **settings: object) -> lightgbm.Booster:
         random, parts = np.random.default_rng(seed), []
-        for found in map(self.proposals, range(max(end - TRAINING_PERIODS, 1), end)):
+        for found in map(self.proposals, range(max(end - periods, 1), end)):
             hits = np.bincount(found.row, found.is_true)[found.row]
             chance = (NEGATIVES + 4 * hits) / np.bincount(found.row)[found.row]
             kept = (hits > 0) & (found.is_true | (random.random(len(hits)) < chance))
@@ -152,7 +156,8 @@ class BoostedRanker:
         period, count = self.periods[index], sum(map(len, self.periods[:index]))
         age = np.arange(count)[::-1] * len(self.periods) / len(self.events)
         before = self.events[:count]
-        past = Past(before.src.numpy(), before.dst.numpy(), age, self.nodes, self.events.num_nodes)
+        ends, elapsed = (before.src.numpy(), before.dst.numpy()), (before.t[-1] - before.t).numpy()
+        past = Past(*ends, age, elapsed, self.nodes, self.events.num_nodes)
         src, true_row = np.unique(period.src.numpy(), return_inverse=True)
         width = len(self.nodes)
         truth = np.unique(true_row * width + np.searchsorted(self.nodes, period.dst.numpy()))
@@ -162,7 +167,7 @@ class BoostedRanker:
         sending, receiving = past.about(past.src), past.about(past.dst)
         items = np.column_stack([receiving, *early, sending])[self.nodes].astype("f")
         users = np.column_stack([sending, receiving])[src].astype("f")
-        popular = np.argsort(-items[:, [0, 1, 2, 3, 6, 7]], axis=0)[:PROPOSALS].ravel()
+        popular = np.argsort(-items[:, [0, 1, 2, 3, 8, 9]], axis=0)[:PROPOSALS].ravel()
         rules, parts = pair_rules(past, src, self.tags), []
         for first in range(0, len(src), 256):
             grids = [rule[first : first + 256] for rule in rules]
@@ -184,8 +189,7 @@ class BoostedRanker:
 
 def main() -> None:
     torch.set_num_threads(1)
-    grid = list(product(("binary", "lambdarank"), (7, 31)))
-    rows = [{"objective": objective, "num_leaves": leaves} for objective, leaves in grid]
+    rows = [dict(zip(GRID, values, strict=True)) for values in product(*GRID.values())]
     merits: list[dict] = [{} for _ in rows]
     for data in DATA:
         ranker = BoostedRanker(split_periods(events_of(data), 40))

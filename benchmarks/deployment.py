@@ -27,6 +27,7 @@ import pandas as pd
 import torch
 
 from benchmarks.record import record
+from benchmarks.release import ROOT, first_release
 from benchmarks.timing import timed
 from tgplug.deployment import Deployment
 from tgplug.storage import MANIFEST, Store
@@ -35,7 +36,6 @@ EVENTS, LATER, UPDATES, READERS = 1_000_000, 20_000, 20, 4
 KILLS = {"update": 18, "rollback": 24, "forget": 9}
 STAGES = ("before writing", "while writing", "from the commit on")
 REPEATED = 2
-ROOT, FIRST_RELEASE = Path(__file__).parents[1], "eedcbb7"
 # Training changes no size and no waiting time, so the models learn only in their updates.
 OLD_FIT = """
 import sys, tgplug, tgplug.cli
@@ -222,9 +222,8 @@ def disk(folder: Path, new: pd.DataFrame) -> list[dict]:
 
 
 def speed(folder: Path, new: pd.DataFrame) -> list[dict]:
-    old_code, old, day = (folder.with_name(name) for name in ("code", "old", "day.csv"))
-    subprocess.run(["git", "archive", "-o", f"{old_code}.tar", FIRST_RELEASE], cwd=ROOT, check=True)
-    shutil.unpack_archive(f"{old_code}.tar", old_code)
+    old_code, old = first_release(folder.parent), folder.with_name("old")
+    day = folder.with_name("day.csv")
     python("-c", OLD_FIT, folder.with_name("history.csv"), old, code=old_code)
     before = float(python("-c", LOAD, old, code=old_code))
     now, migrating = map(float, python("-c", LOAD, folder, old).split())

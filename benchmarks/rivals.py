@@ -4,8 +4,8 @@ from functools import lru_cache, partial
 
 import torch
 
-from benchmarks.boosted import BoostedRanker
-from benchmarks.links import Runs, beauty, events_of, first_periods, spread
+from benchmarks.boosted import GRID, BoostedRanker
+from benchmarks.links import DATA, Runs, beauty, events_of, first_periods, spread
 from benchmarks.record import record
 from benchmarks.tables import load
 from tgplug import RecencyPrior
@@ -39,8 +39,11 @@ def trees(data: str) -> BoostedRanker:
 
 def boosted(data: str, seed: int) -> OnlineResult:
     """Fitted just before the first test period, and again four periods later."""
-    best = max(load("boosted_tuning")["rows"], key=lambda row: row["mean"])
-    settings = {name: best[name] for name in ("objective", "num_leaves")}
+    tried = load("boosted_tuning")["rows"]
+    if data not in DATA:  # Beauty's proposals for more periods would take over 10 GB.
+        tried = [row for row in tried if row["periods"] == min(GRID["periods"])]
+    best = max(tried, key=lambda row: row[data if data in DATA else "mean"])
+    settings = {name: best[name] for name in GRID}
     periods = [
         PeriodResult(period=index, is_test=True, metrics=metrics, update_seconds=0)
         for index, metrics in enumerate(trees(data).evaluate(32, 40, seed, **settings), start=32)

@@ -2,15 +2,14 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 from benchmarks.record import record
+from benchmarks.release import ROOT, first_release
 
-ROOT, FIRST_RELEASE = Path(__file__).parents[1], "eedcbb7"
 # It uses only what both releases have. Training changes no time, so random weights stand in for it.
 MEASURE = """
 import json, statistics, time, torch, tgplug
@@ -63,10 +62,7 @@ def measured(code: Path) -> dict[str, float]:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        archive = Path(folder) / "code.tar"
-        subprocess.run(["git", "archive", "-o", archive, FIRST_RELEASE], cwd=ROOT, check=True)
-        shutil.unpack_archive(archive, folder)
-        now, first = measured(ROOT), measured(Path(folder))
+        now, first = measured(ROOT), measured(first_release(Path(folder)))
     rows = [
         {
             "Work": work,

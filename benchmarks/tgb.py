@@ -3,8 +3,13 @@
 import argparse
 from statistics import mean, stdev
 
-from benchmarks.commands import HEURISTICS, run
+from benchmarks.commands import run
 from benchmarks.record import record
+
+HEURISTICS = [
+    "tgb wikipedia.csv --model edgebank --batch-size 200",
+    "tgb wikipedia.csv --model recency --batch-size 1",
+]
 
 
 def row(command: str, seeds: tuple[int, ...]) -> dict:
