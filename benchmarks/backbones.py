@@ -1,4 +1,4 @@
-"""Every backbone under `tgonline`, with and without the first prior, beside the heuristics."""
+"""Every backbone under `tgonline`, with and without the prior, beside the heuristics."""
 
 from functools import partial
 from itertools import product
@@ -11,12 +11,14 @@ from tgplug.evaluation import OnlineResult, evaluate_online
 HEURISTICS = ("edgebank", "popularity", "recency")
 LEARNED = ("attentive", "tgat", "tgn", "PyG TGN")
 GROUPS = [f"{group}/recall@20" for group in ("repeat", "novel", "q1", "q2", "q3", "q4")]
+KEPT_AS = {"attentive": "tgonline", "attentive + prior": "default"}
+"""The ablation and the rivals' table make the same runs under these names."""
 
 
 def run(data: str, name: str, seed: int) -> OnlineResult:
     model = untrained(name.removesuffix(" + prior"), data, seed)
     settings = PYG_TGN_SETTINGS if name.startswith("PyG") else {}
-    model = RecencyPrior(model, version=1) if name.endswith("prior") else model
+    model = RecencyPrior(model) if name.endswith("prior") else model
     return evaluate_online(model, events_of(data), seed=seed, **settings)
 
 
@@ -27,9 +29,7 @@ def main() -> None:
     for seed, name, data in product(runs.seeds, names, DATA):
         if name.startswith("PyG") and data != "Wikipedia":
             continue
-        # Without the prior, `attentive` is the ablation's `tgonline`.
-        key = (data, "tgonline" if name == "attentive" else name, seed)
-        result = runs.get(key, partial(run, data, name, seed))
+        result = runs.get((data, KEPT_AS.get(name, name), seed), partial(run, data, name, seed))
         results.setdefault((data, name), []).append(result)
     order = sorted(results, key=lambda key: list(DATA).index(key[0]))
     extra = {data: GROUPS if data == "Wikipedia" else [] for data in DATA}
