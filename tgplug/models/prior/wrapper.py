@@ -24,7 +24,7 @@ from tgplug.models.prior.scorer import Candidates, Scorer
 
 _STEP_SHARE, _FIT_STEPS, _BATCH_SIZE = 0.5, 60, 128
 _FIRST_STEP_SHARE = 0.25
-# The scorer learns at a multiple of an update's rate, and overshoots where that is higher.
+# On validation periods, a higher rate loses more on CollegeMsg than it gains on other data.
 _HIGHEST_RATE = 1e-3
 
 
