@@ -7,6 +7,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import torch
+
 from benchmarks.record import record
 from benchmarks.release import ROOT, first_release
 
@@ -61,6 +63,7 @@ def measured(code: Path) -> dict[str, float]:
 
 
 def main() -> None:
+    torch.set_num_threads(1)  # As in MEASURE, so that the record says so.
     with tempfile.TemporaryDirectory() as folder:
         now, first = measured(ROOT), measured(first_release(Path(folder)))
     rows = [
