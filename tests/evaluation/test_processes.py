@@ -15,9 +15,14 @@ from tgplug.evaluation import evaluate_tgb, ranking, tgb
 from tgplug.graph import as_events
 
 
+def model():
+    # Adam magnifies float32's rounding, by an amount that depends on the processor.
+    return with_prior(user_tgn()).double()
+
+
 def work(folder):
     events = as_events(stream(300))
-    online = wrap(with_prior(user_tgn()), meta_tasks=2, fit_lr=0.01)
+    online = wrap(model(), meta_tasks=2, fit_lr=0.01)
     online.fit(events[:250], periods=8, epochs=1).save(folder)
     ranked = ranking.rank_period(online, events[250:], events[:250], events.dst.unique())
     return ranked["ndcg@5"], evaluate_tgb(online, events[250:], destinations=events.dst)["mrr"]
@@ -36,10 +41,8 @@ def test_two_processes_equal_one(tmp_path):
             worker.kill()
     for rank in "01":
         torch.testing.assert_close(torch.load(tmp_path / f"figures{rank}.pt"), alone)
-    models = [
-        OnlineMetaWrapper.load(tmp_path / n, with_prior(user_tgn())).model for n in ("alone", "0")
-    ]
-    torch.testing.assert_close(*(model.state_dict() for model in models))
+    stored = (OnlineMetaWrapper.load(tmp_path / name, model()) for name in ("alone", "0"))
+    torch.testing.assert_close(*(online.model.state_dict() for online in stored))
     assert not (tmp_path / "1").exists()
 
 

@@ -39,8 +39,9 @@ def mean_log_loss(logits, target):
     ],
 )
 def test_an_object_does_what_the_name_does(name, same, others):
-    expected, found = (all_scores(run(**options, **others)) for options in (name, same))
-    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
+    # Training magnifies float32's rounding, by an amount that depends on the processor.
+    runs = (run(user_tgat().double(), **options, **others) for options in (name, same))
+    torch.testing.assert_close(*map(all_scores, runs))
 
 
 OBJECTS = [
