@@ -8,8 +8,8 @@ from torch.nn.functional import binary_cross_entropy_with_logits, normalize
 from torch_geometric.nn.models import LightGCN as PyGLightGCN
 
 import tgplug
-from benchmarks import baselines
-from benchmarks.baselines import metadygnn
+from benchmarks.rivals import baselines
+from benchmarks.rivals.baselines import metadygnn
 from tests.user_models import stream
 from tests.zoo import NODES
 

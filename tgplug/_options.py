@@ -1,20 +1,9 @@
 """Options that take a name or an object: looking the name up, and storing the choice."""
 
-from collections.abc import Mapping
+from collections.abc import Collection
 from dataclasses import is_dataclass
-from typing import Any
 
 from tgplug.errors import SettingError
-
-
-def resolve(option: str, value: Any, names: Mapping[Any, Any], what: str) -> Any:
-    """The object that `value` names, or `value` itself if it can be called."""
-    if callable(value):
-        return value
-    if value in tuple(names):
-        return names[value]
-    listed = ", ".join(map(repr, names))
-    raise SettingError(f"{option} must be one of {listed}, or {what}, not {value!r}.")
 
 
 def refuse_class(option: str, value: object) -> None:
@@ -27,3 +16,10 @@ def describe(value: object) -> str:
     if is_dataclass(value) and " at 0x" not in repr(value):
         return repr(value)
     return getattr(value, "__qualname__", type(value).__qualname__)
+
+
+def require_name(option: str, value: object, names: Collection[object], what: str) -> None:
+    """Require one of `names`, or else something that can be called."""
+    if not callable(value) and value not in tuple(names):
+        listed = ", ".join(map(repr, names))
+        raise SettingError(f"{option} must be one of {listed}, or {what}, not {value!r}.")

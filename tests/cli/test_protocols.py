@@ -14,7 +14,7 @@ from tgplug.graph.periods import split_periods
 from tgplug.io import read_attributes, read_events
 from tgplug.models import NodeAttributes, build_model
 from tgplug.models.catalog import HEURISTICS
-from tgplug.online.presets import PRESETS
+from tgplug.online.settings import PRESETS
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from torch_geometric.data import TemporalData
 
 from tests.deployment.support import DAYS
 from tgplug import OnlineMetaWrapper
-from tgplug.deployment import rivals
+from tgplug.deployment.links import rivals
 from tgplug.deployment.monitoring import compared, leads, overall_leads
 from tgplug.evaluation.ranking import rank_sources
 from tgplug.graph import as_events
@@ -64,6 +64,6 @@ def test_the_rules_score_as_the_built_in_ones_without_observing_the_history(weig
         scores = rank_sources(online.ranker, new, events.dst.unique())
         expected[name] = {key: float(values.double().mean()) for key, values in scores.items()}
     online = OnlineMetaWrapper(build_model("edgebank", past)).fit(past)
-    monkeypatch.delattr(type(online.logged.history), "append")
+    monkeypatch.delattr(type(online.history_model.history), "append")
     found = rivals.score_before(online, new)["before"]
     assert all(found[name] == pytest.approx(scores) for name, scores in expected.items())

@@ -10,7 +10,7 @@ from tests.devices.waits import waits_of_an_update
 from tests.user_models import stream
 from tests.zoo import built_in, user_tgat, wrap
 from tgplug.graph import as_events
-from tgplug.online import sharing
+from tgplug.online.train import processes
 
 EVENTS = as_events(stream(100))
 
@@ -59,7 +59,7 @@ def test_processes_send_only_what_nccl_takes(device, monkeypatch):
     group |= {"all_reduce": all_reduce, "all_to_all_single": all_to_all_single}
     for name, stand_in in group.items():
         monkeypatch.setattr(dist, name, stand_in)
-    monkeypatch.setattr(sharing, "_LEAST_GRID", 0)
+    monkeypatch.setattr(processes, "_LEAST_GRID", 0)
     online = wrap(user_tgat(dropout=0).to(device), steps=1, meta_steps=1, support=1)
     for work in (
         lambda: online.fit(EVENTS[:60], periods=4, epochs=1),

@@ -18,7 +18,7 @@ from tgplug.evaluation.ranking import rank_period, rank_sources
 from tgplug.graph import as_events
 from tgplug.models import build_model
 from tgplug.online import OnlineMetaWrapper
-from tgplug.online.presets import PRESETS
+from tgplug.online.settings import PRESETS
 
 SMALL = {"periods": 10, "offline": 6, "validation": 1, "epochs": 1}
 

@@ -9,8 +9,8 @@ import pytest
 
 from tgplug.errors import DataError
 from tgplug.io import read_events
-from tgplug.io.reader import read_table
-from tgplug.io.table import ReadOptions
+from tgplug.io.events import read_table
+from tgplug.io.parse.table import ReadOptions
 
 MISREAD = Path(__file__).parent / "misread"
 T = 1_600_000_000

@@ -13,9 +13,9 @@ import torch
 
 from tgplug.errors import DataError, SettingError
 from tgplug.io import IdMap, read_events, text_table
-from tgplug.io.files import zstd
-from tgplug.io.reader import read_table
-from tgplug.io.table import ReadOptions
+from tgplug.io.events import read_table
+from tgplug.io.parse.files import zstd
+from tgplug.io.parse.table import ReadOptions
 
 LONG = "9999999999999999999"
 CSV = (

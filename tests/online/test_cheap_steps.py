@@ -11,8 +11,8 @@ from tests.zoo import wrap
 from tgplug import OnlineMetaWrapper, RecencyPrior, from_gnn
 from tgplug.core import HistoryModel
 from tgplug.models import build_model
-from tgplug.online.adaptation import adaptation
-from tgplug.online.optimizer import _RowAdam
+from tgplug.online.train.fit import _RowAdam
+from tgplug.online.weights.descent import adaptation
 
 
 def attentive(**options):

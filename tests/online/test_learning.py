@@ -11,13 +11,11 @@ from tests.zoo import NODES, Counting, user_tgat, user_tgn, wrap
 from tgplug import EdgeReducer, TemporalModel
 from tgplug.core import with_history
 from tgplug.graph import as_events
-from tgplug.online.adaptation import adaptation
-from tgplug.online.batches import Batch, MaskedEvents
-from tgplug.online.meta import Task
-from tgplug.online.objective import Objective
-from tgplug.online.pac_bayes import kl_divergence, pac_bayes_term
-from tgplug.online.walk import walk
-from tgplug.online.weights import learning, row_gradient
+from tgplug.online.train.loop import Batch, MaskedEvents, period_batches
+from tgplug.online.train.objective import Objective
+from tgplug.online.update.meta import Task
+from tgplug.online.weights.descent import adaptation, kl_divergence, pac_bayes_term
+from tgplug.online.weights.parameters import learning, row_gradient
 
 
 def settings(**options):
@@ -148,7 +146,7 @@ def test_a_step_is_one_batch_of_kept_events(advance):
     events, model = as_events(stream(ties=False)), user_tgn()
     model.observe(events[:10])
     span = MaskedEvents(events[10:], EdgeReducer()(events[10:], events[:10]))
-    batches = list(walk(model, [span], advance, 5, steps=7))
+    batches = list(period_batches(model, [span], advance, 5, steps=7))
     assert len(batches) == 7 and max(len(batch.src) for batch in batches) <= 5
     old = set(zip(events.src[:10].tolist(), events.dst[:10].tolist(), strict=True))
     for batch in batches:

@@ -11,7 +11,7 @@ from tests.user_models import stream
 from tests.zoo import NODES, built_in, every_model_and_own, user_tgn, with_prior, wrap
 from tgplug.core import ranking
 from tgplug.errors import EventError
-from tgplug.online import ranker
+from tgplug.online import serving
 
 EVENTS = stream(60)
 
@@ -19,7 +19,7 @@ EVENTS = stream(60)
 @every_model_and_own
 @pytest.mark.parametrize(("exclude_seen", "own_times"), [(False, True), (True, False)])
 def test_blocks_give_the_top_of_the_full_ranking(make, exclude_seen, own_times, monkeypatch):
-    monkeypatch.setattr(ranker, "_SOURCES_AT_ONCE", 5)
+    monkeypatch.setattr(serving, "_SOURCES_AT_ONCE", 5)
     monkeypatch.setattr(ranking, "NODES_AT_ONCE", 5)
     online, src = wrap(make()), torch.arange(12)
     online.observe(EVENTS)

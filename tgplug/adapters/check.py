@@ -28,12 +28,12 @@ def check_model(model: TemporalModel, events: TemporalData) -> None:
         >>> events = tgplug.datasets.load("collegemsg").events[:100]
         >>> check_model(tgplug.models.build_model("edgebank", events), events)
     """
-    logged = with_history(model)
+    history_model = with_history(model)
     sample = split_chunks(as_events(events).to(float_like(model).device), _SAMPLE)
     if not sample or len(sample[0].t.unique()) < 4:
         raise EventError("check_model needs events at 4 or more distinct times.")
     failures: dict[str, list[str | None]] = {}
-    with logged.transaction(commit=False), seeded(logged.device, "check"):
+    with history_model.transaction(commit=False), seeded(history_model.device, "check"):
         model.grow(max(model.num_nodes, sample[0].num_nodes))
         for check in _CHECKS:
             try:

@@ -15,8 +15,8 @@ from torch_geometric.data import TemporalData
 
 from tgplug.adapters.decoder import LinkPredictor
 from tgplug.adapters.encoder import from_encoder
-from tgplug.adapters.features import NodeFeatures
 from tgplug.core import State, TemporalModel, TemporalState, with_history
+from tgplug.core.features import NodeFeatures
 from tgplug.errors import EventError, ModelError
 from tgplug.graph import Events, History
 

@@ -9,9 +9,9 @@ from torch_geometric.data import TemporalData
 
 from tgplug.adapters.decoder import LinkPredictor
 from tgplug.adapters.encoder_model import BorrowingModel, EncoderModel
-from tgplug.adapters.features import NodeFeatures
 from tgplug.adapters.signatures import further_arguments
 from tgplug.core import TemporalModel
+from tgplug.core.features import NodeFeatures
 from tgplug.core.history_model import float_like
 from tgplug.errors import ModelError
 

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from tgplug._precision import safe_for_times
 from tgplug.adapters.decoder import Decoder, LinkPredictor
-from tgplug.adapters.features import NodeFeatures
 from tgplug.core import ParameterGroup
 from tgplug.core.ends import embed_ends
+from tgplug.core.features import NodeFeatures
 from tgplug.core.history_model import HistoryModel
 from tgplug.core.queries import query_nodes
 from tgplug.core.ranking import NODES_AT_ONCE, Ranking

@@ -9,9 +9,9 @@ from torch_geometric.data import TemporalData
 
 from tgplug._common import require_count
 from tgplug.adapters.decoder import LinkPredictor
-from tgplug.adapters.features import NodeFeatures
 from tgplug.adapters.message_passing import Call, MessagePassingModel
 from tgplug.core.contract import TemporalModel
+from tgplug.core.features import NodeFeatures
 from tgplug.core.history_model import float_like
 from tgplug.errors import EventError, ModelError
 from tgplug.graph.clock import Clock

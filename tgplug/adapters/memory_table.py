@@ -25,7 +25,7 @@ class Rows(NamedTuple):
     Events are numbered from the stream's start, so forgetting old ones shifts nothing.
     """
 
-    def take(self, index: Tensor) -> Rows:
+    def select(self, index: Tensor) -> Rows:
         return Rows(*(field.index_select(0, index) for field in self))
 
     def where(self, condition: Tensor, other: Rows) -> Rows:
@@ -45,7 +45,7 @@ class Patch(NamedTuple):
         if not len(self.nodes):
             return rows
         place, found = find(self.nodes, nodes)
-        return self.rows.take(place).where(found, rows)
+        return self.rows.select(place).where(found, rows)
 
     def to_state(self) -> dict[str, Tensor]:
         return {"nodes": self.nodes, **self.rows._asdict()}
@@ -71,7 +71,7 @@ class MemoryTable:
         return Rows(*(column.data for column in self._columns))
 
     def read(self, nodes: Tensor, *, hide_newest: bool = False) -> Rows:
-        rows = self.rows.take(nodes.clamp(max=len(self._columns[0]) - 1))
+        rows = self.rows.select(nodes.clamp(max=len(self._columns[0]) - 1))
         return self.before_newest.over(nodes, rows) if hide_newest else rows
 
     def patch(self, nodes: Tensor) -> Patch:

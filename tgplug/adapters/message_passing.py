@@ -12,8 +12,8 @@ from torch_geometric.data import TemporalData
 from tgplug._common import mode, seeded
 from tgplug.adapters.decoder import LinkPredictor
 from tgplug.adapters.encoder_model import EncoderModel
-from tgplug.adapters.features import NodeFeatures
 from tgplug.adapters.gnn_arguments import ABOUT_EDGES, GNNArguments
+from tgplug.core.features import NodeFeatures
 from tgplug.errors import EventError
 from tgplug.graph.clock import Clock
 from tgplug.graph.events import Events

@@ -10,8 +10,8 @@ from torch_geometric.data import TemporalData
 from tgplug._common import require_count
 from tgplug.adapters.decoder import LinkPredictor
 from tgplug.adapters.encoder import from_encoder
-from tgplug.adapters.features import NodeFeatures
 from tgplug.core import TemporalModel
+from tgplug.core.features import NodeFeatures
 from tgplug.errors import ModelError
 from tgplug.graph import History
 

@@ -7,12 +7,12 @@ from torch import Tensor, nn
 from torch_geometric.data import TemporalData
 
 from tgplug.adapters.decoder import LinkPredictor
-from tgplug.adapters.features import NodeFeatures
 from tgplug.adapters.memory import MemoryUpdater
 from tgplug.adapters.message_passing import Call, MessagePassingModel
 from tgplug.adapters.take_over import take_over_state
 from tgplug.adapters.tgn_state import TGNState
 from tgplug.core import TemporalModel
+from tgplug.core.features import NodeFeatures
 from tgplug.core.history_model import float_like
 from tgplug.errors import EventError, ModelError
 from tgplug.graph.clock import Clock

@@ -76,8 +76,8 @@ def load_fitted(
     folder: str | os.PathLike[str], *, device: "str | torch.device" = "cpu"
 ) -> "OnlineMetaWrapper":
     """Open a folder that `tgplug fit` made, with its model rebuilt and its id map as `.ids`."""
-    from tgplug.deployment.builder import Builder
-    from tgplug.deployment.links import Deployment
+    from tgplug.deployment.links.builder import Builder
+    from tgplug.deployment.links.deployment import Deployment
 
     return Deployment(folder, Builder(device=device)).load_wrapper()
 

@@ -12,13 +12,13 @@ from tgplug._common import Progress
 from tgplug.cli.terminal import within
 from tgplug.core import TemporalModel
 from tgplug.datasets import LinkDataset
-from tgplug.deployment.recipe import BASELINES, Recipe
+from tgplug.deployment.links.recipe import BASELINES, Recipe
 from tgplug.evaluation.online import OnlineResult, evaluate_online, split_for_protocol
 from tgplug.graph import Events, as_events
 from tgplug.io import read_attributes
 from tgplug.models import NodeAttributes, build_model
 from tgplug.online import OnlineMetaWrapper
-from tgplug.online.presets import PRESETS
+from tgplug.online.settings import PRESETS
 
 
 class Comparison:

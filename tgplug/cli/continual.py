@@ -81,7 +81,7 @@ def continual(
     from tgplug._common import require_choice, require_count
     from tgplug.continual import ContinualClassifier
     from tgplug.continual.catalog import DEFAULT_STRATEGY
-    from tgplug.deployment.classifier_state import build_encoder
+    from tgplug.deployment.classes.state import build_encoder
     from tgplug.evaluation import evaluate_continual
     from tgplug.evaluation.seeds import over_seeds
     from tgplug.models.catalog import LEARNED
@@ -167,7 +167,7 @@ def _from_tables(
     import numpy as np
 
     from tgplug.datasets import build_open_graph
-    from tgplug.deployment.classifier_tables import first_tables
+    from tgplug.deployment.classes.tables import first_tables
 
     if classes_per_task is None:
         raise SettingError(

@@ -50,7 +50,7 @@ def fit(
 ) -> None:
     """Train on all of DATA and save the model. Run it again to resume after an interruption."""
     from tgplug.deployment import Deployment
-    from tgplug.deployment.recipe import Recipe
+    from tgplug.deployment.links.recipe import Recipe
 
     recipe, place, path = Recipe.of(model, prior), options.pick_device(device), Path(data)
     is_table = path.expanduser().exists() and not path.expanduser().is_dir()

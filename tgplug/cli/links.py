@@ -52,7 +52,7 @@ def links(
 ) -> None:
     """Report AP and AUC under random, historical and inductive negatives, as DyGLib does."""
     from tgplug.core import TemporalModel
-    from tgplug.deployment.recipe import Recipe
+    from tgplug.deployment.links.recipe import Recipe
     from tgplug.evaluation.link_protocol import evaluate_links
     from tgplug.evaluation.link_result import LinkResult
     from tgplug.evaluation.seeds import with_deviation

@@ -68,9 +68,9 @@ def online(
     """Train on the past, then test on each new period before updating with it."""
     from tgplug._common import require_choice
     from tgplug.cli.comparison import Comparison
-    from tgplug.deployment.recipe import Recipe
+    from tgplug.deployment.links.recipe import Recipe
     from tgplug.evaluation.seeds import over_seeds, with_deviation
-    from tgplug.online.presets import PRESETS
+    from tgplug.online.settings import PRESETS
 
     recipe, place = Recipe.of(model, prior), options.pick_device(device)
     strategies = list(dict.fromkeys(name.strip() for name in strategy.split(",")))

@@ -85,8 +85,8 @@ def _value(text: str) -> Any:
 
 def deployment_at(folder: Path, device: str) -> "Deployment":
     """The deployment in `folder`, which loads only once it is used."""
-    from tgplug.deployment.builder import Builder
-    from tgplug.deployment.links import Deployment
+    from tgplug.deployment.links.builder import Builder
+    from tgplug.deployment.links.deployment import Deployment
 
     return Deployment(folder, Builder(device=pick_device(device)))
 

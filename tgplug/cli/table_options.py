@@ -14,7 +14,7 @@ from tgplug.errors import DataError, SettingError
 
 if TYPE_CHECKING:
     from tgplug.datasets import IdMap, LinkDataset
-    from tgplug.io.reader import Reading
+    from tgplug.io.events import Reading
 
 TableOptions = Mapping[str, Any]
 """The flags that were given, as options of `read_events`."""
@@ -72,8 +72,8 @@ def with_table_options(command: Callable[..., None]) -> Callable[..., None]:
 
 def read_file(file: str | Path, options: TableOptions, *, ids: "IdMap | None" = None) -> "Reading":
     """Read a table, and say on standard error what was guessed and how many rows were skipped."""
-    from tgplug.io.reader import read_table
-    from tgplug.io.table import ReadOptions
+    from tgplug.io.events import read_table
+    from tgplug.io.parse.table import ReadOptions
 
     reading = read_table(file, ReadOptions(**options), ids=ids)
     for doubt in reading.warnings:

@@ -46,7 +46,7 @@ def tgb(
     as_json: options.Json = False,
 ) -> None:
     """Train on TGB's training split, and report MRR or NDCG on its validation and test splits."""
-    from tgplug.deployment.recipe import Recipe
+    from tgplug.deployment.links.recipe import Recipe
     from tgplug.evaluation import tgb_split
     from tgplug.evaluation.seeds import over_seeds, with_deviation
     from tgplug.graph import as_events
@@ -95,7 +95,7 @@ def tgb(
     if "mrr" in figures["val"]:
         about["negatives"] = "official" if masks else "every other destination"
     if "edge_type" in events.attributes:
-        used = "edge_type" in wrapper.logged.query_attributes
+        used = "edge_type" in wrapper.history_model.query_attributes
         about["edge_types"] = "scored" if used else "select the negatives; this model ignores them"
     if as_json:
         flat = {f"{s}_{name}": value for s, row in figures.items() for name, value in row.items()}

@@ -276,10 +276,12 @@ class ContinualClassifier:
     ) -> ContinualClassifier:
         # Refuse before the model changes.
         strategy, callbacks = catalog.described(meta, strategy), Callbacks(callbacks)
-        logged = with_history(model)
-        unpack_model(logged, meta["model"], section("model", tensors))
+        history_model = with_history(model)
+        unpack_model(history_model, meta["model"], section("model", tensors))
         freeze, seed = meta.get("freeze", ()), meta["seed"]
-        learner = cls(logged, strategy=strategy, freeze=freeze, callbacks=callbacks, seed=seed)
+        learner = cls(
+            history_model, strategy=strategy, freeze=freeze, callbacks=callbacks, seed=seed
+        )
         learner.model, learner._state = model, section("strategy", tensors)
         learner._classes, learner.num_tasks = meta["classes"], meta["num_tasks"]
         return learner

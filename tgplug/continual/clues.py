@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
-from tgplug.adapters.features import NodeFeatures
 from tgplug.continual.walks import Surroundings, scrambled
+from tgplug.core.features import NodeFeatures
 from tgplug.graph.clock import Clock
 from tgplug.graph.ragged import pair_key, reduce_by
 

@@ -81,9 +81,9 @@ class LTDOLoss(ResizableBuffers):
         self.num_neighbors, self.seed = num_neighbors, seed
         if model is None and (reembed or time_encoder is not None):
             raise SettingError("reembed and time_encoder need a model: LTDOLoss(model, ...).")
-        logged = None if model is None else with_history(model)
-        self._borrowed = _Borrowed(logged, time_encoder or encode_gaps)
-        device = "cpu" if logged is None else logged.device
+        history_model = None if model is None else with_history(model)
+        self._borrowed = _Borrowed(history_model, time_encoder or encode_gaps)
+        device = "cpu" if history_model is None else history_model.device
         self.register_buffer("cache", torch.zeros(0, 0, device=device))
         self.register_buffer("cached_nodes", torch.zeros(0, dtype=torch.long, device=device))
         self._calls = 0

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from tgplug._common import mode
-from tgplug.adapters.features import NodeFeatures
 from tgplug.core import HistoryModel
+from tgplug.core.features import NodeFeatures
 
 READ_ROWS = 2048
 Read = Callable[[Tensor, Tensor | None], Tensor]

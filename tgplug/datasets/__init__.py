@@ -10,8 +10,8 @@ from tgplug.datasets.synthetic import synthetic_open_graph
 from tgplug.datasets.tgb.export import export_tgb
 from tgplug.datasets.tgb.handover import register_tgb, tgb_arguments
 from tgplug.datasets.tgb.load import load_tgb
+from tgplug.io.events import read_events
 from tgplug.io.id_map import IdMap
-from tgplug.io.reader import read_events
 
 __all__ = [
     "IdMap",

@@ -12,10 +12,10 @@ from tgplug.datasets.folders import Folders
 from tgplug.datasets.links import LinkDataset
 from tgplug.datasets.tgb.load import load_tgb
 from tgplug.errors import DataError
-from tgplug.io.files import open_bytes
-from tgplug.io.formats import Source
-from tgplug.io.reader import read_table
-from tgplug.io.table import ReadOptions
+from tgplug.io.events import read_table
+from tgplug.io.parse.files import open_bytes
+from tgplug.io.parse.formats import Source
+from tgplug.io.parse.table import ReadOptions
 
 JODIE_URL = "https://snap.stanford.edu/jodie/{}.csv"
 YELP_FIRST_DAY = "2011-01-01"

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 from tgplug._lazy import lazy_names
 
 if TYPE_CHECKING:
-    from tgplug.deployment.classifier import ClassifierDeployment
-    from tgplug.deployment.links import Deployment
+    from tgplug.deployment.classes.deployment import ClassifierDeployment
+    from tgplug.deployment.links.deployment import Deployment
 
 __all__ = ["ClassifierDeployment", "Deployment"]
 
 __getattr__, __dir__ = lazy_names(
-    __name__, {"ClassifierDeployment": "classifier", "Deployment": "links"}
+    __name__, {"ClassifierDeployment": "classes.deployment", "Deployment": "links.deployment"}
 )

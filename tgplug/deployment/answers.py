@@ -195,7 +195,7 @@ def _is_many(value: Any) -> bool:
 
 def _nodes_in_role(online: OnlineMetaWrapper, role: Role) -> Tensor:
     require_choice("role", role, ("source", "destination"))
-    model = online.logged
+    model = online.history_model
     nodes = model.history["src" if role == "source" else "dst"]
     if role == "destination" and model.node_attributes is not None:
         nodes = torch.cat([nodes, model.node_attributes.destinations()])

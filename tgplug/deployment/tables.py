@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 from tgplug.deployment.time_jumps import refuse_time_jump
 from tgplug.errors import SettingError
 from tgplug.io import IdMap
-from tgplug.io.formats import Source
-from tgplug.io.reader import Reading, read_table
-from tgplug.io.table import ReadOptions
+from tgplug.io.events import Reading, read_table
+from tgplug.io.parse.formats import Source
+from tgplug.io.parse.table import ReadOptions
 
 if TYPE_CHECKING:
     from tgplug.datasets import LinkDataset

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from tgplug.errors import EventError
-from tgplug.io.reader import Reading
+from tgplug.io.events import Reading
 
 _DAY = 86_400
 # Pauses in a dated stream that need no explanation. Within a table, one mistyped year is too long.

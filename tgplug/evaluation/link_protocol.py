@@ -21,8 +21,8 @@ from tgplug.graph import Events, as_events
 from tgplug.graph.periods import split_chunks
 from tgplug.models.heuristics import EdgeBank
 from tgplug.online import OnlineMetaWrapper, Preset
-from tgplug.online.presets import as_preset
-from tgplug.online.weights import trainable
+from tgplug.online.settings import as_preset
+from tgplug.online.weights.parameters import trainable
 
 Candidate = TemporalModel | OnlineMetaWrapper
 # Train as the protocol tests: each link at its own time, by itself against a false one.
@@ -138,8 +138,12 @@ def _wrapped(
     if isinstance(made, OnlineMetaWrapper):
         made, settings = made.model, {**made.settings.given(), **settings}
     online = wrapped_copy(made, {**_TRAINING, **settings})
-    reached = online.logged.last_time
-    if reached is not None and reached >= split.stream.t[0].item() and trainable(online.logged):
+    reached = online.history_model.last_time
+    if (
+        reached is not None
+        and reached >= split.stream.t[0].item()
+        and trainable(online.history_model)
+    ):
         warnings.warn(
             "The model has observed events beyond the training split. If it was trained on them, "
             "the figures are too good. Pass an untrained model.",
@@ -165,7 +169,7 @@ def _figures(
     progress: Progress,
 ) -> Tensor:
     """AP and AUC [trials, 2]. Without `update_every`, the wrapper stays as it is."""
-    model = online.logged
+    model = online.history_model
     stream = model.validate(split.stream)
 
     def chunks() -> Iterator[Events]:

@@ -13,7 +13,7 @@ from tgplug.errors import EventError, SettingError
 from tgplug.evaluation.tgb import tgb_split
 from tgplug.graph import Events
 from tgplug.graph.ragged import pair_key, reduce_by, where_set
-from tgplug.online.batches import MaskedEvents
+from tgplug.online.train.loop import MaskedEvents
 
 NEGATIVES = ("random", "historical", "inductive")
 SETTINGS = ("transductive", "inductive")

@@ -17,7 +17,7 @@ from tgplug.evaluation.ranking import rank_period
 from tgplug.graph import Events, as_events
 from tgplug.graph.periods import split_periods
 from tgplug.online import OnlineMetaWrapper, Preset
-from tgplug.online.presets import as_preset
+from tgplug.online.settings import as_preset
 
 
 @dataclass(frozen=True, kw_only=True)

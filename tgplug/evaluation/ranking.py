@@ -8,8 +8,8 @@ from tgplug.evaluation.metrics import recall_and_ndcg, target_ranks
 from tgplug.graph import Events
 from tgplug.graph.ragged import pair_key
 from tgplug.online import OnlineMetaWrapper
-from tgplug.online.batches import Batch, MaskedEvents, Queries
-from tgplug.online.ranker import Ranker
+from tgplug.online.serving import Ranker
+from tgplug.online.train.loop import Batch, MaskedEvents, Queries
 
 CUTOFFS = (5, 10, 20)
 

@@ -12,6 +12,7 @@ from tgplug._common import Progress, mode, require_count, seeded, silent
 from tgplug._distributed import is_mine, summed
 from tgplug.core import HistoryModel, TemporalModel, with_history
 from tgplug.core.queries import query_ids
+from tgplug.core.ranking import PAIRS_AT_ONCE
 from tgplug.datasets.tgb.load import split_masks
 from tgplug.datasets.tgb.negatives import Negatives
 from tgplug.errors import EventError, SettingError
@@ -19,7 +20,6 @@ from tgplug.graph.events import Events, as_events, as_ids, checked_rows
 from tgplug.graph.periods import split_chunks
 from tgplug.graph.ragged import pair_key, spread, where_set
 from tgplug.online import OnlineMetaWrapper
-from tgplug.online.serving import PAIRS_AT_ONCE
 
 _HITS_AT = 10
 _COSTLY_PAIRS_AT_ONCE = 4096
@@ -94,27 +94,33 @@ def evaluate_tgb(
     require_count("batch_size", batch_size)
     if (negatives is None) == (destinations is None):
         raise SettingError("Give either negatives or destinations.")
-    logged = model_to_stream(model, update_every)
+    history_model = model_to_stream(model, update_every)
     rows = checked_rows(events)
-    stream = logged.validate(rows)
+    stream = history_model.validate(rows)
     if not len(stream):
         raise EventError("There are no events to evaluate.")
     if destinations is None:
         assert negatives is not None
-        rivals: _Listed | _All = _Listed(negatives, rows.t, logged)
+        rivals: _Listed | _All = _Listed(negatives, rows.t, history_model)
     else:
-        rivals = _All(as_ids(destinations, "destinations").to(logged.device).unique(), stream)
+        rivals = _All(
+            as_ids(destinations, "destinations").to(history_model.device).unique(), stream
+        )
     ranks: list[Tensor] = []
-    rows_at_once = max(pairs_at_once(logged) // max(rivals.width, 1), 1)
-    with logged.transaction(stream.nodes) if update_every is None else nullcontext():
-        logged.grow(max(stream.num_nodes, rivals.num_nodes))
+    rows_at_once = max(pairs_at_once(history_model) // max(rivals.width, 1), 1)
+    with history_model.transaction(stream.nodes) if update_every is None else nullcontext():
+        history_model.grow(max(stream.num_nodes, rivals.num_nodes))
         done = 0
         for period in split_chunks(stream, update_every or len(stream)):
-            with logged.transaction(period.nodes, commit=False) if update_every else nullcontext():
-                for block in _blocks(logged, period, batch_size, rows_at_once):
+            with (
+                history_model.transaction(period.nodes, commit=False)
+                if update_every
+                else nullcontext()
+            ):
+                for block in _blocks(history_model, period, batch_size, rows_at_once):
                     idle = torch.zeros_like(block.t, dtype=torch.float64)
                     mine = is_mine(len(ranks))
-                    ranks.append(_ranks(logged, block, rivals, done) if mine else idle)
+                    ranks.append(_ranks(history_model, block, rivals, done) if mine else idle)
                     done += len(block)
                     progress("ranking", done, len(stream))
             if update_every and isinstance(model, OnlineMetaWrapper):
@@ -130,7 +136,7 @@ def model_to_stream(
         require_count("update_every", update_every)
         if not isinstance(model, OnlineMetaWrapper):
             raise SettingError("update_every needs an OnlineMetaWrapper in place of the model.")
-    return model.logged if isinstance(model, OnlineMetaWrapper) else with_history(model)
+    return model.history_model if isinstance(model, OnlineMetaWrapper) else with_history(model)
 
 
 def pairs_at_once(model: HistoryModel) -> int:

@@ -55,23 +55,23 @@ def evaluate_affinity(
         >>> evaluate_affinity(build_model("edgebank", events), events, labels)
         {'ndcg': 1.0}
     """
-    logged = model_to_stream(model, update_every)
-    stream = logged.validate(events)
+    history_model = model_to_stream(model, update_every)
+    stream = history_model.validate(events)
 
     def advance(part: Events) -> None:
         for chunk in split_chunks(part, update_every or len(part)):
             if update_every and isinstance(model, OnlineMetaWrapper):
                 model.update(chunk)
             else:
-                logged.append(chunk)
+                history_model.append(chunk)
 
     figures, done = [], 0
-    with logged.transaction(stream.nodes) if update_every is None else nullcontext():
+    with history_model.transaction(stream.nodes) if update_every is None else nullcontext():
         for t, nodes, y in labels:
             before = int(torch.searchsorted(stream.t.contiguous(), t))
             advance(stream[done:before])
             done = max(done, before)
-            figures.append(_ndcg(y, _scores(logged, t, nodes, y.size(1))))
+            figures.append(_ndcg(y, _scores(history_model, t, nodes, y.size(1))))
             progress("ranking", done, len(stream))
         if not figures:
             raise EventError("There are no labels to evaluate.")

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tgplug.graph.ragged import pair_key, take
+from tgplug.graph.ragged import gather, pair_key
 
 
 class Grid:
@@ -29,11 +29,11 @@ class Grid:
     def cells(self, row: Tensor, node: Tensor) -> Tensor:
         """The cell of each pair, or -1 if the row does not list the node."""
         if len(self.dst) == 1:
-            column = take(self._column, node.clamp(max=len(self._column) - 1))
+            column = gather(self._column, node.clamp(max=len(self._column) - 1))
             return torch.where(column < 0, column, column + row * self.width)
         keys = pair_key(row, node)
         place = torch.searchsorted(self._keys, keys).clamp(max=len(self._keys) - 1)
-        return take(self._cells, place).where(take(self._keys, place) == keys, -1)
+        return gather(self._cells, place).where(gather(self._keys, place) == keys, -1)
 
     def add(self, scores: Tensor, cells: Tensor, values: Tensor) -> Tensor:
         """`scores` [B, K] plus `values` [P] at distinct `cells` [P]. It may change `scores`."""
@@ -58,7 +58,7 @@ class Grid:
             return grid
         twin = self.cells(self._rows(), self.dst)
         if len(self.dst) > 1:
-            return take(flat, twin)
+            return gather(flat, twin)
         return grid.index_select(1, twin[0].clamp(min=0)).where(twin >= 0, beyond)
 
     def _rows(self) -> Tensor:

@@ -15,7 +15,7 @@ from tgplug.graph.clock import just_after
 from tgplug.graph.column import Column
 from tgplug.graph.events import Events
 from tgplug.graph.index import DESTINATION, NodeIndex
-from tgplug.graph.ragged import take, where_set
+from tgplug.graph.ragged import gather, where_set
 
 Selector = Callable[["History", int], Tensor | None]
 """Says which ends [E, 2] (source, destination) of the events from an `e_id` on to index.
@@ -130,7 +130,9 @@ class History:
     def other_end(self, entries: Tensor) -> Tensor:
         """The node across the event from each index entry."""
         e_id = entries >> 1
-        return torch.where((entries & 1).bool(), take(self["src"], e_id), take(self["dst"], e_id))
+        return torch.where(
+            (entries & 1).bool(), gather(self["src"], e_id), gather(self["dst"], e_id)
+        )
 
     def neighbors(self, nodes: Tensor, t: Tensor | None, k: int) -> Neighbors:
         """The `k` newest events of `nodes` [B], in either direction, strictly before `t` [B]."""

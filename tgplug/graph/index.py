@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tgplug.graph.column import Column
-from tgplug.graph.ragged import numbers, sort_by, spread, take, where_set
+from tgplug.graph.ragged import gather, numbers, sort_by, spread, where_set
 
 SOURCE, DESTINATION = 0, 1
 
@@ -84,16 +84,16 @@ class NodeIndex:
         """
         nodes = nodes.clamp(max=len(self._start) - 1)
         if bound is None:
-            return take(self._start.data, nodes), take(self._count.data, nodes)
+            return gather(self._start.data, nodes), gather(self._count.data, nodes)
         start, count, bound = torch.broadcast_tensors(
-            take(self._start.data, nodes), take(self._count.data, nodes), bound
+            gather(self._start.data, nodes), gather(self._count.data, nodes), bound
         )
         sees_all = bool((bound >= self._num_events).all())
         return start, count if sees_all else self.search(start, count, bound)
 
     def at(self, places: Tensor) -> Tensor:
         """The entries at `places`, which count on from a slab's start."""
-        return take(self._pool.data, places)
+        return gather(self._pool.data, places)
 
     def nth_newest(self, nodes: Tensor, bound: Tensor | None, nth: Tensor) -> tuple[Tensor, Tensor]:
         """The `nth` [N] newest entries before `bound` [..., N], -1 if none; and their count."""

@@ -16,7 +16,7 @@ def spread(first: Tensor, count: Tensor, size: int | None = None) -> tuple[Tenso
     return row, torch.arange(len(row), device=row.device) + shift.index_select(0, row)
 
 
-def take(values: Tensor, places: Tensor) -> Tensor:
+def gather(values: Tensor, places: Tensor) -> Tensor:
     """`values[places]` for `values` [N] and places from 0. On a CPU it is several times faster."""
     return values.index_select(0, places.flatten()).view(places.shape)
 

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from tgplug._common import require_count
 from tgplug.errors import DataError
-from tgplug.io.attribute_columns import ColumnSchema, encode_column, fit_column, parse_column
-from tgplug.io.formats import Source
 from tgplug.io.id_map import IdMap, Role
-from tgplug.io.keyed import KeyedTable, read_keyed
-from tgplug.io.table import Column, ReadOptions
+from tgplug.io.parse.attribute_columns import ColumnSchema, encode_column, fit_column, parse_column
+from tgplug.io.parse.formats import Source
+from tgplug.io.parse.keyed import KeyedTable, read_keyed
+from tgplug.io.parse.table import Column, ReadOptions
 
 
 @dataclass(frozen=True, eq=False)

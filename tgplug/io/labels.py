@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from tgplug.errors import DataError
-from tgplug.io import cells, column_names
-from tgplug.io.formats import Source
-from tgplug.io.id_columns import tidy_ids
 from tgplug.io.id_map import IdMap, Role
-from tgplug.io.keyed import KeyedTable, read_keyed
-from tgplug.io.rows import decimal_mark
-from tgplug.io.table import Column, ReadOptions, option
-from tgplug.io.times import parse_times
+from tgplug.io.parse import cells, column_names
+from tgplug.io.parse.formats import Source
+from tgplug.io.parse.id_columns import tidy_ids
+from tgplug.io.parse.keyed import KeyedTable, read_keyed
+from tgplug.io.parse.rows import decimal_mark
+from tgplug.io.parse.table import Column, ReadOptions, option
+from tgplug.io.parse.times import parse_times
 
 
 @dataclass(frozen=True, eq=False)

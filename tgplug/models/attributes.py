@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding_bag, pad
 
-from tgplug.adapters.features import NodeFeatures
 from tgplug.core import HistoryModel, State, TemporalModel, TemporalState
+from tgplug.core.features import NodeFeatures
 from tgplug.core.queries import refuse_large_ids
 from tgplug.errors import EventError
 from tgplug.graph.events import as_ids, refuse_rows

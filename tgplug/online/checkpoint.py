@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tgplug._options import describe
 from tgplug.core import HistoryModel, State, pack_model
 from tgplug.errors import CheckpointError
-from tgplug.online.global_weights import GlobalWeights
 from tgplug.online.reducer import EdgeReducer
 from tgplug.online.settings import Settings
-from tgplug.online.window import Window
+from tgplug.online.update.window import Window
+from tgplug.online.weights.parameters import GlobalWeights
 from tgplug.storage import prefixed, section
 
 if TYPE_CHECKING:

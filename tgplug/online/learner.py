@@ -12,17 +12,15 @@ from tgplug.core.freezing import frozen
 from tgplug.graph import Events
 from tgplug.graph.periods import split_periods
 from tgplug.online.checkpoint import LearnerState
-from tgplug.online.fit import Fit
-from tgplug.online.fixed_weights import FixedWeights
-from tgplug.online.global_weights import GlobalWeights
-from tgplug.online.meta import meta_train
-from tgplug.online.objective import Objective
-from tgplug.online.report import UpdateReport
-from tgplug.online.serving import with_described
+from tgplug.online.serving import with_cold_destinations
 from tgplug.online.settings import Settings
-from tgplug.online.update import Update
-from tgplug.online.weights import trainable
-from tgplug.online.window import Window
+from tgplug.online.train.fit import Fit
+from tgplug.online.train.objective import Objective
+from tgplug.online.update.erase import erase_nodes
+from tgplug.online.update.meta import meta_train
+from tgplug.online.update.update import Update, UpdateReport
+from tgplug.online.update.window import Window
+from tgplug.online.weights.parameters import FixedWeights, GlobalWeights, trainable
 from tgplug.storage import StrPath
 
 # Steps on a handful of events only add noise, so a tiny update waits until several times as many
@@ -50,7 +48,9 @@ class Learner:
         parts = [part for part in split_periods(events, periods) if len(part)]
         model.grow(events.num_nodes)
         if trainable(model):
-            objective = Objective(model, settings, with_described(model, events.dst.unique()))
+            objective = Objective(
+                model, settings, with_cold_destinations(model, events.dst.unique())
+            )
             fit = Fit(objective, parts, epochs=epochs, fresh_ids=fresh_ids)
             fixed = self._fixed.in_fit(settings, events)
             never_adapted = self._fixed.in_updates(settings, events)
@@ -66,7 +66,7 @@ class Learner:
         self._bound_history(settings, window)
         self.state = state
 
-    def take(
+    def add_events(
         self, settings: Settings, new: Events, x: Tensor | None, *, learn: bool
     ) -> UpdateReport:
         """Add nodes with features `x` and the valid events `new`, or raise and change nothing."""
@@ -87,6 +87,9 @@ class Learner:
             undo.pop_all()
         return report
 
+    def erase(self, settings: Settings, nodes: Tensor) -> None:
+        self.state = LearnerState(*erase_nodes(self.model, nodes, *self.state, settings.support))
+
     def _add_period(
         self, settings: Settings, window: Window, new: Events, undo: ExitStack, *, learn: bool
     ) -> UpdateReport:
@@ -99,12 +102,12 @@ class Learner:
                     if trainable(model):
                         update = Update(model, settings, window, period)
                         report, global_weights = update.run(global_weights, undo)
-            mark = model.snapshot(period.nodes)
+            snapshot = model.snapshot(period.nodes)
         model.append(new)
         if waits:
-            window = replace(window, waiting=len(period), waiting_mark=mark)
+            window = replace(window, waiting=len(period), waiting_snapshot=snapshot)
         else:
-            window = window.with_period(len(period), mark, settings.support)
+            window = window.with_period(len(period), snapshot, settings.support)
         self.state = LearnerState(window, global_weights)
         return replace(report, waiting=window.waiting)
 

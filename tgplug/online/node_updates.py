@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from tgplug.adapters.features import NodeFeatures
 from tgplug.core import HistoryModel
+from tgplug.core.features import NodeFeatures
 from tgplug.core.queries import query_nodes
 from tgplug.errors import EventError, ModelError
 from tgplug.graph import Events

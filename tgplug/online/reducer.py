@@ -9,11 +9,9 @@ from torch import Tensor
 from torch_geometric.data import TemporalData
 
 from tgplug._common import require_choice, require_count, require_number, seeded
-from tgplug.errors import SettingError
 from tgplug.graph.adjacency import ID_LIMIT, Adjacency
 from tgplug.graph.events import Events, checked_rows
 from tgplug.graph.ragged import find, pair_key, split_key, where_set
-from tgplug.online.batches import MaskedEvents
 
 Reducer = Callable[[TemporalData, TemporalData], Tensor]
 
@@ -81,21 +79,6 @@ class EdgeReducer:
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_seen"}
-
-
-def reduced(
-    periods: Sequence[MaskedEvents], lookback: Events, reducer: Reducer | None
-) -> list[MaskedEvents]:
-    """`periods`, keeping only the events that `reducer` keeps too."""
-    if reducer is None:
-        return list(periods)
-    support = Events.cat([period.events for period in periods])
-    with seeded(support.t.device, "reducer", support.t[-1].item()):
-        keep = reducer(support.to_pyg(), lookback.to_pyg())
-    if not isinstance(keep, Tensor) or keep.dtype != torch.bool or keep.shape != support.t.shape:
-        raise SettingError(f"reducer must return a bool mask of shape [{len(support)}].")
-    masks = keep.to(support.t.device).split([len(period.events) for period in periods])
-    return [period.only(mask) for period, mask in zip(periods, masks, strict=True)]
 
 
 class _Seen(NamedTuple):

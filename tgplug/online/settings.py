@@ -1,33 +1,33 @@
-"""The settings of `OnlineMetaWrapper`, checked in one place. Its docstring explains them."""
+"""The settings of `OnlineMetaWrapper` as checked, plain data, and the presets that name some."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
 from typing import Any
 
-from torch import Tensor
-
 from tgplug._common import require_choice, require_count, require_number
-from tgplug._options import describe, refuse_class, resolve
+from tgplug._options import describe, refuse_class, require_name
 from tgplug.core import HistoryModel
 from tgplug.core.callbacks import Callbacks
 from tgplug.errors import SettingError
-from tgplug.online.guard import GUARDS, Guard
-from tgplug.online.late import LATE_POLICIES
-from tgplug.online.losses import LOSSES, Scores, UsersLoss
-from tgplug.online.negatives import NEGATIVES, UniformNegatives
-from tgplug.online.reducer import Reducer
-from tgplug.online.reservoir import REPLAYS, Replay
-from tgplug.online.restarts import RESTARTS
+from tgplug.online.reducer import EdgeReducer, Reducer
 
+LATE_POLICIES = ("refuse", "drop", "clamp")
+# For each option that takes a name or an object: the names, and what the object is.
+_CHOICES: dict[str, tuple[tuple[Any, ...], str]] = {
+    "restart": (("meta", "global", "previous", "average"), "a Restart"),
+    "loss": (("softmax", "bce"), "a function (logits, target)"),
+    "replay": ((None, "reservoir"), "a ReservoirReplay"),
+    "guard": ((True, False, None), "a Guard"),
+    "optimizer": (("normalized", "sgd"), "torch.optim's"),
+}
 USUAL = {"lr": 1e-3, "steps": 20, "loss": "softmax", "advance": "period"}
 _BATCH_SIZE, _UPDATE_SOURCES = 256, 512
-# For a model whose cost is by the pair and not by the node.
-_PAIR_BATCH_SIZE, _PAIR_NEGATIVES, _FEW_DESTINATIONS = 100, 5, 32
+_PAIR_BATCH_SIZE = 100  # For a model whose cost is by the pair and not by the node.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The options as they were given. The properties look up the objects that they name."""
+    """The options as they were given."""
 
     lr: float
     steps: int
@@ -68,7 +68,7 @@ class Settings:
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name))
         if isinstance(self.negatives, str):
-            resolve("negatives", self.negatives, NEGATIVES, "a count, or a sampler")
+            require_name("negatives", self.negatives, ["historical"], "a count, or a sampler")
         elif self.negatives is not None and not callable(self.negatives):
             require_count("negatives", self.negatives)
         require_choice("advance", self.advance, ("period", "event"))
@@ -78,11 +78,8 @@ class Settings:
     def _check_objects(self) -> None:
         for name in ("restart", "loss", "negatives", "guard", "reducer", "replay"):
             refuse_class(name, getattr(self, name))
-        resolve("restart", self.restart, RESTARTS, "a Restart")
-        resolve("loss", self.loss, LOSSES, "a function (logits, target)")
-        resolve("replay", self.replay, REPLAYS, "a ReservoirReplay")
-        resolve("guard", self.guard, GUARDS, "a Guard")
-        resolve("optimizer", self.optimizer, dict.fromkeys(("normalized", "sgd")), "torch.optim's")
+        for name, (names, what) in _CHOICES.items():
+            require_name(name, getattr(self, name), names, what)
         if self.reducer is not None and not callable(self.reducer):
             given = repr(self.reducer)
             raise SettingError(f"reducer must be an object such as EdgeReducer(), not {given}.")
@@ -95,44 +92,16 @@ class Settings:
     def given(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
-    @property
-    def loss_function(self) -> Callable[[Scores], Tensor]:
-        return UsersLoss(self.loss) if callable(self.loss) else LOSSES[self.loss]
-
-    @property
-    def restart_rule(self) -> Callable[[Tensor, Tensor], Tensor | None]:
-        return self.restart if callable(self.restart) else RESTARTS[self.restart]
-
-    @property
-    def guard_rule(self) -> Guard | None:
-        return self.guard if callable(self.guard) else GUARDS[self.guard]
-
-    @property
-    def replay_rule(self) -> Replay | None:
-        return self.replay if callable(self.replay) else REPLAYS[self.replay]
-
-    def sampler(self, model: HistoryModel, *, pairwise: bool, destinations: int = 2**31) -> Any:
-        """The negatives of a softmax, or of a `pairwise` loss."""
-        if callable(self.negatives):
-            return self.negatives
-        if isinstance(self.negatives, str):
-            return NEGATIVES[self.negatives]
-        if pairwise:
-            return UniformNegatives(count=1, shared=False)
-        if self.negatives is None and destinations > _FEW_DESTINATIONS and model.scores_pairs:
-            return UniformNegatives(count=_PAIR_NEGATIVES, shared=False)
-        return UniformNegatives(count=self.negatives or UniformNegatives.count)
-
     def rows_per_step(self, model: HistoryModel, *, few_steps: bool) -> int:
         """`batch_size`, whose default is larger where a few steps cannot average noise out."""
         usual = _UPDATE_SOURCES if few_steps and self.advance == "period" else _BATCH_SIZE
         return self.batch_size or (_PAIR_BATCH_SIZE if model.scores_pairs else usual)
 
 
-def with_defaults(options: Mapping[str, Any], model: HistoryModel) -> dict[str, Any]:
+def with_defaults(
+    options: Mapping[str, Any], model: HistoryModel, sampler: object
+) -> dict[str, Any]:
     """`options`, with the sampler's, the model's or the usual default where they are `None`."""
-    negatives = options["negatives"]
-    sampler = NEGATIVES.get(negatives) if isinstance(negatives, str) else negatives
     own = {**model.default_settings, **getattr(sampler, "default_settings", {})}
     if options["loss"] not in (None, own.get("loss")):
         own.pop("advance", None)  # Shared negatives are affordable only at a shared time.
@@ -144,3 +113,51 @@ def with_defaults(options: Mapping[str, Any], model: HistoryModel) -> dict[str, 
 
 
 NAMES: Mapping[str, Any] = Settings.__annotations__
+
+
+@dataclass(frozen=True)
+class Preset:
+    """A strategy for updates: settings of `OnlineMetaWrapper` under a name.
+
+    Attributes:
+        name: What results call it.
+        settings: Options of `OnlineMetaWrapper`, names or objects.
+        refits: Whether `evaluate_online` fits a new model after each period instead of updating.
+
+    Example:
+        >>> import tgplug
+        >>> gentle = Preset("gentle", {"lr": 1e-4, "restart": "previous"})
+        >>> events = tgplug.datasets.load("collegemsg").events
+        >>> model = tgplug.models.build_model("attentive", events)
+        >>> tgplug.OnlineMetaWrapper.from_preset(gentle, model).lr
+        0.0001
+    """
+
+    name: str
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    refits: bool = field(default=False, kw_only=True)
+
+
+_PLAIN: dict[str, Any] = {"meta_steps": 0, "sigma": None}
+_PAPER = {"restart": "global", "optimizer": "sgd", "lr": 0.3, "sigma": 1.0}
+PRESETS = {
+    preset.name: preset
+    for preset in (
+        Preset("frozen", _PLAIN | {"steps": 0}),
+        Preset("finetune", _PLAIN | {"restart": "previous", "support": 1, "lr": 3e-4}),
+        Preset("retrain", _PLAIN, refits=True),
+        Preset("roland", _PLAIN | {"restart": "average", "support": 1, "lr": 3e-4}),
+        Preset("spmf", _PLAIN | {"restart": "previous", "support": 1, "replay": "reservoir"}),
+        Preset("tgonline"),
+        Preset("tgonline-paper", _PAPER | {"reducer": EdgeReducer()}),
+    )
+}
+
+
+def as_preset(strategy: str | Preset | Mapping[str, Any]) -> Preset:
+    if isinstance(strategy, Preset):
+        return strategy
+    if isinstance(strategy, Mapping):
+        return Preset("custom", strategy)
+    require_choice("strategy", strategy, PRESETS)
+    return PRESETS[strategy]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import difflib
 import time
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -13,25 +15,56 @@ from torch_geometric.data import TemporalData
 
 from tgplug._common import Progress, require_count, silent
 from tgplug._defaults import EPOCHS
-from tgplug.core import State, TemporalModel, unpack_model, with_history
-from tgplug.core.freezing import Freezable
+from tgplug.core import HistoryModel, State, TemporalModel, unpack_model, with_history
+from tgplug.core.freezing import Freezable, weight_names
 from tgplug.core.queries import query_nodes
 from tgplug.errors import SettingError
 from tgplug.graph import Events
 from tgplug.graph.history import incoming
 from tgplug.online import checkpoint as checkpoints
 from tgplug.online import node_updates
-from tgplug.online.configurable import Configurable
-from tgplug.online.fit import prepare_to_resume
-from tgplug.online.late import settle_late
 from tgplug.online.learner import Learner
-from tgplug.online.presets import Preset, as_preset
-from tgplug.online.ranker import Ranker
 from tgplug.online.reducer import Reducer
-from tgplug.online.report import UpdateReport
-from tgplug.online.serving import Recommender
-from tgplug.online.settings import NAMES, Settings, with_defaults
+from tgplug.online.serving import Ranker, Recommender
+from tgplug.online.settings import NAMES, Preset, Settings, as_preset, with_defaults
+from tgplug.online.train.fit import prepare_to_resume
+from tgplug.online.train.negatives import named_sampler
+from tgplug.online.update.update import UpdateReport
+from tgplug.online.update.window import settle_late
 from tgplug.storage import StrPath, read_checkpoint, section, write_checkpoint
+
+_ATTRIBUTES = ("ranker", "model", "notes", "ids", "history_model", "settings")
+
+
+class Configurable:
+    """`online.lr = 0` is checked as the constructor checks it, and holds from the next call on."""
+
+    # For the rest of the package: the checked options, and the model with tgplug's event log.
+    settings: Settings
+    history_model: HistoryModel
+
+    def __getattr__(self, name: str) -> Any:
+        if name in NAMES:
+            return getattr(self.settings, name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_users_subclass = not type(self).__module__.startswith("tgplug.")
+        if name in NAMES and "settings" in vars(self):
+            name, value = "settings", replace(self.settings, **self._storable({name: value}))
+        elif not (is_users_subclass or name[0] == "_" or name in (*_ATTRIBUTES, *dir(self))):
+            # A typo must not pass in silence, and a program's own attribute must still work.
+            if meant := difflib.get_close_matches(name, NAMES, n=1, cutoff=0.8):
+                raise SettingError(f"There is no setting `{name}`. Did you mean `{meant[0]}`?")
+            warnings.warn(f"`{name}` is none of the settings: {', '.join(NAMES)}.", stacklevel=2)
+        super().__setattr__(name, value)
+
+    def _storable(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """`options` with the names of weights in `freeze`, which copies and checkpoints keep."""
+        if options.get("freeze") is None:
+            return dict(options)
+        return {**options, "freeze": weight_names(self.history_model, options["freeze"])}
+
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -134,11 +167,12 @@ class OnlineMetaWrapper(Configurable):
         options = {name: value for name, value in locals().items() if name in NAMES}
         self.model, self.notes = model, {}
         self._ids: IdMap | None = None
-        self.logged = with_history(model)
-        self.settings = Settings(**self._storable(with_defaults(options, self.logged)))
-        self.logged.history.add_index("incoming", incoming)
-        self.ranker = Ranker(self.logged)
-        self._learner = Learner(self.logged)
+        self.history_model = with_history(model)
+        options = with_defaults(options, self.history_model, named_sampler(negatives))
+        self.settings = Settings(**self._storable(options))
+        self.history_model.history.add_index("incoming", incoming)
+        self.ranker = Ranker(self.history_model)
+        self._learner = Learner(self.history_model)
 
     @classmethod
     def from_preset(
@@ -202,7 +236,7 @@ class OnlineMetaWrapper(Configurable):
             CheckpointError: If `checkpoint` holds a fit with other events or training settings.
         """
         require_count("epochs", epochs, least=0)
-        model = self.logged
+        model = self.history_model
         prepare_to_resume(model, checkpoint)
         with torch.inference_mode(False), model.transaction():
             model.reset()
@@ -226,23 +260,23 @@ class OnlineMetaWrapper(Configurable):
         Raises:
             EventError: For events that cannot be used, or that are late.
         """
-        report = self._take(events, x, learn=bool(self.settings.steps))
+        report = self._add_events(events, x, learn=bool(self.settings.steps))
         self.settings.callbacks.tell("on_update_end", report)
         return report
 
     def observe(self, events: TemporalData | Events, *, x: Tensor | None = None) -> UpdateReport:
         """As `update`, but the weights stay as they are."""
-        return self._take(events, x, learn=False)
+        return self._add_events(events, x, learn=False)
 
     def score(self, src: Any, dst: Any, t: Any = None, **attributes: Any) -> Tensor:
         """Logits shaped like `dst` ([B] or [B, K]); `t=None` is just after everything observed."""
         with self.ranker.reading():
-            return self.logged.score(src, dst, t, **attributes)
+            return self.history_model.score(src, dst, t, **attributes)
 
     def embed(self, nodes: Any, t: Any = None) -> Tensor:
         """Embeddings [B, D] of `nodes` [B]."""
         with self.ranker.reading():
-            return self.logged.embed(nodes, t)
+            return self.history_model.embed(nodes, t)
 
     def recommend(
         self,
@@ -269,7 +303,7 @@ class OnlineMetaWrapper(Configurable):
             **attributes: What else the link is, such as `edge_type`, as in `score`.
         """
         require_count("k", k)
-        model, best = self.logged, Recommender(self.ranker, k, exclude_seen, allow_self)
+        model, best = self.history_model, Recommender(self.ranker, k, exclude_seen, allow_self)
         src = query_nodes(src, "src", model.id_limit, model.device)
         asked = src, model.read_times(t, len(src)), model.read_attributes(attributes, len(src))
         if candidates is None:
@@ -286,11 +320,21 @@ class OnlineMetaWrapper(Configurable):
             ModelError: If the model was made without `attributes`.
             EventError: For a table that cannot be used. Nothing is changed then.
         """
-        node_updates.set_attributes(self.logged, sources, destinations)
+        node_updates.set_attributes(self.history_model, sources, destinations)
 
     def set_features(self, nodes: Any, x: Tensor) -> None:
         """Give `nodes` [n], old or new, the rows `x` [n, F], in a model that was made with `x`."""
-        node_updates.set_features(self.logged, nodes, x)
+        node_updates.set_features(self.history_model, nodes, x)
+
+    def forget(self, nodes: Any) -> None:
+        """Erase the events, ids and attributes of `nodes` [n], and their rows in per-node tables.
+
+        What they taught the shared weights and other nodes' embeddings stays.
+        """
+        nodes = query_nodes(nodes, "nodes", self.history_model.id_limit, torch.device("cpu"))
+        self._learner.erase(self.settings, nodes)
+        if self.ids is not None:
+            self.ids = self.ids.without(nodes[nodes < len(self.ids)])
 
     def save(self, path: StrPath) -> None:
         """Atomically write everything needed to carry on, into the folder `path`."""
@@ -317,7 +361,7 @@ class OnlineMetaWrapper(Configurable):
 
     def _to_state(self) -> tuple[dict[str, Any], State]:
         return checkpoints.pack(
-            self.logged, self.settings, self._learner.state, self.ids, self.notes
+            self.history_model, self.settings, self._learner.state, self.ids, self.notes
         )
 
     @classmethod
@@ -329,16 +373,18 @@ class OnlineMetaWrapper(Configurable):
         online = cls(model, **options)
         online._learner.state = checkpoints.saved_learner(tensors)
         online.ids, online.notes = checkpoints.saved_ids(tensors), meta["notes"]
-        unpack_model(online.logged, meta["model"], section("model", tensors))
+        unpack_model(online.history_model, meta["model"], section("model", tensors))
         online.freeze = freeze
         return online
 
-    def _take(self, data: TemporalData | Events, x: Tensor | None, *, learn: bool) -> UpdateReport:
+    def _add_events(
+        self, data: TemporalData | Events, x: Tensor | None, *, learn: bool
+    ) -> UpdateReport:
         began = time.perf_counter()
-        new, late, known = settle_late(self.logged, data, self.settings.late)
+        new, late, known = settle_late(self.history_model, data, self.settings.late)
         self._require_mapped(new)
-        x = None if x is None else node_updates.rows_of_new_nodes(self.logged, x, new)
-        report = self._learner.take(self.settings, new, x, learn=learn)
+        x = None if x is None else node_updates.rows_of_new_nodes(self.history_model, x, new)
+        report = self._learner.add_events(self.settings, new, x, learn=learn)
         seconds = time.perf_counter() - began
         return replace(report, events=len(new), late=late, known=known, seconds=seconds)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tgplug.errors import DataError
-from tgplug.io.files import open_bytes
+from tgplug.io.parse.files import open_bytes
 
 Row = TypeVar("Row")
 Record = dict[str, Any]

@@ -15,11 +15,11 @@ from tgplug.datasets.builders.interactions import Recipe, graph_of
 from tgplug.datasets.folders import Folders
 from tgplug.datasets.open_graph import OpenTemporalGraph
 from tgplug.errors import DataError
-from tgplug.io import cells, column_names
-from tgplug.io.columns import ColumnFinder
-from tgplug.io.formats import open_table
-from tgplug.io.table import ReadOptions
-from tgplug.io.times import parse_times
+from tgplug.io.parse import cells, column_names
+from tgplug.io.parse.columns import ColumnFinder
+from tgplug.io.parse.formats import open_table
+from tgplug.io.parse.table import ReadOptions
+from tgplug.io.parse.times import parse_times
 
 _THEME_CLICKS = ("theme_click_log.csv*", "taobao/theme_click_log.csv*")
 _USER_BEHAVIOR = ("UserBehavior.csv*", "taobao/UserBehavior.csv*")

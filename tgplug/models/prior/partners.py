@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tgplug.graph.index import SOURCE
-from tgplug.graph.ragged import pair_key, rank_in_group, reduce_by, split_key, take
+from tgplug.graph.ragged import gather, pair_key, rank_in_group, reduce_by, split_key
 from tgplug.models.prior.layers import count_by
 from tgplug.models.prior.moment import Moment, log_count
 from tgplug.models.prior.nodes import scaled
@@ -41,7 +41,7 @@ def partners_of(moment: Moment, src: Tensor) -> Partners:
     history = moment.history
     row, entries = history.index().newest(src, moment.cut, WINDOW)
     length = count_by(row, len(src))
-    back = take(length.cumsum(0) - 1, row) - torch.arange(len(row), device=row.device)
+    back = gather(length.cumsum(0) - 1, row) - torch.arange(len(row), device=row.device)
     keys, pair = pair_key(row, history.other_end(entries)).unique(return_inverse=True)
     owner, node = split_key(keys)
     e_id, sent, now = entries >> 1, entries & 1 == SOURCE, moment[owner]

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from tgplug.graph.grid import Grid
-from tgplug.graph.ragged import take, where_each
+from tgplug.graph.ragged import gather, where_each
 from tgplug.models.attributes import NodeAttributes
 from tgplug.models.prior.layers import mlp, sum_by
 from tgplug.models.prior.moment import Moment
@@ -112,11 +112,11 @@ class Scorer(nn.Module):
 
         row = cells // grid.width
         column = cells - row * grid.width
-        masses = [sum_by(take(slot, walk.cells), walk.mass, len(cells)) for walk in arrivals]
-        logit = (take(own.flatten(), cells) / 3).nan_to_num(0).clamp(-8, 8)
+        masses = [sum_by(gather(slot, walk.cells), walk.mass, len(cells)) for walk in arrivals]
+        logit = (gather(own.flatten(), cells) / 3).nan_to_num(0).clamp(-8, 8)
         match = torch.zeros_like(logit) if overlap is None else overlap[row, column]
         others = [
-            signal.to(source.dtype) for signal in (logit, match, cells == take(own_cells, row))
+            signal.to(source.dtype) for signal in (logit, match, cells == gather(own_cells, row))
         ]
         signals = torch.cat([torch.cat(masses).log1p(), torch.stack(others)]).T
 
@@ -126,7 +126,7 @@ class Scorer(nn.Module):
         hidden.addmm_(signals, self.reached_cell.weight.T)
         values = silu(hidden) @ self.reached[:_NARROW] + signals @ self.reached[_NARROW:]
 
-        at = take(slot, partner_cells[listed])
+        at = gather(slot, partner_cells[listed])
         inputs = [
             self._inputs(partners.signals[listed]),
             candidates.signals.flatten(0, 1).index_select(0, target[at]),

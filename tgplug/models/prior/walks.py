@@ -12,7 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from tgplug.graph.grid import Grid
-from tgplug.graph.ragged import pair_key, reduce_by, split_key, spread, take, where_each, where_set
+from tgplug.graph.ragged import (
+    gather,
+    pair_key,
+    reduce_by,
+    split_key,
+    spread,
+    where_each,
+    where_set,
+)
 from tgplug.models.prior.layers import PowerLaws, count_by, pick, sum_by
 from tgplug.models.prior.moment import Moment, log_count
 from tgplug.models.prior.partners import Partners
@@ -93,7 +101,7 @@ class Walks(nn.Module):
         last_met = reduce_by(peer_of, met.e_id, len(keys), "amax")[closest]
         peers = row[closest], peer[closest], pick(likeness, closest), last_met
         return [
-            Arrivals(take(cells, listed), pick(likeness, listed)),
+            Arrivals(gather(cells, listed), pick(likeness, listed)),
             self._from_peers(moment, *peers, grid),
             self._next_to(moment, met, recent, grid),
         ]
@@ -119,15 +127,21 @@ class Walks(nn.Module):
         partner, places = spread(start + count - taken, taken)
         entries = index.at(places)
         peer = moment.history.other_end(entries)
-        others = where_set(peer != take(src[row], partner))
-        partner, entries, peer = take(partner, others), take(entries, others), take(peer, others)
-        row, e_id = take(row, partner), entries >> 1
+        others = where_set(peer != gather(src[row], partner))
+        partner, entries, peer = (
+            gather(partner, others),
+            gather(entries, others),
+            gather(peer, others),
+        )
+        row, e_id = gather(row, partner), entries >> 1
         age = moment[row].age(e_id) - _USUAL_AGE
-        step = self.to_peer(age=age, apart=_apart(e_id, take(last, partner)), received=entries & 1)
-        closeness = (take(-0.5 * (degree + log_rank), partner) - 0.2 * age).exp()
+        step = self.to_peer(
+            age=age, apart=_apart(e_id, gather(last, partner)), received=entries & 1
+        )
+        closeness = (gather(-0.5 * (degree + log_rank), partner) - 0.2 * age).exp()
         recent_from = (start + count - _NEWEST_MEETINGS).where(rank < _LATEST, start + count)
         mass = _weighed(pick(mass, partner) * step, moment[row], e_id)
-        is_recent = take(places, others) >= take(recent_from, partner)
+        is_recent = gather(places, others) >= gather(recent_from, partner)
         return _Meetings(row, peer, e_id, mass, closeness, is_recent)
 
     def _from_peers(
@@ -141,8 +155,8 @@ class Walks(nn.Module):
         taken = count.clamp(max=_PARTNERS_OF_PEER)
         origin, places, cells = _listed(moment, row, start + count - taken, taken, grid)
         entries = index.at(places)
-        now, e_id = moment[take(row, origin)], entries >> 1
-        apart = _apart(e_id, take(met, origin))
+        now, e_id = moment[gather(row, origin)], entries >> 1
+        apart = _apart(e_id, gather(met, origin))
         step = self.from_peer(age=now.age(e_id) - _USUAL_AGE, apart=apart, received=entries & 1)
         return Arrivals(cells, _weighed(pick(mass, origin) * step, now, e_id))
 
@@ -153,15 +167,15 @@ class Walks(nn.Module):
         centre = start + index.search(start, count, meeting)
         first, end = start.maximum(centre - _BEFORE), (start + count).minimum(centre + _AFTER + 1)
         origin, places, cells = _listed(moment, row, first, end - first, grid)
-        steps = places - take(centre, origin)
-        now, e_id = moment[take(row, origin)], index.at(places) >> 1
+        steps = places - gather(centre, origin)
+        now, e_id = moment[gather(row, origin)], index.at(places) >> 1
         step = self.to_next(
             age=now.age(e_id) - _USUAL_AGE,
-            apart=_apart(e_id, take(meeting, origin)),
+            apart=_apart(e_id, gather(meeting, origin)),
             steps=steps.abs().clamp(min=1).float().log(),
             onward=steps.sign(),
         )
-        mass = pick(met.mass, take(recent, origin)) * step * (steps != 0)
+        mass = pick(met.mass, gather(recent, origin)) * step * (steps != 0)
         return Arrivals(cells, _weighed(mass, now, e_id))
 
 
@@ -176,8 +190,8 @@ def _closest(row: Tensor, peer_of: Tensor, met: _Meetings, rows: int) -> tuple[T
     peers, meetings = (count_by(owner, rows) for owner in (row, met.row))
     wanted = (_MOST_PEERS * (peers / meetings) ** 4).clamp(min=_FEWEST_PEERS)
     order = pair_key(row, distance).argsort(stable=True)
-    place = torch.arange(len(row), device=row.device) - take(peers.cumsum(0) - peers, row)
-    return order, place < take(wanted, row)
+    place = torch.arange(len(row), device=row.device) - gather(peers.cumsum(0) - peers, row)
+    return order, place < gather(wanted, row)
 
 
 def _listed(
@@ -186,9 +200,9 @@ def _listed(
     """Of ranges of the index, the edges that lead to a candidate: their range, place and cell."""
     origin, places = spread(first, count)
     ends = moment.history.other_end(moment.wanted("fresh").at(places))
-    cells = grid.cells(take(row, origin), ends)
+    cells = grid.cells(gather(row, origin), ends)
     listed = where_set(cells >= 0)
-    return take(origin, listed), take(places, listed), take(cells, listed)
+    return gather(origin, listed), gather(places, listed), gather(cells, listed)
 
 
 def _apart(e_id: Tensor, other: Tensor) -> Tensor:

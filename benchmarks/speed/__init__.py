@@ -1,0 +1,1 @@
+"""What the calls cost in time and memory."""

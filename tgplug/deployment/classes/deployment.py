@@ -1,0 +1,280 @@
+"""The public face of a deployed classifier."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+import torch
+
+from tgplug._common import Progress, require_choice, require_count, silent
+from tgplug._defaults import KEEP
+from tgplug.continual import ContinualClassifier, Strategy
+from tgplug.continual.catalog import DEFAULT_STRATEGY, build_strategy
+from tgplug.continual.known_labels import KnownLabels
+from tgplug.continual.reading import batches
+from tgplug.deployment import answers, tables
+from tgplug.deployment.answers import Ids
+from tgplug.deployment.base import Versioned
+from tgplug.deployment.classes import tables as class_tables
+from tgplug.deployment.classes.state import Classifier, build_encoder
+from tgplug.deployment.classes.tables import AttributeTables
+from tgplug.deployment.time_jumps import refuse_time_jump
+from tgplug.errors import SettingError
+from tgplug.graph import as_events
+from tgplug.io.parse.formats import Source
+from tgplug.io.parse.table import Column
+from tgplug.models.catalog import LEARNED
+from tgplug.storage import StrPath
+from tgplug.storage.store import Checkpoint
+
+_NODES_AT_ONCE = 1 << 14
+
+
+class ClassifierDeployment(Versioned[Classifier]):
+    """A node classifier in a folder: tables go in, and labels come out for your own ids.
+
+    Make one with `fit` or `open`. As with `Deployment`, every change is saved at once as a new
+    version, threads may read meanwhile, and a change that fails changes nothing.
+
+    Example:
+        >>> import tempfile
+        >>> orders = pd.DataFrame(
+        ...     {"user": ["ann", "ann", "bo", "bo"], "item": ["mug", "cup", "pen", "ink"]}
+        ... ).assign(time=[1, 2, 3, 4])
+        >>> shelves = pd.DataFrame({"item": ["mug", "pen"], "shelf": ["kitchen", "office"]})
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     run = ClassifierDeployment.fit(orders, shelves[:1], folder)
+        ...     run.update(labels=shelves[1:])["classes"]
+        ...     run.predict()[["node", "label"]].values.tolist()
+        ['kitchen', 'office']
+        [['cup', 'kitchen'], ['ink', 'office']]
+    """
+
+    KIND = "ClassifierDeployment"
+
+    def __init__(
+        self, folder: StrPath, strategy: Strategy | None = None, device: str | torch.device = "cpu"
+    ) -> None:
+        super().__init__(folder)
+        self._strategy, self._device = strategy, device
+
+    @classmethod
+    def fit(
+        cls,
+        events: Source,
+        labels: Source,
+        folder: StrPath,
+        *,
+        label: Column | None = None,
+        label_time: Column | None = None,
+        attributes: AttributeTables = None,
+        attribute_columns: Sequence[Column] | None = None,
+        model: str = "tgat",
+        strategy: str | Strategy = DEFAULT_STRATEGY,
+        seed: int = 0,
+        keep: int = KEEP,
+        overwrite: bool = False,
+        allow_time_jump: bool = False,
+        device: str | torch.device = "cpu",
+        progress: Progress = silent,
+        **options: Any,
+    ) -> ClassifierDeployment:
+        """Learn the first labels, and save the classifier.
+
+        Args:
+            events: A file or a DataFrame.
+            labels: A table with ids in its first column, and labels in its second.
+            folder: Where to keep the classifier.
+            label: The labels' column, if it is another.
+            label_time: The column of the labels' times. By default, one named like a time, if any.
+            attributes: A table with ids in its first column, or a dict of such tables under the
+                keys `"source"` and `"destination"`. A column that is the label is left out.
+            attribute_columns: The attributes to use. By default, all.
+            model: The encoder: `tgat`, `attentive` or `tgn`.
+            strategy: As in `ContinualClassifier`. Your own is needed again by `open`.
+            seed: Seed of every random draw.
+            keep: How many versions to keep.
+            overwrite: Replace the model that is in `folder`, with all its versions.
+            allow_time_jump: Accept an event that is implausibly far after the others.
+            device: Where to compute.
+            progress: Called with `(stage, done, total)`.
+            **options: Options of `read_events`, such as `src`, and the strategy's settings.
+
+        Returns:
+            The deployment, at version 1. Its `summary()` says how accurate it is.
+
+        Raises:
+            DataError: A table is missing, broken or ambiguous, or an id has two labels at once.
+            CheckpointError: `folder` already holds a model, or cannot be written to.
+        """
+        require_choice("model", model, LEARNED)
+        require_count("seed", seed, least=0)
+        layout = {name: options.pop(name) for name in options.keys() & tables.READ_OPTIONS}
+        strategy, reading = build_strategy(strategy, options), tables.read(events, layout)
+        if not allow_time_jump:
+            refuse_time_jump(reading)
+        columns = {"label": label, "time": label_time}
+        found, x, schemas, ids = class_tables.first_tables(
+            reading.ids, labels, attributes, columns=attribute_columns, **columns
+        )
+        x, history = torch.zeros(len(ids), 1) if x is None else x, as_events(reading.events)
+        notes = {
+            "model": model,
+            "edge_features": history.msg.size(1),
+            "node_features": x.size(1),
+            "read_options": reading.options,
+            "label_options": columns | {"role": found.role},
+            "attributes": schemas,
+            "log": [],
+        }
+        encoder = build_encoder(model, history, x, seed).to(device)
+        learner = ContinualClassifier(encoder, strategy=strategy, seed=seed)
+        none = torch.zeros(0, dtype=torch.long, device=device)
+        state, run = (
+            Classifier(learner, ids, KnownLabels(none, none), notes),
+            cls(folder, strategy, device),
+        )
+        with run._creating(overwrite=overwrite, keep=keep):
+            state.add_nodes(ids, [])
+            state.add_events(history)
+            notes["report"] = state.add_labels(found, relabel=False, progress=progress)["report"]
+            run._commit(state, "fit", fresh=True, keep=keep)
+        return run
+
+    @classmethod
+    def open(
+        cls,
+        folder: StrPath,
+        *,
+        strategy: Strategy | None = None,
+        device: str | torch.device = "cpu",
+    ) -> ClassifierDeployment:
+        """Load the newest version of a folder that `fit` or `tgplug classify fit` made.
+
+        Args:
+            folder: The folder.
+            strategy: Your own strategy again, if `fit` was given one.
+            device: Where to compute.
+
+        Raises:
+            CheckpointError: The folder is missing or damaged, or the strategy is.
+        """
+        run = cls(folder, strategy, device)
+        with run._reading():
+            return run
+
+    def summary(self) -> dict[str, Any]:
+        """The `version`, its `classes`, its numbers of `events` and `labels`, and a `report`.
+
+        The report is the `TaskReport` of the newest labels, as a dict.
+        """
+        with self._reading() as state:
+            return self._summary(state)
+
+    def update(
+        self,
+        events: Source | None = None,
+        labels: Source | None = None,
+        *,
+        label: Column | None = None,
+        label_time: Column | None = None,
+        attributes: AttributeTables = None,
+        relabel: bool = False,
+        allow_time_jump: bool = False,
+        dry_run: bool = False,
+        progress: Progress = silent,
+        **options: Any,
+    ) -> dict[str, Any]:
+        """Add events, attributes and labels, in any order of time. A repeat changes nothing.
+
+        Args:
+            events: A table laid out as the first one was. Rows that are known are skipped.
+            labels: Of old or new classes, for nodes with or without events so far.
+            label: The labels' column. By default the one that `fit` was told, or else the second.
+            label_time: Likewise for their times.
+            attributes: Rows for new nodes, or new rows for old ones.
+            relabel: Let these labels replace earlier ones that they contradict.
+            allow_time_jump: Accept an event that is implausibly far after the others.
+            dry_run: Do everything but save.
+            progress: Called with `(stage, done, total)`.
+            **options: Options of `read_events`, where this table differs from the first.
+
+        Returns:
+            What `summary` does, the numbers of `new_events` and `new_labels`, and how the model
+            and the two rules did on the new labels `before` learning them.
+
+        Raises:
+            DataError: A table is missing, broken or ambiguous, or contradicts an earlier label.
+        """
+        if events is None and labels is None and not class_tables.by_role(attributes):
+            raise SettingError("There is nothing to add. Give events, labels or attributes.")
+        with self._changing() as state:
+            notes, ids = state.notes, state.ids
+            entry: dict[str, Any] = {"new_events": 0, "new_labels": 0}
+            if events is not None:
+                reading = tables.read(events, options, notes["read_options"], ids)
+                if not allow_time_jump:
+                    refuse_time_jump(reading, state.model.history["t"].cpu())
+                ids = reading.ids
+            described, ids = class_tables.later_attributes(ids, attributes, notes["attributes"])
+            if labels is not None:
+                columns = {"label": label, "time": label_time}
+                found = class_tables.later_labels(ids, labels, columns, notes["label_options"])
+                ids = found.ids
+            changed = state.add_nodes(ids, described)
+            if events is not None:
+                entry["new_events"] = state.add_events(as_events(reading.events))
+            if labels is not None:
+                entry |= state.add_labels(found, relabel=relabel, progress=progress)
+            notes["report"] = entry.pop("report", notes["report"])
+            if (changed or entry["new_events"] or entry["new_labels"]) and not dry_run:
+                files = [tables.file_name(part) for part in (labels, events) if part is not None]
+                notes["log"].append(entry | {"file": next(iter(files), None)})
+                self._commit(state, "update")
+            return entry | self._summary(state) | {"dry_run": dry_run}
+
+    def predict(self, nodes: Ids | None = None, *, t: Any = None) -> pd.DataFrame:
+        """The likeliest label of each node. A labelled node is judged without its own label.
+
+        Args:
+            nodes: One id or many. By default, every unlabelled node of the labelled kind.
+            t: One time or one for each node, as numbers or dates. Only earlier events count.
+
+        Returns:
+            The columns `node`, `label` and `probability`, with ids and labels as text.
+
+        Raises:
+            DataError: One of `nodes` is unknown, or `t` is no time.
+        """
+        with self._reading() as state:
+            role = state.notes["label_options"]["role"]
+            numbers = state.unlabelled() if nodes is None else answers.known(state.ids, nodes, role)
+            times = None if t is None else class_tables.read_times(t)
+            if times is not None and len(times) not in (1, len(numbers)):
+                raise SettingError(f"t must be one time or {len(numbers)}, not {len(times)}.")
+            parts = [
+                state.learner.predict_proba(rows, t=when).max(dim=1)
+                for rows, when in batches(numbers, times, _NODES_AT_ONCE)
+            ]
+            probability, column = (torch.cat(part).cpu() for part in zip(*parts, strict=True))
+            label = pd.Index(state.learner.classes, dtype=object)[column.numpy()]
+            names = state.ids.decode(numbers)
+        return pd.DataFrame({"node": names, "label": label, "probability": probability.double()})
+
+    def _forget(self, state: Classifier, nodes: torch.Tensor) -> None:
+        state.forget(nodes)
+
+    def _summary(self, state: Classifier) -> dict[str, Any]:
+        sizes = {"events": len(state.model.history), "labels": len(state.labels)}
+        about = {"classes": state.learner.classes, "report": state.notes["report"]}
+        return self._newest() | sizes | about
+
+    def _unpack(self, meta: dict[str, Any], tensors: dict[str, torch.Tensor]) -> Classifier:
+        # A built-in strategy comes from the folder, which another process may have fitted anew.
+        own = self._strategy if meta["settings"] is None else None
+        return Classifier.unpack(meta, tensors, own, self._device)
+
+    def _pack(self, state: Classifier) -> Checkpoint:
+        return state.pack()

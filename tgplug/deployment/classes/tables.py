@@ -1,0 +1,136 @@
+"""Reads the tables of labels and attributes that go with a table of events."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from tgplug.errors import DataError
+from tgplug.io import Attributes, IdMap, Labels, read_attributes, read_labels
+from tgplug.io.id_map import Role
+from tgplug.io.parse.formats import Source
+from tgplug.io.parse.table import Column, ReadOptions
+from tgplug.io.parse.times import parse_times
+
+AttributeTables = Source | Mapping[Role | None, Source] | None
+Schemas = dict[str, Any]
+"""By role: how its attributes are encoded (`columns`), and where in `x` they start (`first`)."""
+
+
+def first_tables(
+    ids: IdMap,
+    labels: Source,
+    attributes: AttributeTables,
+    *,
+    columns: Sequence[Column] | None = None,
+    **label_options: Any,
+) -> tuple[Labels, Tensor | None, Schemas, IdMap]:
+    """The labels, features [N, F] if there are attributes, their encoding, and all ids."""
+    found = read_labels(labels, ids, **label_options)
+    if not found.labels:
+        raise DataError("The table of labels holds no label. Fill in at least one.")
+    ids, tables = found.ids, {}
+    for role, source in by_role(attributes).items():
+        if table := _attributes(source, ids, role, columns, found):
+            if table.role in tables:
+                raise DataError(f"Two tables describe the {table.role}s. Join them into one.")
+            ids, tables[table.role] = table.ids, table
+    schemas, width = Schemas(), 0
+    for role, table in tables.items():
+        schemas[role] = {"columns": table.schema, "first": width}
+        width += table.x.size(1)
+    x = torch.zeros(len(ids), width)
+    for table in tables.values():
+        write_rows(x, table, schemas)
+    return found, x if tables else None, schemas, ids
+
+
+def later_attributes(
+    ids: IdMap, attributes: AttributeTables, schemas: Schemas
+) -> tuple[list[Attributes], IdMap]:
+    """Tables encoded as the first ones were, and the ids with any new ones."""
+    tables = []
+    for asked, source in by_role(attributes).items():
+        role: Any = asked or (next(iter(schemas)) if len(schemas) == 1 else None)
+        if role not in schemas:
+            raise DataError(
+                "Say whether these attributes are of sources or of destinations."
+                if schemas and role is None
+                else "The classifier was fitted without such attributes. Fit it again with them."
+            )
+        tables.append(read_attributes(source, ids, role=role, schema=schemas[role]["columns"]))
+        ids = tables[-1].ids
+    return tables, ids
+
+
+def later_labels(
+    ids: IdMap, labels: Source, given: Mapping[str, Any], first: Mapping[str, Any]
+) -> Labels:
+    """Labels from the columns that are `given`, or else that the `first` table had, if it can."""
+    given = {name: value for name, value in given.items() if value is not None}
+    with suppress(DataError):
+        return read_labels(labels, ids, **{**first, **given})
+    return read_labels(labels, ids, role=first["role"], **given)
+
+
+def read_times(t: Any) -> Tensor:
+    """One time or many, as numbers, dates or text, in the form that `read_events` gives."""
+    listed = np.atleast_1d(t.cpu() if isinstance(t, Tensor) else t)
+    if listed.dtype.kind in "iuf":
+        return torch.tensor(listed)
+    times = parse_times(pa.chunked_array([list(map(str, listed))]), ReadOptions(), None)
+    for wrong in listed[~times.valid][:1]:
+        raise DataError(f"{str(wrong)!r} is not a time. Write a number, or a date as 2024-12-31.")
+    return torch.tensor(times.values)
+
+
+def write_rows(x: Tensor, table: Attributes, schemas: Schemas) -> bool:
+    """Put `table` into its columns of `x`, and say whether that changed anything."""
+    first = schemas[table.role]["first"]
+    block, nodes, rows = (
+        x[:, first : first + table.x.size(1)],
+        table.nodes.to(x.device),
+        table.x.to(x),
+    )
+    changed = not torch.equal(block[nodes], rows)
+    block[nodes] = rows
+    return changed
+
+
+def by_role(attributes: AttributeTables) -> Mapping[Role | None, Source]:
+    tables = attributes if isinstance(attributes, Mapping) else {None: attributes}
+    return {role: source for role, source in tables.items() if source is not None}
+
+
+def _attributes(
+    source: Source, ids: IdMap, role: Role | None, columns: Sequence[Column] | None, labels: Labels
+) -> Attributes | None:
+    """Without any column that is the label itself, as when one table holds both."""
+    table = read_attributes(source, ids, role=role, columns=columns)
+    rows = table.frame.reindex(labels.nodes.numpy())
+    given = pd.Series(labels.labels, index=rows.index)[rows.index.isin(table.frame.index)]
+    rows = rows[rows.index.isin(table.frame.index)]
+    copies = [name for name in rows if len(rows) and _spells(rows[name], given)]
+    if not copies:
+        return table
+    warnings.warn(f"The attribute {copies[0]!r} is the label, so it is left out.", stacklevel=4)
+    others = [
+        part["column"] for part in table.schema if str(part["column"]) not in map(str, copies)
+    ]
+    return read_attributes(source, ids, role=table.role, columns=others) if others else None
+
+
+def _spells(cells: pd.Series, labels: pd.Series) -> bool:
+    if pd.api.types.is_numeric_dtype(cells):
+        return bool((cells.to_numpy() == pd.to_numeric(labels, errors="coerce").to_numpy()).all())
+
+    def letters(text: Any) -> list[str]:  # The reader splits a cell into lower-case parts.
+        return sorted(filter(str.isalnum, "".join(text or ()).lower()))
+
+    return all(letters(cell) == letters(label) for cell, label in zip(cells, labels, strict=True))

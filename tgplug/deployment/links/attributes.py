@@ -1,0 +1,65 @@
+"""Tables of attributes, keyed by the user's own ids, on their way into a deployed model."""
+
+import hashlib
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from tgplug.errors import SettingError
+from tgplug.io import IdMap, read_attributes
+from tgplug.io.id_map import Role
+from tgplug.io.parse.formats import Source
+from tgplug.models.catalog import HEURISTICS
+from tgplug.online import OnlineMetaWrapper
+
+
+class Described(NamedTuple):
+    """The tables that hold something new, by role; the map with their ids; and what to note."""
+
+    frames: dict[Role, pd.DataFrame]
+    ids: IdMap
+    notes: dict[str, Any]
+
+    @staticmethod
+    def read(
+        sources: Source | None, destinations: Source | None, ids: IdMap, earlier: Mapping[str, Any]
+    ) -> "Described":
+        """Read each table as the `earlier` one of its role was read."""
+        given: dict[Role, Source | None] = {"source": sources, "destination": destinations}
+        frames, notes = {}, dict(earlier)
+        for role, table in given.items():
+            if table is None:
+                continue
+            before = earlier.get(role, {})
+            found = read_attributes(table, ids, role=role, schema=before.get("schema"))
+            checksum = hashlib.sha256(found.frame.to_csv().encode()).hexdigest()
+            if checksum != before.get("checksum"):
+                ids, frames[role] = found.ids, found.frame
+                notes[role] = {"schema": list(map(_anonymous, found.schema)), "checksum": checksum}
+        return Described(frames, ids, notes)
+
+    def give_to(self, online: OnlineMetaWrapper) -> int:
+        """Set the attributes, and say of how many nodes."""
+        name = online.notes["recipe"]["model"]
+        if self.frames and name in HEURISTICS:
+            warnings.warn(f"{name} is a fixed rule, and ignores attributes.", stacklevel=3)
+        if not self.frames or name in HEURISTICS:
+            return 0
+        if online.history_model.node_attributes is None:
+            raise SettingError(
+                "This model has no place for attributes. Fit it with source_features= "
+                "(--source-features) or destination_features= (--destination-features), and, if "
+                "it is your own, with prior=True."
+            )
+        online.ids, online.notes["attributes"] = self.ids, self.notes
+        online.set_attributes(**{f"{role}s": frame for role, frame in self.frames.items()})
+        return sum(map(len, self.frames.values()))
+
+
+def _anonymous(column: dict[str, Any]) -> dict[str, Any]:
+    """The schema without its list of values, which no model needs and `forget` would miss."""
+    if "values" not in column:
+        return column
+    return column | {"values": [], "shared": column["shared"] + len(column["values"])}

@@ -1,0 +1,1 @@
+"""From bytes to columns of ids, times and numbers."""

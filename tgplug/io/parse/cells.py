@@ -1,0 +1,150 @@
+"""Turns columns of cells into ids and numbers. A cell that does not convert is marked, not lost."""
+
+import re
+from collections.abc import Iterable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tgplug.errors import DataError
+from tgplug.io.parse.table import option
+
+_PLAIN_NUMBER = r"^-?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
+_GROUP_GAPS = " '’\u00a0\u202f"
+_NUMBER = re.compile(rf"[-+−]?[.,]?\d[\d.,{_GROUP_GAPS}]*([eE][-+]?\d+)?")
+_MONTH = r"\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\b"
+_DATE = re.compile(
+    rf"\d{{1,4}}([-/.]) ?\d{{1,2}}\1 ?\d{{1,4}}(?!\.?\d)|\d{{8}}T\d|\d{{4}}年"
+    rf"|(?=.*\d\d).{{0,16}}{_MONTH}.*\d",
+    re.IGNORECASE,
+)
+_CLOCK = re.compile(r"\d{1,2}:\d\d(:\d\d([.,]\d+)?)? ?([ap]m)? ?(z|utc|[-+][\d:]+)?", re.IGNORECASE)
+THOUSANDS_OR_FRACTION = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+
+
+UNIT = re.compile("[$€£¥₹₽₩%]")
+MISSING = frozenset(
+    ["", "na", "n/a", "#n/a", "nan", "null", "none", "nil", "\\n", "?", "-", "<na>"]
+)
+"""How files spell a value that is not there, in lower case."""
+
+
+def is_number(cell: str) -> bool:
+    return bool(_NUMBER.fullmatch(cell)) and not is_date(cell)
+
+
+def is_amount(cell: str) -> bool:
+    """Whether this is a number, perhaps with a currency or percent sign."""
+    return is_number(UNIT.sub("", cell).strip())
+
+
+def are_missing(text: pa.Array) -> pa.Array:
+    return pc.is_in(pc.ascii_lower(text), pa.array(MISSING))
+
+
+def is_date(cell: str) -> bool:
+    return len(cell) < 64 and bool(_DATE.match(cell))
+
+
+def is_clock(cell: str) -> bool:
+    return bool(_CLOCK.fullmatch(cell))
+
+
+def is_text(column: pa.Array | pa.ChunkedArray) -> bool:
+    return bool(pa.types.is_string(column.type) or pa.types.is_large_string(column.type))
+
+
+def is_list(column: pa.Array) -> bool:
+    return isinstance(column.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def as_text(column: pa.Array) -> pa.Array:
+    """The cells as trimmed text, with "" for a missing one."""
+    try:
+        text = column.cast(pa.string())
+    except pa.ArrowException:
+        cells = [None if cell is None else str(cell) for cell in column.to_pylist()]
+        text = pa.array(cells, pa.string())
+    return pc.utf8_trim_whitespace(text.fill_null("") if text.null_count else text)
+
+
+def as_ids(column: pa.Array, name: str) -> pa.Array:
+    """The cells as ids. Pandas makes floats of whole numbers beside a gap, so 7.0 is id "7"."""
+    if is_text(column):
+        return column.fill_null("") if column.null_count else column
+    if not pa.types.is_floating(column.type):
+        return as_text(column)
+    values = column.to_numpy(zero_copy_only=False)
+    missing = np.isnan(values)
+    if (np.abs(values) > 2.0 ** (np.finfo(values.dtype).nmant + 1)).any():
+        raise DataError(
+            f"Column {name!r} holds ids as floating-point numbers too long to be exact. "
+            "Load or store that column as text."
+        )
+    whole = as_text(pa.array(np.nan_to_num(values).astype(np.int64), mask=missing))
+    return pc.if_else(pa.array(missing | (values % 1 == 0)), whole, as_text(column))
+
+
+def find_decimal_mark(cells: Iterable[str], usual: str | None = None) -> str | None:
+    """The decimal mark that these numbers prove, else `usual`; None if it makes no difference."""
+    unsure: dict[str, str] = {}
+    for cell in (UNIT.sub("", cell).strip() for cell in cells):
+        marks = [mark for mark in cell if mark in ".,"]
+        if not marks or not is_number(cell):
+            continue
+        if THOUSANDS_OR_FRACTION.fullmatch(cell):
+            unsure.setdefault(marks[0], cell)
+        elif marks.count(marks[-1]) > 1:
+            return "." if marks[-1] == "," else ","
+        else:
+            return marks[-1]
+    if usual or "," not in unsure:
+        return usual
+    raise DataError(
+        f"The comma in {unsure[',']!r} may mark decimals or thousands. "
+        f"Give the decimal mark, ',' or '.', with {option('decimal')}."
+    )
+
+
+def plain_numbers(text: pa.Array, decimal: str | None) -> pa.Array:
+    """Numbers respelled as Arrow parses them; null for a cell that is no number."""
+    text = pc.replace_substring_regex(text, rf"\pZ?{UNIT.pattern}\pZ?", "")
+    text = pc.replace_substring(pc.utf8_ltrim(text, "+"), "−", "-")
+    point = re.escape(decimal or ".")
+    group = "[" + _GROUP_GAPS + {".": ",", ",": ".", None: ""}[decimal] + "]"
+    grouped = pc.match_substring_regex(text, rf"^-?[1-9]\d{{0,2}}({group}\d{{3}})+({point}\d*)?$")
+    if pc.any(grouped).as_py():
+        text = pc.if_else(grouped, pc.replace_substring_regex(text, group, ""), text)
+    if decimal == ",":
+        text = pc.replace_substring(text, ",", ".")
+    return pc.if_else(pc.match_substring_regex(text, _PLAIN_NUMBER), text, None)
+
+
+def as_floats(column: pa.Array, decimal: str | None) -> np.ndarray:
+    """The cells as float64, with NaN for one that is no number."""
+    if decimal != "," or not is_text(column):
+        try:
+            return np.asarray(column.cast(pa.float64(), safe=False))
+        except pa.ArrowException:
+            pass
+    return np.asarray(plain_numbers(as_text(column), decimal).cast(pa.float64()))
+
+
+def as_features(column: pa.Array, decimal: str | None, width: int) -> np.ndarray:
+    """A column of numbers, or of lists of `width` numbers, as float32 `[rows, width]`."""
+    features = np.full((len(column), width), np.nan, dtype=np.float32)
+    with np.errstate(over="ignore"):  # what overflows becomes infinite and is reported
+        if is_list(column):
+            fits = pc.equal(pc.list_value_length(column), width).fill_null(False)
+            values = as_floats(column.filter(fits).flatten(), decimal)
+            features[np.asarray(fits)] = values.reshape(-1, width)
+        elif width == 1:
+            features[:, 0] = as_floats(column, decimal)
+    return features
+
+
+def feature_width(column: pa.Array) -> int:
+    """How many numbers a cell of this column usually holds."""
+    usual = pc.mode(pc.list_value_length(column)) if is_list(column) else []
+    return max(usual[0]["mode"].as_py(), 1) if len(usual) else 1

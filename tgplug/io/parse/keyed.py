@@ -1,0 +1,163 @@
+"""Reads a table that has one of the user's ids in the first column of each row."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tgplug._common import require_choice
+from tgplug.errors import DataError, SettingError
+from tgplug.io.id_map import IdMap, Role
+from tgplug.io.parse import cells, column_names
+from tgplug.io.parse.columns import ColumnFinder
+from tgplug.io.parse.formats import Source, read_source
+from tgplug.io.parse.id_columns import tidy_ids
+from tgplug.io.parse.rows import ROUNDED_ID, without_blank_rows
+from tgplug.io.parse.table import Block, ReadOptions, Table, option
+from tgplug.io.parse.text_layout import Layout, content, is_value, split_head, trimmed
+
+_ROLES: tuple[Role, Role] = ("source", "destination")
+_SOURCE_NAMES = column_names.USER | column_names.SOURCE
+_DESTINATION_NAMES = column_names.ITEM | column_names.DESTINATION
+_ID_NAMES = _SOURCE_NAMES | _DESTINATION_NAMES | {"id", "node", "nodeid", "name", "key"}
+_ROWS_ABOVE_DATA = 5
+
+
+@dataclass(frozen=True)
+class KeyedTable:
+    """A whole table, and the node that each of its rows is about."""
+
+    rows: Block
+    finder: ColumnFinder
+    nodes: np.ndarray
+    role: Role
+    ids: IdMap
+    """The given map, extended by the ids that it lacked."""
+
+
+def read_keyed(
+    source: Source, ids: IdMap, role: Role | None, options: ReadOptions, *, all_new: bool
+) -> KeyedTable:
+    """Read `source`. Unless `all_new` allows it, a table without one known id is refused."""
+    if not isinstance(ids, IdMap):
+        raise SettingError(f"ids must be the IdMap of the events, not {type(ids).__name__}.")
+    require_choice("role", role, (None, *_ROLES))
+
+    def read(table: Table) -> KeyedTable:
+        rows = _whole(table)
+        finder = ColumnFinder(table.names, rows)
+        keys = tidy_ids(cells.as_ids(rows.columns[0], str(finder.label(0))), ids)
+        if (gap := pc.index(keys, "").as_py()) >= 0:
+            raise DataError(
+                f"In {table.row_word} {rows.lines[gap]}, the id is missing. Fill it in."
+            )
+        for rounded in keys.filter(pc.match_substring_regex(keys, ROUNDED_ID))[:1].to_pylist():
+            raise DataError(f"A spreadsheet rounded the id {rounded!r}. Export the ids as text.")
+        coded = keys.dictionary_encode()
+        side = role or _role_of(finder.label(0), coded.dictionary, ids)
+        extended, nodes = ids._extended(_spelled_like(coded.dictionary, ids, side), side)
+        if len(ids) and len(nodes) and nodes.min() >= len(ids) and not all_new:
+            raise DataError(
+                f"No id in the first column, such as {keys[0].as_py()!r}, is among the events' "
+                f"{side + ' ' if ids.bipartite else ''}ids. Put those ids in the first column."
+            )
+        return KeyedTable(rows, finder, nodes[coded.indices.to_numpy()], side, extended)
+
+    return read_source(source, options, read, partial(_find_layout, ids=ids))
+
+
+def _whole(table: Table) -> Block:
+    blocks = list(map(without_blank_rows, table.blocks))
+    for line, fault in (broken for block in blocks for broken in block.broken):
+        raise DataError(f"In {table.row_word} {line}, {fault}. Correct it.")
+    columns = [_joined(parts) for parts in zip(*(block.columns for block in blocks), strict=True)]
+    # Saving a DataFrame with its index puts a nameless row counter before the ids.
+    if table.names and len(columns) > 2 and column_names.key(table.names[0]) in ("", "unnamed0"):
+        counts = cells.as_text(columns[0]).to_pylist() == list(map(str, range(len(columns[0]))))
+        if counts and _names_ids(table.names[1:]):
+            table.names, columns = table.names[1:], columns[1:]
+    if len(columns) < 2:
+        raise DataError("The table needs a column of ids and at least one more.")
+    return Block(columns, [line for block in blocks for line in block.lines])
+
+
+def _joined(parts: tuple[pa.Array, ...]) -> pa.Array:
+    alike = len({part.type for part in parts}) == 1
+    return pa.concat_arrays(parts if alike else list(map(cells.as_text, parts)))
+
+
+def _names_ids(row: list[str]) -> bool:
+    return column_names.key(row[0]) in _ID_NAMES or column_names.words(row[0])[-1:] == ["id"]
+
+
+def _find_layout(lines: list[str], options: ReadOptions, *, ids: IdMap) -> Layout:
+    separator, rows, above = split_head(lines, options, 2, _names_ids)
+    used = [index for index, row in enumerate(rows) if content([row], 2)]
+    filled = [index for index in used if any(rows[index][1:])]
+    if not filled:
+        raise DataError(
+            "No row has an id and a value beside it. Export the table again, "
+            f"or give {option('separator')}."
+        )
+    width = Counter(len(rows[index]) for index in reversed(filled)).most_common(1)[0][0]
+    # What stands above the first known id may be a title or a header.
+    known = (index for index in used if any(rows[index][0] in ids._lookup(r) for r in _ROLES))
+    first_known = next(known, len(rows))
+    top = [index for index in filled[:_ROWS_ABOVE_DATA] if index < first_known]
+    wide = [index for index in filled if len(rows[index]) >= width]
+    headers = [index for index in top if _names_ids(rows[index])]
+    headers += [index for index in top if index in wide and _holds_names(rows, index, wide[0])]
+    headers += wide[:1] if options.header else []
+    if options.header is False or not headers:
+        return Layout(separator, None, above[min(first_known, wide[0])], width)
+    names = trimmed(rows[headers[0]])
+    return Layout(separator, names, above[headers[0] + 1], len(names))
+
+
+def _holds_names(rows: list[list[str]], index: int, first: int) -> bool:
+    """Whether this row is unlike the data: it has no number, and no cell that recurs below."""
+    row, below = rows[index], [other for other in rows[index + 1 :] if any(other)]
+    numbers = [cell for cell in row if is_value(cell)]
+    if is_value(row[0]) or numbers != list(map(str, range(len(numbers)))) or numbers == ["0"]:
+        return False
+    recurs = any(
+        a == b for other in below for a, b in zip(row, other, strict=False) if a and not is_value(a)
+    )
+    over_values = bool(below) and any(map(is_value, below[0]))
+    return not recurs and (index == first or over_values)
+
+
+def _role_of(column: str | int, names: pa.Array, ids: IdMap) -> Role:
+    if not ids.bipartite or not len(names):
+        return "source"
+    by_name = [column_names.key(column) in usual for usual in (_SOURCE_NAMES, _DESTINATION_NAMES)]
+    known = [_count_known(_spelled_like(names, ids, role), ids, role) for role in _ROLES]
+    by_count = [count > 2 * min(known) or min(known) < count == len(names) for count in known]
+    by_cover = [count == len(ids._nodes(role)) for count, role in zip(known, _ROLES, strict=True)]
+    for fits in (by_name, by_count, by_cover):
+        if sum(fits) == 1:
+            return _ROLES[fits.index(True)]
+    raise DataError(
+        f"Of the table's {len(names)} ids, {known[0]} are sources and {known[1]} are destinations, "
+        "so it could be about either. Call its first column 'source' or 'destination'."
+    )
+
+
+def _count_known(names: pa.Array, ids: IdMap, role: Role) -> int:
+    return sum(map(ids._lookup(role).__contains__, names.to_pylist()))
+
+
+def _spelled_like(names: pa.Array, ids: IdMap, role: Role) -> pa.Array:
+    """`names` as the map spells them, where one side was saved as numbers: 007 as 7 or 7.0."""
+    if _count_known(names, ids, role) == len(names):
+        return names
+    as_number = partial(re.compile(r"^0*(\d+?)(\.0*)?$").sub, r"\1")
+    spellings = {as_number(name): name for name in ids._lookup(role)}
+    given = {as_number(name): name for name in names.to_pylist()}
+    if len(spellings) < len(ids._lookup(role)) or len(given) < len(names):
+        return names  # the spelling tells ids apart here
+    return pa.array([spellings.get(number, name) for number, name in given.items()], pa.string())

@@ -1,0 +1,246 @@
+"""Finds the separator, the header and the first row of data in the first lines of a text table."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from functools import partial
+from itertools import accumulate
+
+from tgplug.errors import DataError
+from tgplug.io.parse import cells, column_names
+from tgplug.io.parse.table import ReadOptions, option
+
+COMMENT_MARKS = ("#", "%", "//", "```")
+_SEPARATORS = ("\t", ";", ",", "|", "::", " ")
+_OPEN_QUOTE = re.compile(r'(^|[,;|\s])"[^"]*(""[^"]*)*$')
+_JODIE_FEATURES = "commaseparatedlistoffeatures"
+
+
+@dataclass
+class Layout:
+    separator: str
+    """A space stands for any run of spaces and tabs."""
+    names: list[str] | None
+    start: int
+    """The number of lines above the data."""
+    width: int
+
+
+LayoutFinder = Callable[[list[str], ReadOptions], Layout]
+
+
+def split_head(
+    lines: list[str], options: ReadOptions, least: int, is_header: Callable[[list[str]], bool]
+) -> tuple[str, list[list[str]], list[int]]:
+    """The separator, the rows that it gives, and the number of lines above each row."""
+    declared = re.fullmatch(r'"?sep=([!#-~\t])"?\W*', lines[0]) if lines else None
+    given = options.separator or (declared and declared[1])
+    records = _records(lines)
+    splits = {
+        separator: [_split(record, separator) for record in records]
+        for separator in ([given] if given else _SEPARATORS)
+    }
+
+    def fit(separator: str) -> tuple[bool, float]:
+        """How well it splits the lines: into known names, and into enough cells."""
+        rows = content(splits[separator], least)
+        share = sum(len(row) >= least for row in rows) / max(len(rows), 1)
+        named = share >= 0.5 and any(map(is_header, rows[:10]))
+        # Titles and free text hold spaces too, so spaces are the last resort.
+        return (False, min(share, 0.15)) if separator == " " else (named, min(share, 0.5))
+
+    # On a tie the earlier separator wins: semicolons over decimal commas, commas over spaces.
+    separator = max(splits, key=fit)
+    above = accumulate((max(record.count("\n"), 1) for record in records), initial=0)
+    return separator, splits[separator], list(above)
+
+
+def find_layout(lines: list[str], options: ReadOptions) -> Layout:
+    """The layout of a table of events."""
+    is_header = partial(column_names.is_header, options=options)
+    separator, rows, above = split_head(lines, options, 3, is_header)
+    width = _usual_width(rows)
+    header = None if options.header is False else _named_header(rows, width, options)
+    if header is None and width < 3:
+        if content(rows):
+            raise DataError(
+                "An event needs a source, a destination and a time, but no row has three filled "
+                f"cells. If one has, give {option('separator')}."
+            )
+        if options.header is not False:
+            raise DataError("The file is empty. Export it again.")
+        return Layout(separator, None, len(lines), 3)
+    names, start = None, header
+    if start is None:
+        # A Matrix Market file gives its size before the rows.
+        start = _first_row(rows, width) + lines[0].startswith("%%MatrixMarket")
+        start = min(start, len(rows) - 1)
+        if options.header or (options.header is None and not _holds_values(rows[start], options)):
+            header = start
+    if header is not None:
+        names, start = _names(rows, header, separator), header + 1
+        width = len(names)
+    return Layout(separator, names, above[start], width)
+
+
+def delimiter(separator: str) -> str:
+    """The one byte that stands for `separator` after `tidy`, as the parsers need."""
+    return separator if len(separator.encode()) == 1 else "\x1f"
+
+
+def tidy(line: str, separator: str) -> str:
+    if separator == " ":
+        return line.replace("\t", " ").strip(" \n") + "\n"
+    return line.replace(separator, delimiter(separator))
+
+
+def is_comment(row: list[str], width: int) -> bool:
+    """A marked line is a comment, unless it reads as a row whose first id is like "#python"."""
+    if not row or not row[0].startswith(COMMENT_MARKS):
+        return False
+    if re.match(r"(#+|%+|//)(\s|$)", row[0]):
+        return True
+    return len(row) < width or not any(map(is_value, row[1:]))
+
+
+def trimmed(row: list[str]) -> list[str]:
+    """`row` without the empty cells at its end."""
+    end = len(row)
+    while end and not row[end - 1]:
+        end -= 1
+    return row[:end]
+
+
+def _records(lines: list[str]) -> list[str]:
+    """`lines`, with those joined that a quoted cell runs across."""
+    records: list[str] = []
+    start = 0
+    while start < len(lines):
+        stop = start + 1
+        if lines[start].count('"') % 2 and _OPEN_QUOTE.search(lines[start]):
+            closing = (i + 1 for i in range(stop, len(lines)) if lines[i].count('"') % 2)
+            stop = stop if lines[start].startswith(COMMENT_MARKS) else next(closing, stop)
+        records.append("".join(lines[start:stop]))
+        start = stop
+    return records
+
+
+def _split(line: str, separator: str) -> list[str]:
+    try:
+        text = [tidy(line, separator)]
+        rows = csv.reader(text, delimiter=delimiter(separator), skipinitialspace=True)
+        return [cell.strip() for cell in next(rows, [])]
+    except csv.Error:
+        return line.split(separator)  # enough to place the row, whose fault is reported later
+
+
+def is_value(cell: str) -> bool:
+    return cells.is_number(cell) or cells.is_date(cell)
+
+
+def _holds_values(row: list[str], options: ReadOptions) -> bool:
+    for cell in row if "%" in (options.time_format or "") else []:
+        with suppress(ValueError, re.error):
+            return bool(datetime.strptime(cell, str(options.time_format)))
+    return any(map(is_value, row))
+
+
+def content(rows: list[list[str]], least: int = 3) -> list[list[str]]:
+    return [row for row in rows if any(row) and not is_comment(row, least)]
+
+
+def _usual_width(rows: list[list[str]]) -> int:
+    filled = [row for row in content(rows) if sum(map(bool, row)) >= 3]
+    widths = Counter(len(trimmed(row)) for row in filled)
+    if not widths:
+        return 0
+    usual = max(widths, key=lambda width: (widths[width], width))
+    # A last column that is often empty still counts, if every row has a cell for it.
+    return max(width for width in widths if width == usual or _all_reach(filled, width))
+
+
+def _all_reach(rows: list[list[str]], width: int) -> bool:
+    return all(len(row) >= width for row in rows)
+
+
+def _named_header(rows: list[list[str]], width: int, options: ReadOptions) -> int | None:
+    """The last line above the data that has the usual names; it may be marked as a comment."""
+    found = None
+    for index, row in enumerate(rows):
+        names = _unmarked(row, width)
+        comment = is_comment(row, 3)
+        fits = not comment or width in (0, len(trimmed(names)))
+        if fits and _are_names(names) and column_names.is_header(names, options):
+            found = index
+        elif not comment and len(row) >= width and _is_data(row, rows[index + 1 :], found, options):
+            break
+    return found
+
+
+def _are_names(names: list[str]) -> bool:
+    """Whether the only numbers, if any, are 0, 1, 2 ..., as pandas calls unnamed columns."""
+    numbers = [name for name in names if is_value(name)]
+    return len(names) - len(numbers) >= 3 and numbers == list(map(str, range(len(numbers))))
+
+
+def _is_data(
+    row: list[str], below: list[list[str]], found: int | None, options: ReadOptions
+) -> bool:
+    if sum(map(bool, row)) < 3 or not any(map(is_value, row)):
+        return False
+    # Export details such as "Exported on 2024-01-31" can look like a row.
+    header_follows = any(
+        column_names.is_header(other, options) and not any(map(is_value, other))
+        for other in content(below[:5])
+    )
+    return found is not None or not header_follows
+
+
+def _unmarked(row: list[str], width: int) -> list[str]:
+    if not row or not row[0].startswith(COMMENT_MARKS):
+        return row
+    first = row[0].lstrip("#%/ ")
+    return [first, *row[1:]] if first or len(row) == width else row[1:]
+
+
+def _first_row(rows: list[list[str]], width: int) -> int:
+    """The first line that is no title: an unknown header, or data."""
+    usable = [index for index, row in enumerate(rows) if content([row])]
+    full = [i for i in usable if len(rows[i]) >= width and sum(map(bool, rows[i])) >= 3]
+    data = next((index for index in full if any(map(is_value, rows[index]))), None)
+    if data is None:
+        return full[0]
+    above = [index for index in usable if index < data]
+    if above and above[-1] in full and len(trimmed(rows[above[-1]])) <= width:
+        return above[-1]
+    # A broken first row must be reported, not taken for a title.
+    while above and _resembles(rows[above[-1]], rows[data]):
+        data = above.pop()
+    return data
+
+
+def _resembles(row: list[str], data: list[str]) -> bool:
+    kinds = zip(map(is_value, trimmed(row)), map(is_value, data), strict=False)
+    return (len(trimmed(row)) > 1 or is_value(row[0])) and all(a == b for a, b in kinds)
+
+
+def _names(rows: list[list[str]], header: int, separator: str) -> list[str]:
+    width = _usual_width(rows[header + 1 :])
+    names = trimmed(_unmarked(rows[header], width))
+    if column_names.key(names[-1]) == _JODIE_FEATURES:
+        # JODIE's last name stands for all the remaining columns.
+        count = (width or len(names)) - len(names) + 1
+        names = [*names[:-1], *(f"feature_{index}" for index in range(count))]
+    elif separator == " " and width == len(names) + 1:
+        # The space in "2024-01-31 09:30" splits one named column in two.
+        below = content(rows[header + 1 :])[0]
+        clock = next((index for index, cell in enumerate(below) if cells.is_clock(cell)), None)
+        if clock:
+            names.insert(clock, "time")
+    elif len(names) < width <= len(rows[header]):
+        names = rows[header][:width]
+    return names

@@ -1,0 +1,1 @@
+"""Training on links: batches, negatives, losses, and `fit`."""

@@ -1,0 +1,183 @@
+"""Moves a model through periods, and hands out batches whose answers it has not yet seen."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tgplug._common import seeded
+from tgplug.core import HistoryModel
+from tgplug.errors import SettingError
+from tgplug.graph import Events
+from tgplug.graph.periods import split_chunks
+from tgplug.graph.ragged import numbers, pair_key, reduce_by, split_key, spread, where_set
+from tgplug.online.reducer import Reducer
+
+
+class MaskedEvents(NamedTuple):
+    """Events that are observed together, and the mask of those that count in the loss."""
+
+    events: Events
+    kept: Tensor
+
+    @staticmethod
+    def whole(events: Events) -> "MaskedEvents":
+        """All that are targets at all."""
+        if events.weight is None:
+            return MaskedEvents(events, torch.ones_like(events.src, dtype=torch.bool))
+        return MaskedEvents(events, events.weight > 0)
+
+    def only(self, mask: Tensor) -> "MaskedEvents":
+        return MaskedEvents(self.events, self.kept & mask)
+
+
+class Batch(NamedTuple):
+    """B queries `src` at `t` [B or 1], and their P true links, each from `src[row]` to `dst`."""
+
+    src: Tensor
+    t: Tensor
+    row: Tensor
+    dst: Tensor
+    weight: Tensor
+    """[P]: 0 for a link that is masked. It is then neither a target nor a negative."""
+    attributes: Mapping[str, Tensor]
+    """[B, ...]: what else each query says, such as the type of link that it asks for."""
+
+    def only(self, links: Tensor) -> "Batch":
+        return self._replace(row=self.row[links], dst=self.dst[links], weight=self.weight[links])
+
+
+class Queries:
+    """The kept events, each at its own time; or their sources, all at `now` as when served.
+
+    A source whose events differ in the `attributes` makes one query for each kind.
+    """
+
+    links: int
+    """How many true links the queries have in all."""
+
+    def __init__(
+        self, masked: MaskedEvents, now: Tensor | None, attributes: Sequence[str] = ()
+    ) -> None:
+        events, kept = masked
+        weight = kept.float() if events.weight is None else events.weight * kept
+        asked = {name: events.attributes[name] for name in attributes if name in events.attributes}
+        if now is None:
+            event = where_set(kept)
+            self.dst, self.weight, self.t = events.dst[event], weight[event], events.t[event]
+            self.first = torch.arange(len(event), device=event.device)
+            self.count, self.links = torch.ones_like(event), len(event)
+        else:
+            query = _query_numbers(events.src, asked)
+            pairs, pair = pair_key(query, events.dst).unique(return_inverse=True)
+            query, self.dst = split_key(pairs)
+            self.weight, self.t = reduce_by(pair, weight, len(pairs), "amax"), now
+            first = torch.searchsorted(query, query)
+            useful = reduce_by(first, self.weight, len(pairs), "amax") > 0
+            size, self.links = numbers(useful.sum(), useful[first].sum())
+            self.first = where_set(useful, size)
+            self.count = torch.searchsorted(query, query[self.first], right=True) - self.first
+            rows = torch.arange(len(events), device=kept.device)
+            event = reduce_by(pair, rows, len(pairs), "amax")[self.first + self.count - 1]
+        self.src = events.src[event]
+        self.attributes = {name: values[event] for name, values in asked.items()}
+
+    def __len__(self) -> int:
+        return len(self.src)
+
+    def batch(self, picked: Tensor, links: int | None = None) -> Batch:
+        """The `picked` queries. To know their number of `links` saves a wait for a GPU."""
+        row, link = spread(self.first[picked], self.count[picked], links)
+        t = self.t if len(self.t) == 1 else self.t[picked]
+        attributes = {name: values[picked] for name, values in self.attributes.items()}
+        return Batch(self.src[picked], t, row, self.dst[link], self.weight[link], attributes)
+
+    def batches(self, per_pass: int) -> Iterator[Batch]:
+        """Shuffled passes without end."""
+        while True:
+            picks = torch.randperm(len(self), device=self.src.device).tensor_split(per_pass)
+            if per_pass == 1:
+                links = [self.links]
+            elif self.links == len(self):
+                links = [len(picked) for picked in picks]
+            else:
+                links = numbers(*(self.count[picked].sum() for picked in picks))
+            yield from map(self.batch, picks, links)
+
+
+def _query_numbers(src: Tensor, attributes: Mapping[str, Tensor]) -> Tensor:
+    """One number for each distinct source and `attributes`."""
+    if not attributes or not len(src):
+        return src
+    columns = [values.reshape(len(src), -1).double() for values in (src, *attributes.values())]
+    return torch.cat(columns, dim=1).unique(dim=0, return_inverse=True)[1]
+
+
+def even_shares(steps: int, parts: int) -> Iterator[int]:
+    """`steps` spread over `parts`; the last is never the one left out."""
+    return ((i + 1) * steps // parts - i * steps // parts for i in range(parts))
+
+
+def period_batches(
+    model: HistoryModel,
+    periods: Sequence[MaskedEvents],
+    advance: str,
+    size: int,
+    steps: int | None = None,
+    *,
+    finish: bool = True,
+) -> Iterator[Batch]:
+    """Batches of at most `size` queries from `periods`, each to be scored before the next is drawn.
+
+    `model` starts at the first period's start and, with `finish`, ends after the last. There are
+    `steps` batches, spread evenly, or one pass if that is `None`.
+    """
+    as_served = advance == "period"
+    # A model that can look back sees, for each event, the earlier events of its own batch too.
+    observes_first = not as_served and model.looks_back
+    parts = [period for period in periods if len(period.events)]
+    if not as_served:
+        parts = [chunk for part in parts for chunk in _chunks(part, size)]
+    no_past = as_served and bool(parts) and model.newest() is None
+    if no_past:  # The first period's earlier half has to serve as the past of its later half.
+        parts[:1] = _chunks(parts[0], -(-len(parts[0].events) // 2))
+    useful = numbers(*(part.kept.any().long() for part in parts)) if parts else []
+    if no_past:
+        useful[0] = 0
+    shares = even_shares(steps or 0, sum(useful))
+    for index, part in enumerate(parts):
+        if observes_first:
+            model.append(part.events)
+        if useful[index]:
+            now = model.read_times(None, 1) if as_served else None
+            queries = Queries(part, now, model.query_attributes)
+            # Where each pair is costly, a batch is bounded by its links, not by its sources.
+            rows = queries.links if model.scores_pairs else len(queries)
+            one_pass = min(-(-rows // size), len(queries))
+            yield from islice(
+                queries.batches(one_pass), one_pass if steps is None else next(shares)
+            )
+        if not observes_first and (finish or index < len(parts) - 1):
+            model.append(part.events)
+
+
+def _chunks(masked: MaskedEvents, size: int) -> list[MaskedEvents]:
+    chunks = split_chunks(masked.events, size)
+    return list(map(MaskedEvents, chunks, masked.kept.split([len(chunk) for chunk in chunks])))
+
+
+def reduced(
+    periods: Sequence[MaskedEvents], lookback: Events, reducer: Reducer | None
+) -> list[MaskedEvents]:
+    """`periods`, keeping only the events that `reducer` keeps too."""
+    if reducer is None:
+        return list(periods)
+    support = Events.cat([period.events for period in periods])
+    with seeded(support.t.device, "reducer", support.t[-1].item()):
+        keep = reducer(support.to_pyg(), lookback.to_pyg())
+    if not isinstance(keep, Tensor) or keep.dtype != torch.bool or keep.shape != support.t.shape:
+        raise SettingError(f"reducer must return a bool mask of shape [{len(support)}].")
+    masks = keep.to(support.t.device).split([len(period.events) for period in periods])
+    return [period.only(mask) for period, mask in zip(periods, masks, strict=True)]

@@ -1,0 +1,247 @@
+"""What training minimises: a batch's true links scored beside their negatives, and the loss."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from tgplug._precision import safe_for_times
+from tgplug.core import HistoryModel, TrainingStage
+from tgplug.errors import ModelError, SettingError
+from tgplug.graph.ragged import reduce_by, where_set
+from tgplug.online.settings import Settings
+from tgplug.online.train.loop import Batch, MaskedEvents, even_shares, period_batches
+from tgplug.online.train.negatives import sampler_for
+from tgplug.online.train.processes import OneProcess
+from tgplug.online.train.replay import replayed
+from tgplug.online.weights.parameters import trainable
+
+_NEVER = -1e9
+
+
+class Scores(NamedTuple):
+    """`logits` [B, K], in which P true links stand at `row` and `column` [P]."""
+
+    logits: Tensor
+    row: Tensor
+    column: Tensor
+    weight: Tensor
+    """[P]: how much each link counts. At 0 it is neither a target nor a negative."""
+    chance: float = 1.0
+    """How likely a negative was to be drawn. The true links' columns are there for certain."""
+
+    def at_links(self, values: Tensor) -> Tensor:
+        """A grid like `logits` with `values` [P] at the true links, and zeros elsewhere."""
+        return values.new_zeros(self.logits.shape).index_put_((self.row, self.column), values)
+
+    def without_skipped(self, logits: Tensor, filler: Tensor | float) -> Tensor:
+        """`logits` with `filler` at the links that do not count."""
+        cells = self.row, self.column
+        return logits.index_put(cells, logits[cells].where(self.weight > 0, filler))
+
+    def mean_per_row(self, values: Tensor) -> Tensor:
+        """The mean [B] of the weighted `values` [P] over each row's links that count."""
+        counts, rows = self.weight > 0, len(self.logits)
+        total = reduce_by(self.row, (values * self.weight).where(counts, 0), rows, "sum")
+        return total / reduce_by(self.row, counts.long(), rows, "sum")
+
+
+def log_probabilities(scores: Scores) -> Tensor:
+    """[B, K] under a softmax over all destinations, in which a drawn negative stands for many."""
+    logits = scores.logits
+    if scores.chance < 1:
+        boost = logits.new_full(logits.shape[1:], -math.log(scores.chance))
+        logits = logits + boost.index_fill(0, scores.column, 0)
+    return scores.without_skipped(logits, _NEVER).log_softmax(dim=1)
+
+
+def softmax_loss(scores: Scores) -> Tensor:
+    return scores.mean_per_row(-log_probabilities(scores)[scores.row, scores.column]).mean()
+
+
+def binary_loss(scores: Scores) -> Tensor:
+    """Eq. 7, for a row a link with the link first. Several negatives count as their mean."""
+    each = softplus(-scores.logits[:, 0]) + softplus(scores.logits[:, 1:]).mean(1)
+    return (each * scores.weight).mean()
+
+
+@dataclass(frozen=True)
+class UsersLoss:
+    """Calls `function(logits [B, K], target [B, K])`; the target is 0, or a true link's weight."""
+
+    function: Callable[[Tensor, Tensor], Tensor]
+
+    def __call__(self, scores: Scores) -> Tensor:
+        # A constant as low as any in its row: finite, and harmless under any loss.
+        lowest = scores.logits.detach().amin(1)[scores.row]
+        logits = scores.without_skipped(scores.logits, lowest)
+        loss = self.function(logits, scores.at_links(scores.weight.to(logits.dtype)))
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            given = list(loss.shape) if isinstance(loss, Tensor) else type(loss).__name__
+            raise SettingError(f"loss must return a tensor with one number, not {given}.")
+        return loss.reshape(())
+
+
+LOSSES: dict[str, Callable[[Scores], Tensor]] = {"softmax": softmax_loss, "bce": binary_loss}
+
+
+Scorer = Callable[..., Tensor]
+
+
+@dataclass(frozen=True)
+class Objective:
+    model: HistoryModel
+    settings: Settings
+    destinations: Tensor
+    """Each known destination once, those of every batch among them. Negatives come from here."""
+    workers: OneProcess = field(default_factory=OneProcess)
+
+    def __call__(self, score: Scorer, batch: Batch) -> Tensor:
+        with safe_for_times(self.model.device), self.workers.scoring():
+            scores = self.scores(score, batch, pairwise=self.settings.loss == "bce")
+            loss = self.settings.loss
+            return UsersLoss(loss)(scores) if callable(loss) else LOSSES[loss](scores)
+
+    def scores(self, score: Scorer, batch: Batch, *, pairwise: bool = False) -> Scores:
+        """A row for each query if its negatives are shared, else for each link that counts."""
+        negatives = sampler_for(
+            self.settings.negatives,
+            self.model,
+            pairwise=pairwise,
+            destinations=len(self.destinations),
+        )
+        if not getattr(negatives, "shared", True):
+            batch = batch.only(where_set(batch.weight > 0))
+        t = batch.t.expand(len(batch.src))
+        drawn = negatives(batch.src[batch.row], t[batch.row], self.destinations, self.model.history)
+        if isinstance(drawn, tuple):
+            return _against_pairs(score, batch, *drawn)
+        _require_ids(drawn, len(batch.row))
+        if drawn.dim() == 1 and not pairwise:
+            candidates, column = self._columns(batch.dst, drawn)
+            logits = score(batch.src, candidates.expand(len(batch.src), -1), t, **batch.attributes)
+            chance = getattr(negatives, "chance", lambda _: 1.0)(len(self.destinations))
+            return Scores(_widened(logits), batch.row, column, batch.weight, chance)
+        candidates = torch.cat([batch.dst.unsqueeze(1), drawn.expand(len(batch.dst), -1)], dim=1)
+        if getattr(negatives, "shared", True):
+            links = where_set(batch.weight > 0)
+            batch, candidates = batch.only(links), candidates[links]
+        row = batch.row
+        query = {name: values[row] for name, values in batch.attributes.items()}
+        t = t[row] if len(batch.t) > 1 else batch.t.expand(len(row))
+        logits = score(batch.src[row], candidates, t, **query)
+        own = torch.arange(len(row), device=row.device)
+        return Scores(_widened(logits), own, torch.zeros_like(own), batch.weight)
+
+    def _columns(self, dst: Tensor, drawn: Tensor) -> tuple[Tensor, Tensor]:
+        """The distinct ids [K] among `dst` [P] and `drawn`, sorted, and where each `dst` is."""
+        if drawn is self.destinations:
+            return self._sorted, torch.searchsorted(self._sorted, dst)
+        candidates, column = torch.cat([dst, drawn]).unique(return_inverse=True)
+        return candidates, column[: len(dst)]
+
+    @cached_property
+    def _sorted(self) -> Tensor:
+        return self.destinations.sort().values
+
+
+def _against_pairs(score: Scorer, batch: Batch, src: Tensor, dst: Tensor) -> Scores:
+    """For negatives that have sources of their own: `src` and `dst` [P, C]."""
+    links = len(batch.row)
+    _require_ids(src, links)
+    _require_ids(dst, links)
+    src = torch.cat([batch.src[batch.row].unsqueeze(1), src.expand(links, -1)], dim=1)
+    dst = torch.cat([batch.dst.unsqueeze(1), dst.expand(links, -1)], dim=1)
+    row = batch.row.unsqueeze(1).expand_as(src).flatten()
+    t = batch.t[row] if len(batch.t) > 1 else batch.t.expand(len(row))
+    query = {name: values[row] for name, values in batch.attributes.items()}
+    logits = score(src.flatten(), dst.view(-1, 1), t, **query).view_as(src)
+    own = torch.arange(links, device=row.device)
+    return Scores(_widened(logits), own, torch.zeros_like(own), batch.weight)
+
+
+def _widened(logits: Tensor) -> Tensor:
+    return logits.to(torch.promote_types(logits.dtype, torch.float32))
+
+
+def _require_ids(drawn: Any, links: int) -> None:
+    is_ids = isinstance(drawn, Tensor) and drawn.dtype == torch.long
+    if not is_ids or not drawn.dim() or drawn.shape[:-1] not in ((), (links,)):
+        raise SettingError(f"negatives must return int64 ids of shape [C] or [{links}, C].")
+
+
+# A step on sources learns from about this many times the links of a step on events.
+_LINKS_PER_SOURCE = 4
+
+
+def losses(
+    objective: Objective,
+    periods: Sequence[MaskedEvents],
+    steps: int | None = None,
+    *,
+    finish: bool = True,
+    share_of_epoch: float = 1.0,
+) -> Iterator[Tensor]:
+    """The loss of each batch of `period_batches`; take a step on one before asking for the next.
+
+    A model with several training stages takes each period through all of them in turn.
+    """
+    model = objective.model
+    *earlier, last = model.training_stages()
+    if not earlier:
+        yield from _stage_losses(objective, last, periods, steps, finish, share_of_epoch)
+        return
+    shares = even_shares(steps or 0, len(periods))
+    for index, period in enumerate(periods):
+        share = None if steps is None else next(shares)
+        for stage in earlier:
+            if trainable(stage.module):
+                start = model.snapshot(period.events.nodes)
+                yield from _stage_losses(objective, stage, [period], share, False, share_of_epoch)
+                model.restore(start)
+        goes_on = finish or index < len(periods) - 1
+        yield from _stage_losses(objective, last, [period], share, goes_on, share_of_epoch)
+
+
+def _stage_losses(
+    objective: Objective,
+    stage: TrainingStage,
+    periods: Sequence[MaskedEvents],
+    steps: int | None,
+    finish: bool,
+    share_of_epoch: float,
+) -> Iterator[Tensor]:
+    model, settings, is_update = objective.model, objective.settings, steps is not None
+    size = settings.batch_size or stage.batch_size
+    size = size or settings.rows_per_step(model, few_steps=bool(steps))
+    if not trainable(stage.module):
+        steps = 0
+    elif steps is not None:
+        steps = math.ceil(steps * stage.step_share)
+    elif stage.fit_steps is not None:
+        most = stage.fit_steps * (1 if settings.advance == "period" else _LINKS_PER_SOURCE)
+        events = sum(len(period.events) for period in periods)
+        steps = math.ceil(min(most * share_of_epoch, events / size))
+    if stage.select is not None:
+        periods = [MaskedEvents.whole(e).only(stage.select(e)) for e, _ in periods]
+    batches = period_batches(model, periods, settings.advance, size, steps, finish=finish)
+    if settings.replay and is_update and steps and stage.select is None:
+        batches = replayed(settings.replay, model, periods, size, steps, finish=finish)
+    for batch in batches:
+        loss = objective(stage.score, batch)
+        yield loss if stage.penalty is None else loss + _penalty(stage.penalty, batch)
+
+
+def _penalty(penalty: Callable[[Tensor, Tensor, Tensor], Tensor], batch: Batch) -> Tensor:
+    links = batch.only(where_set(batch.weight > 0))  # The guard's events must stay unlearned.
+    with safe_for_times(batch.src.device):
+        value = penalty(batch.src[links.row], links.dst, batch.t.expand(len(batch.src))[links.row])
+    if not isinstance(value, Tensor) or value.numel() != 1:
+        given = list(value.shape) if isinstance(value, Tensor) else type(value).__name__
+        raise ModelError(f"penalty must return a tensor with one number, not {given}.")
+    return value.reshape(())

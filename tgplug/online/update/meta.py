@@ -1,0 +1,177 @@
+"""Temporal meta-training (Algorithm 1)."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from tgplug._common import Progress, mode, seeded, without_cudnn
+from tgplug._distributed import is_mine, rank_and_size, summed
+from tgplug.core import HistoryModel
+from tgplug.core.freezing import frozen
+from tgplug.core.history_model import score_unchecked
+from tgplug.graph import Events
+from tgplug.online.train.fit import Adam
+from tgplug.online.train.loop import MaskedEvents, period_batches, reduced
+from tgplug.online.train.objective import Objective, losses
+from tgplug.online.train.processes import SharedBatches, workers_for
+from tgplug.online.update.window import LOOKBACK
+from tgplug.online.weights.descent import Descent, adaptation, gradients
+from tgplug.online.weights.parameters import (
+    Weights,
+    ids_and_shared,
+    learning,
+    restart_rule,
+    standing_in,
+    tables,
+    trainable,
+)
+
+_QUERY_PERIODS, _QUERY_BATCHES = 2, 4
+_OUTER_SHARE_OF_FIT_LR = 0.1
+
+
+@dataclass(frozen=True)
+class Task:
+    """A rehearsal of one update: adapt on `support`, then be judged on `query` (Eq. 4).
+
+    The model must stand at the start of `support`, and is left at a later time.
+    """
+
+    objective: Objective
+    support: Sequence[MaskedEvents]
+    query: Sequence[MaskedEvents]
+    never_adapted: Sequence[Tensor] = ()
+    """Weights that only the outer steps may move."""
+
+    @property
+    def model(self) -> HistoryModel:
+        return self.objective.model
+
+    def first_order(self) -> dict[str, Tensor]:
+        """The query loss's gradient at the adapted weights."""
+        gradients = self.objective.workers.gradients
+        with frozen(self._fixed.values()):
+            inner = adaptation(self.model, self.objective.settings, self._events)
+        try:
+            with learning(self.model, statistics=False):
+                with frozen(self._fixed.values()):
+                    for loss in self._support_losses():
+                        inner.follow(gradients(loss, inner.parameters))
+                # One batch at a time, since a user's `observe` may overwrite what a graph holds.
+                weights = trainable(self.model)
+                return _added([gradients(loss, weights) for loss in self._query_losses()])
+        finally:
+            inner.undo()
+
+    def second_order(self) -> dict[str, Tensor]:
+        """Its gradient through the inner steps. The temporal state counts as an input."""
+        # Fused attention has no second derivative.
+        with learning(self.model, statistics=False, sparse=False), sdpa_kernel(SDPBackend.MATH):
+            return gradients(self.unrolled_loss(), trainable(self.model))
+
+    def unrolled_loss(self) -> Tensor:
+        """The query loss as a differentiable function of the global parameters."""
+        descent = Descent(self.objective.settings, self._events, tables(self.model))
+        start = {name: p for name, p in trainable(self.model).items() if name not in self._fixed}
+        support = self._support_losses()
+        while True:
+            fast = {name: p + descent.offsets.get(name, 0) for name, p in start.items()}
+            with standing_in(self.model, {start[name]: value for name, value in fast.items()}):
+                loss = next(support, None)
+                if loss is None:
+                    return torch.stack(list(self._query_losses())).sum()
+            descent.step(gradients(loss, fast, create_graph=True))
+
+    @property
+    def _events(self) -> int:
+        return int(sum(period.kept.sum() for period in self.support))
+
+    @cached_property
+    def _fixed(self) -> Weights:
+        """The weights that the inner steps leave alone."""
+        with frozen(self.never_adapted):
+            shared = ids_and_shared(self.model, restart_rule(self.objective.settings))[1]
+            adapted = trainable(self.model).keys() - shared.keys()
+        return {name: p for name, p in trainable(self.model).items() if name not in adapted}
+
+    def _support_losses(self) -> Iterator[Tensor]:
+        return losses(self.objective, self.support, self.objective.settings.steps)
+
+    def _query_losses(self) -> Iterator[Tensor]:
+        """Scored as it would be served: by the whole model, in eval mode."""
+        model, objective = self.model, self.objective
+        with mode(model, training=False):
+            advance = objective.settings.advance
+            size = objective.settings.rows_per_step(model, few_steps=True)
+            for batch in period_batches(
+                model, self.query, advance, size, _QUERY_BATCHES, finish=False
+            ):
+                yield objective(partial(score_unchecked, model), batch) / _QUERY_BATCHES
+
+
+def meta_train(
+    objective: Objective,
+    periods: Sequence[Events],
+    progress: Progress,
+    never_adapted: Sequence[Tensor],
+) -> None:
+    """Move the global parameters by the newest tasks in `periods`, in time order.
+
+    The temporal state is left anywhere.
+    """
+    model, settings = objective.model, objective.settings
+    reach, total = settings.support + _QUERY_PERIODS, settings.meta_steps * settings.meta_tasks
+    starts = range(1, len(periods) - reach + 1)
+    if not total or not starts:
+        return
+    adam = Adam(model, settings.fit_lr * _OUTER_SHARE_OF_FIT_LR)
+    # Whole tasks are cheaper to share out than their batches, if there are enough to go round.
+    if settings.meta_tasks < rank_and_size()[1] and not settings.second_order:
+        workers = workers_for(model, lambda: (settings.seed, [p.fingerprint() for p in periods]))
+        objective = replace(objective, workers=workers)
+    by_task = not isinstance(objective.workers, SharedBatches)
+    found, position = [], len(periods)
+    for number in range(total):
+        start = starts[(number - total) % len(starts)]
+        if start < position:
+            model.reset()
+            position = 0
+        for period in periods[position:start]:
+            model.append(period)
+        position = start
+        if not by_task or is_mine(number % settings.meta_tasks):
+            lookback = Events.cat(periods[max(start - LOOKBACK, 0) : start])
+            parts = [MaskedEvents.whole(period) for period in periods[start : start + reach]]
+            support = reduced(parts[: settings.support], lookback, settings.reducer)
+            task = Task(objective, support, parts[settings.support :], never_adapted)
+            with (
+                model.transaction(torch.cat([part.events.nodes for part in parts]), commit=False),
+                seeded(model.device, settings.seed, "task", number),
+                without_cudnn(),
+            ):
+                found.append(task.second_order() if settings.second_order else task.first_order())
+        if (number + 1) % settings.meta_tasks == 0:
+            step = _total(found, adam.parameters)
+            adam.step({name: summed(part) for name, part in step.items()} if by_task else step)
+            found.clear()
+            progress("meta-training", number + 1, total)
+
+
+def _total(found: Sequence[Mapping[str, Tensor]], like: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The sum over the tasks. A task that diverged adds nothing."""
+    finite = [task for task in found if all(bool(g.sum().isfinite()) for g in task.values())]
+    zeros = {name: torch.zeros_like(tensor) for name, tensor in like.items()}
+    return _added([zeros, *finite])
+
+
+def _added(parts: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    total: dict[str, Tensor] = {}
+    for part in parts:
+        for name, gradient in part.items():
+            dense = gradient.to_dense()
+            total[name] = total[name] + dense if name in total else dense
+    return total

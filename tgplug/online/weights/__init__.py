@@ -1,0 +1,1 @@
+"""Which weights learn, and the steps that move them."""

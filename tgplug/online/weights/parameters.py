@@ -1,0 +1,287 @@
+"""Which weights learn, which stay fixed, and where each update starts from."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from tgplug._common import mode
+from tgplug.core import HistoryModel, State, TemporalModel
+from tgplug.core.time_encoders import time_encoder_weights
+from tgplug.errors import SettingError
+from tgplug.graph import Events
+from tgplug.graph.ragged import where_set
+from tgplug.online.settings import Settings
+from tgplug.storage import prefixed, section
+
+Weights = dict[str, nn.Parameter]
+
+
+class Values(NamedTuple):
+    """Values of a parameter: of its sorted `rows` if it is an id table, else of all of it."""
+
+    rows: Tensor | None
+    data: Tensor
+
+    @staticmethod
+    def read(parameter: Tensor, rows: Tensor | None) -> Values:
+        whole = parameter.detach()
+        if rows is None:
+            return Values(None, whole.clone())
+        rows = rows.to(whole.device)
+        return Values(rows, whole.index_select(0, rows))
+
+    def write(self, parameter: Tensor) -> None:
+        torch.clear_autocast_cache()
+        whole = parameter.detach()
+        if self.rows is None:
+            whole[tuple(map(slice, self.data.shape))] = self.data  # It may have grown since.
+        else:
+            whole[self.rows.to(whole.device)] = self.data.to(whole)
+
+
+def trainable(model: nn.Module) -> Weights:
+    """By name; a tied parameter appears once."""
+    return {name: p for name, p in model.named_parameters() if p.requires_grad}
+
+
+def grouped(model: TemporalModel) -> dict[tuple[bool, float], Weights]:
+    """The trainable weights by their group's `by_row` and `lr_scale`. The first mention counts."""
+    groups = reversed(model.parameter_groups())
+    kinds = {p: (group.by_row, group.lr_scale) for group in groups for p in group.parameters}
+    found: dict[tuple[bool, float], Weights] = {}
+    for name, weight in trainable(model).items():
+        found.setdefault(kinds.get(weight, (False, 1.0)), {})[name] = weight
+    return found
+
+
+def tables(model: TemporalModel) -> Weights:
+    """The trainable weights of which a batch touches only a few rows."""
+    groups = (weights for (by_row, _), weights in grouped(model).items() if by_row)
+    return {name: weight for weights in groups for name, weight in weights.items()}
+
+
+def ids_and_shared(model: TemporalModel, restart: object) -> tuple[Weights, Weights]:
+    """What `Restart(ids_only=True)` keeps apart: the tables with a row per node, and the rest.
+
+    Both are empty under another `restart`, or if the model lacks either kind.
+    """
+    ids = {name: table for name, table in tables(model).items() if len(table) == model.num_nodes}
+    shared = {name: weight for name, weight in trainable(model).items() if name not in ids}
+    return (ids, shared) if getattr(restart, "ids_only", False) and ids and shared else ({}, {})
+
+
+@contextmanager
+def learning(model: nn.Module, *, statistics: bool, sparse: bool = True) -> Iterator[None]:
+    """Train mode, with gradients on, and with sparse (or dense) gradients for every id table.
+
+    Without `statistics`, normalisation layers keep their running means.
+    """
+    was_sparse = {
+        m: m.sparse for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)
+    }
+    norms = (m for m in model.modules() if getattr(m, "track_running_stats", False))
+    # Autocast would go on using its low-precision copies of weights that have since moved.
+    caches_casts = torch.is_autocast_cache_enabled()
+    try:
+        torch.set_autocast_cache_enabled(False)
+        torch.clear_autocast_cache()
+        for table in was_sparse:
+            table.sparse = sparse and not table.scale_grad_by_freq
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            mode(model, training=True),
+            mode(nn.ModuleList([] if statistics else norms), training=False),
+        ):
+            yield
+    finally:
+        torch.set_autocast_cache_enabled(caches_casts)
+        for table, flag in was_sparse.items():
+            table.sparse = flag
+
+
+@contextmanager
+def standing_in(model: nn.Module, stand_ins: Mapping[Tensor, Tensor]) -> Iterator[None]:
+    """Run `model` with other tensors in place of some parameters, wherever those are tied.
+
+    `functional_call` only calls `forward`, and leaves a module that is used twice swapped.
+    """
+    slots: list[tuple[dict[str, Any], str, Tensor]] = [
+        (module._parameters, name, parameter)
+        for module in model.modules()
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
+        if parameter in stand_ins
+    ]
+    try:
+        for owner, name, parameter in slots:
+            owner[name] = stand_ins[parameter]
+        yield
+    finally:
+        for owner, name, parameter in slots:
+            owner[name] = parameter
+
+
+def row_gradient(gradient: Tensor) -> Tensor:
+    """A table's gradient by rows. It arrives dense if the table is also used as a matrix."""
+    if gradient.is_sparse:
+        return gradient.coalesce()
+    # `to_sparse(1)` gives the same, but is far slower on a CPU.
+    rows = where_set(gradient.any(1))
+    return torch.sparse_coo_tensor(
+        rows.unsqueeze(0),
+        gradient[rows],
+        gradient.shape,
+        device=gradient.device,
+        is_coalesced=True,
+        check_invariants=False,
+    )
+
+
+_SAMPLE = 200
+
+
+class FixedWeights:
+    """Looks for time encoders once, and again only if other weights have become trainable."""
+
+    def __init__(self, model: HistoryModel) -> None:
+        self.model = model
+        self._encoders: dict[tuple[str, ...], list[str]] = {}
+
+    def in_updates(self, settings: Settings, coming: Events) -> list[Tensor]:
+        encoders = [] if settings.freeze == () else self._time_encoders(coming)
+        return self._weights([*(settings.freeze or ()), *encoders])
+
+    def in_fit(self, settings: Settings, events: Events) -> list[Tensor]:
+        """Time encoders learn only where no step of Adam can turn a wave half way round."""
+        span = float(self.model.clock.gap(events.t[-1], events.t[0]))
+        if settings.fit_lr * span > math.pi:
+            return self.in_updates(settings, events)
+        return self._weights(settings.freeze or ())
+
+    def _time_encoders(self, coming: Events) -> list[str]:
+        model, weights = self.model, trainable(self.model)
+        if weights and tuple(weights) not in self._encoders:
+            sample = coming[:_SAMPLE]
+            with model.transaction(sample.nodes, commit=False):
+                model.append(sample)
+                found = time_encoder_weights(model)
+            self._encoders[tuple(weights)] = [name for name, w in weights.items() if w in found]
+        return self._encoders.get(tuple(weights), [])
+
+    def _weights(self, names: Iterable[str]) -> list[Tensor]:
+        return [self.model.get_parameter(name) for name in names]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Restart:
+    """Moves the *global weights*, from which every update starts, after an accepted update.
+
+    Subclass it, or pass any function with the signature of `__call__`, for a rule of your own.
+
+    Args:
+        follow: How far they move towards the update's result: 0 keeps the weights of `fit`
+            (TGOnline's Algorithm 2), 1 goes on from the result, and between is ROLAND's average.
+        ids_only: Restart only the id embeddings. The other weights then train first, on the new
+            period with the ids fixed. It has no effect on a model without both kinds.
+
+    Raises:
+        SettingError: If `follow` is outside [0, 1].
+
+    Example:
+        >>> import torch
+        >>> Restart(follow=0.25)(torch.zeros(2), torch.ones(2))
+        tensor([0.2500, 0.2500])
+    """
+
+    follow: float = 0.5
+    ids_only: bool = False
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.follow <= 1:
+            raise SettingError(f"follow must be between 0 and 1, not {self.follow!r}.")
+
+    def __call__(self, start: Tensor, trained: Tensor) -> Tensor | None:
+        """One weight's next start, shaped like `start` and `trained`; `None` to keep `trained`.
+
+        Of an embedding table, both hold only the rows that the update touched.
+        """
+        return None if self.follow == 1 else start.lerp(trained, self.follow)
+
+
+_RESTARTS = {
+    "meta": Restart(ids_only=True),
+    "global": Restart(follow=0.0),
+    "previous": Restart(follow=1.0),
+    "average": Restart(),
+}
+
+
+def restart_rule(settings: Settings) -> Callable[[Tensor, Tensor], Tensor | None]:
+    return settings.restart if callable(settings.restart) else _RESTARTS[settings.restart]
+
+
+@dataclass(frozen=True)
+class GlobalWeights:
+    """`values` is where the next update starts, for the weights and rows that are elsewhere now."""
+
+    fitted: Tensor
+    """[N] bool: the nodes that the global parameters know. The others' embeddings never restart."""
+    values: Mapping[str, Values] = field(default_factory=dict)
+
+    @staticmethod
+    def at(model: HistoryModel) -> GlobalWeights:
+        """Declare the present weights global."""
+        if len(model.history):
+            return GlobalWeights(model.history.index().counts > 0)
+        return GlobalWeights(torch.ones(model.num_nodes, dtype=torch.bool, device=model.device))
+
+    def served(self, model: nn.Module) -> dict[str, Values]:
+        """The served weights that `restart` would overwrite."""
+        return {n: Values.read(model.get_parameter(n), v.rows) for n, v in self.values.items()}
+
+    def restart(self, model: nn.Module) -> None:
+        write_values(model, self.values)
+
+    def after(
+        self,
+        model: HistoryModel,
+        start: Mapping[str, Values],
+        restart: Callable[[Tensor, Tensor], Tensor | None],
+    ) -> GlobalWeights:
+        """The global weights once an update that began at `start` is accepted."""
+        values = {}
+        for name, (rows, began) in start.items():
+            parameter = model.get_parameter(name)
+            data = restart(began.clone(), Values.read(parameter, rows).data)
+            if data is None:
+                continue
+            if not isinstance(data, Tensor) or data.shape != began.shape:
+                raise SettingError(f"restart must return None or shape {list(began.shape)}.")
+            if rows is not None and len(parameter) == model.num_nodes:
+                fitted = self.fitted.to(rows.device)
+                known = where_set((rows < len(fitted)) & fitted[rows.clamp(max=len(fitted) - 1)])
+                rows, data = rows[known], data[known]
+            values[name] = Values(rows, data)
+        return GlobalWeights(self.fitted, values)
+
+    def to_state(self) -> State:
+        rows = {name: v.rows for name, v in self.values.items() if v.rows is not None}
+        data = {name: v.data for name, v in self.values.items()}
+        return {"fitted": self.fitted} | prefixed("rows", rows) | prefixed("values", data)
+
+    @staticmethod
+    def from_state(state: Mapping[str, Tensor]) -> GlobalWeights:
+        rows, data = section("rows", state), section("values", state)
+        return GlobalWeights(state["fitted"], {n: Values(rows.get(n), v) for n, v in data.items()})
+
+
+def write_values(model: nn.Module, values: Mapping[str, Values]) -> None:
+    for name, value in values.items():
+        value.write(model.get_parameter(name))
