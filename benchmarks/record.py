@@ -24,7 +24,7 @@ def data_file(name: str) -> Path:
 def record(name: str, rows: list[dict[str, Any]], *, seeds: list[int]) -> None:
     script = Path(sys.argv[0]).stem
     report = {
-        "command": " ".join(["python -m", f"benchmarks.{script}", *sys.argv[1:]]),
+        "command": " ".join(["python -m benchmarks", script, *sys.argv[1:]]),
         "hardware": {"cpu": _cpu(), "cores": os.cpu_count(), "threads": torch.get_num_threads()},
         "versions": {
             "python": platform.python_version(),

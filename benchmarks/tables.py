@@ -1,7 +1,11 @@
-"""Rewrites the tables between `<!-- table NAME -->` and `<!-- end -->` in the docs."""
+"""Rewrites the tables between `<!-- table NAME -->` and `<!-- end -->` in the docs.
+
+python -m benchmarks tables [PAGE ...]
+"""
 
 import json
 import re
+import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -103,5 +107,5 @@ def rewritten(page: Path) -> str:
 
 
 if __name__ == "__main__":
-    for page in PAGES:
+    for page in map(Path, sys.argv[1:] or PAGES):
         page.write_text(rewritten(page), "utf-8")

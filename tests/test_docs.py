@@ -40,14 +40,14 @@ def test_the_snippets_of_the_readme_run(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", tables.PAGES, ids=lambda p: p.name)
 def test_the_tables_are_those_of_the_benchmarks(page):
-    assert page.read_text("utf-8") == tables.rewritten(page), "Run python -m benchmarks.tables"
+    assert page.read_text("utf-8") == tables.rewritten(page), "Run python -m benchmarks tables"
 
 
 @pytest.mark.parametrize("name", charts.CHARTS)
 def test_the_charts_are_those_of_the_benchmarks(name):
     with Image.open(charts.FOLDER / f"{name}.png") as image:
         drawn = image.info["Description"]
-    assert drawn == charts.CHARTS[name]().description, "Run python -m benchmarks.charts"
+    assert drawn == charts.CHARTS[name]().description, "Run python -m benchmarks charts"
 
 
 def test_every_public_name_is_in_the_reference():

@@ -1,6 +1,6 @@
 """DyGLib's real TGAT, trained by its own loop and then updated by tgplug's defaults.
 
-python -m benchmarks.speed.libraries FOLDER_OF_A_DYGLIB_CHECKOUT
+python -m benchmarks libraries FOLDER_OF_A_DYGLIB_CHECKOUT
 """
 
 import copy

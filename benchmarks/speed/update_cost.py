@@ -15,7 +15,7 @@ from tgplug.graph.periods import split_periods
 from tgplug.online.settings import PRESETS
 
 DATA, FIRST, PATIENCE, MOST_EPOCHS = "Wikipedia", 31, 2, 8
-# The second is the best row with 6 steps in `benchmarks.accuracy.tuning`.
+# The second is the best row with 6 steps in the `tuning` benchmark.
 UPDATES = {"defaults": {}, "quick": {"steps": 6, "support": 1, "restart": "previous"}}
 PERIODS = split_periods(events_of(DATA), 40)
 
