@@ -3,13 +3,16 @@
 import math
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import is_dataclass
 from numbers import Integral, Real
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from tgplug._random import seeded as seeded
-from tgplug.errors import SettingError
+from tgplug.errors import ModelError, SettingError
 
 Progress = Callable[[str, int, int], None]
 """Told `(stage, done, total)` as long work advances."""
@@ -67,3 +70,60 @@ def require_number(name: str, value: object, *, zero: bool = False) -> None:
     if not math.isfinite(number) or number < 0 or (number == 0 and not zero):
         bound = "0 or more" if zero else "above 0"
         raise SettingError(f"{name} must be a finite number, {bound}, not {value!r}.")
+
+
+def refuse_class(option: str, value: object) -> None:
+    if isinstance(value, type):
+        raise SettingError(f"{option} must be an object, not a class. Pass {value.__name__}().")
+
+
+def describe(value: object) -> str:
+    """A name for an object that is the same in every process."""
+    if is_dataclass(value) and " at 0x" not in repr(value):
+        return repr(value)
+    return getattr(value, "__qualname__", type(value).__qualname__)
+
+
+def require_name(option: str, value: object, names: Collection[object], what: str) -> None:
+    """Require one of `names`, or else something that can be called."""
+    if not callable(value) and value not in tuple(names):
+        listed = ", ".join(map(repr, names))
+        raise SettingError(f"{option} must be one of {listed}, or {what}, not {value!r}.")
+
+
+_PRODUCTS = ("linear", "matmul", "__matmul__", "mm", "bmm")
+
+
+def require_float64(device: torch.device) -> None:
+    if device.type == "mps":
+        raise ModelError(
+            "tgplug needs float64 for times, which Apple's MPS device lacks. "
+            'Keep the model on the CPU: model.to("cpu").'
+        )
+
+
+def safe_for_times(device: torch.device) -> AbstractContextManager[object]:
+    """The caller's autocast, as far as a model that reads times can bear it.
+
+    float16 ends at 65,504, which is 18 hours in seconds, so it is turned off. bfloat16 has the
+    range, but its three digits would turn a time encoder's waves into noise.
+    """
+    kind = device.type
+    if not torch.amp.is_autocast_available(kind) or not torch.is_autocast_enabled(kind):
+        return nullcontext()
+    is_half = torch.get_autocast_dtype(kind) == torch.float16
+    return full_precision(device) if is_half else _ExactOuterProducts()
+
+
+class _ExactOuterProducts(TorchFunctionMode):
+    """Keeps autocast off a layer that reads a single number, as a time encoder does."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_exact = (
+            getattr(func, "__name__", "") in _PRODUCTS
+            and len(args) > 1
+            and args[0].shape[-1:] == (1,)
+            and all(each.dtype == torch.float32 for each in args if isinstance(each, Tensor))
+        )
+        with full_precision(args[0].device) if is_exact else nullcontext():
+            return func(*args, **(kwargs or {}))

@@ -17,7 +17,7 @@ from benchmarks.record import data_file
 from tests.user_models import stock_tgn
 from tgplug.evaluation import OnlineResult, PeriodResult
 from tgplug.graph import Events, as_events
-from tgplug.graph.periods import split_periods
+from tgplug.graph.events import split_periods
 from tgplug.io import read_attributes, read_events
 from tgplug.models import build_model
 

@@ -11,7 +11,7 @@ from benchmarks.tables import load
 from tgplug import RecencyPrior
 from tgplug.core import HistoryModel
 from tgplug.evaluation import OnlineResult, PeriodResult, evaluate_online
-from tgplug.graph.periods import split_periods
+from tgplug.graph.events import split_periods
 from tgplug.models import NodeAttributes, build_model
 
 WITH_ITEMS = "Beauty with its item table"

@@ -18,9 +18,9 @@ from scipy import sparse
 
 from benchmarks.accuracy.links import DATA, events_of
 from benchmarks.record import record
-from tgplug.evaluation.metrics import recall_and_ndcg, target_ranks
+from tgplug.evaluation.ranking import recall_and_ndcg, target_ranks
 from tgplug.graph import Events
-from tgplug.graph.periods import split_periods
+from tgplug.graph.events import split_periods
 
 HALF_LIVES = (0.1, 0.5, 3.0, np.inf)
 """In periods."""

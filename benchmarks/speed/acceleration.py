@@ -13,7 +13,7 @@ from benchmarks.timing import comparison, in_turns, timed
 from tests.user_models import stock_tgat
 from tgplug.evaluation.ranking import rank_period
 from tgplug.graph import Events
-from tgplug.graph.periods import split_chunks, split_periods
+from tgplug.graph.events import split_chunks, split_periods
 
 DIM, BATCH, REPEATS = 32, 200, 5
 

@@ -23,7 +23,7 @@ from benchmarks.timing import comparison, timed
 from tests.user_models import LinkPredictor, stock_tgn
 from tgplug.evaluation import evaluate_tgb, tgb_split
 from tgplug.graph import Events
-from tgplug.graph.periods import split_chunks
+from tgplug.graph.events import split_chunks
 
 BATCH, DIM, LR, QUERIES = 200, 100, 1e-4, 1000
 

@@ -11,7 +11,7 @@ from benchmarks.timing import comparison, timed
 from tgplug import OnlineMetaWrapper
 from tgplug.evaluation.ranking import rank_period
 from tgplug.graph import Events
-from tgplug.graph.periods import split_periods
+from tgplug.graph.events import split_periods
 from tgplug.online.settings import PRESETS
 
 DATA, FIRST, PATIENCE, MOST_EPOCHS = "Wikipedia", 31, 2, 8

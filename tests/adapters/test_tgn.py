@@ -101,7 +101,7 @@ def test_a_hub_keeps_its_newest_neighbours_and_their_own_features():
 def test_adopting_a_history_equals_observing_it():
     adopted = tgplug.from_tgn(*stock_tgn(NODES, 2), history=stream(500)).eval()
     stepped = tgplug.from_tgn(*stock_tgn(NODES, 2)).eval()
-    for chunk in tgplug.graph.periods.split_chunks(tgplug.graph.as_events(stream(500)), 200):
+    for chunk in tgplug.graph.events.split_chunks(tgplug.graph.as_events(stream(500)), 200):
         stepped.observe(chunk)
     assert_same(all_scores(adopted), all_scores(stepped))
 
@@ -170,6 +170,6 @@ def test_forgetting_a_nodes_events_keeps_its_memory(mean):
 def test_tiles_give_the_scores_of_the_whole_grid(monkeypatch):
     model = tgplug.from_tgn(*stock_tgn(NODES, 2), history=stream()).eval()
     whole = all_scores(model)
-    monkeypatch.setattr("tgplug.adapters.decoder._LARGE", 0)
-    monkeypatch.setattr("tgplug.adapters.decoder._TILE", 500)
+    monkeypatch.setattr("tgplug.adapters.encoder_model._LARGE", 0)
+    monkeypatch.setattr("tgplug.adapters.encoder_model._TILE", 500)
     torch.testing.assert_close(all_scores(model), whole)

@@ -10,7 +10,7 @@ from tgplug import RecencyPrior, __version__
 from tgplug.cli import app, online
 from tgplug.evaluation import evaluate_online
 from tgplug.graph import Events, as_events
-from tgplug.graph.periods import split_periods
+from tgplug.graph.events import split_periods
 from tgplug.io import read_attributes, read_events
 from tgplug.models import NodeAttributes, build_model
 from tgplug.models.catalog import HEURISTICS

@@ -13,8 +13,7 @@ from tests.zoo import NODES, Counting, assert_same, built_in, everything, wrap
 from tgplug import datasets
 from tgplug.errors import EventError, SettingError
 from tgplug.evaluation import evaluate_online, tune_online
-from tgplug.evaluation.metrics import recall_and_ndcg, target_ranks
-from tgplug.evaluation.ranking import rank_period, rank_sources
+from tgplug.evaluation.ranking import rank_period, rank_sources, recall_and_ndcg, target_ranks
 from tgplug.graph import as_events
 from tgplug.models import build_model
 from tgplug.online import OnlineMetaWrapper

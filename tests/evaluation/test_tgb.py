@@ -11,7 +11,7 @@ from tgplug import datasets
 from tgplug.errors import EventError, SettingError
 from tgplug.evaluation import evaluate_tgb, tgb_split
 from tgplug.graph import as_events
-from tgplug.graph.periods import split_chunks
+from tgplug.graph.events import split_chunks
 from tgplug.models import build_model
 
 EVENTS = as_events(stream(100))

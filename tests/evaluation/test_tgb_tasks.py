@@ -21,7 +21,7 @@ from tgplug.core import HistoryModel
 from tgplug.errors import DataError
 from tgplug.evaluation import evaluate_affinity, evaluate_tgb
 from tgplug.graph import as_events
-from tgplug.graph.periods import split_chunks
+from tgplug.graph.events import split_chunks
 from tgplug.models import build_model
 
 ROWS = [

@@ -5,7 +5,7 @@ from tests.user_models import stream
 from tgplug import RecencyPrior
 from tgplug.graph.ragged import sort_by
 from tgplug.models import build_model
-from tgplug.models.prior.indexes import INDEXES
+from tgplug.models.prior.signals import INDEXES
 
 
 @pytest.mark.parametrize("count", [100, 5000])

@@ -7,8 +7,8 @@ from tests.user_models import stream
 from tests.zoo import assert_same
 from tgplug.errors import EventError
 from tgplug.graph import History, as_events
-from tgplug.graph.column import Column
-from tgplug.graph.periods import split_chunks, split_periods
+from tgplug.graph.events import split_chunks, split_periods
+from tgplug.graph.ragged import Column
 
 
 def filled(events, size):

@@ -23,8 +23,8 @@ from tgplug.errors import CheckpointError
 from tgplug.graph import as_events
 from tgplug.graph.grid import Grid
 from tgplug.models import build_model
-from tgplug.models.prior.moment import Moment
 from tgplug.models.prior.partners import partners_of
+from tgplug.models.prior.signals import Moment
 
 
 def events_of(src, dst, **attributes):

@@ -9,7 +9,7 @@ from torch_geometric.data import TemporalData
 import tgplug
 from tests.user_models import stream
 from tests.zoo import NODES, built_in, every_model_and_own, user_tgn, with_prior, wrap
-from tgplug.core import ranking
+from tgplug.core import history_model
 from tgplug.errors import EventError
 from tgplug.online import serving
 
@@ -20,7 +20,7 @@ EVENTS = stream(60)
 @pytest.mark.parametrize(("exclude_seen", "own_times"), [(False, True), (True, False)])
 def test_blocks_give_the_top_of_the_full_ranking(make, exclude_seen, own_times, monkeypatch):
     monkeypatch.setattr(serving, "_SOURCES_AT_ONCE", 5)
-    monkeypatch.setattr(ranking, "NODES_AT_ONCE", 5)
+    monkeypatch.setattr(history_model, "NODES_AT_ONCE", 5)
     online, src = wrap(make()), torch.arange(12)
     online.observe(EVENTS)
     t = EVENTS.t[-1] + 1 + src * own_times

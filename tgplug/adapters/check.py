@@ -11,8 +11,7 @@ from tgplug.core import State, TemporalModel
 from tgplug.core.foreign import with_history
 from tgplug.core.history_model import float_like
 from tgplug.errors import EventError, ModelError
-from tgplug.graph.events import Events, as_events
-from tgplug.graph.periods import split_chunks
+from tgplug.graph.events import Events, as_events, split_chunks
 
 _SAMPLE, _QUERIES = 600, 32
 

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from torch_geometric.data import TemporalData
 
-from tgplug.adapters.decoder import LinkPredictor
 from tgplug.adapters.encoder import from_encoder
+from tgplug.adapters.encoder_model import LinkPredictor
 from tgplug.core import State, TemporalModel, TemporalState, with_history
 from tgplug.core.features import NodeFeatures
 from tgplug.errors import EventError, ModelError

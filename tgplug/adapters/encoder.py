@@ -7,9 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch_geometric.data import TemporalData
 
-from tgplug.adapters.decoder import LinkPredictor
-from tgplug.adapters.encoder_model import BorrowingModel, EncoderModel
-from tgplug.adapters.signatures import further_arguments
+from tgplug.adapters.encoder_model import (
+    BorrowingModel,
+    EncoderModel,
+    LinkPredictor,
+    further_arguments,
+)
 from tgplug.core import TemporalModel
 from tgplug.core.features import NodeFeatures
 from tgplug.core.history_model import float_like

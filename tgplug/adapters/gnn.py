@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch_geometric.data import TemporalData
 
 from tgplug._common import require_count
-from tgplug.adapters.decoder import LinkPredictor
+from tgplug.adapters.encoder_model import LinkPredictor
 from tgplug.adapters.message_passing import Call, MessagePassingModel
 from tgplug.core.contract import TemporalModel
 from tgplug.core.features import NodeFeatures

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch_geometric.data import TemporalData
 
 from tgplug._common import require_count
-from tgplug.adapters.decoder import LinkPredictor
 from tgplug.adapters.encoder import from_encoder
+from tgplug.adapters.encoder_model import LinkPredictor
 from tgplug.core import TemporalModel
 from tgplug.core.features import NodeFeatures
 from tgplug.errors import ModelError

@@ -1,23 +1,27 @@
 """The adapter for memory models in the shape of PyG's TGN example."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch_geometric.data import TemporalData
 
-from tgplug.adapters.decoder import LinkPredictor
-from tgplug.adapters.memory import MemoryUpdater
+from tgplug._common import mode
+from tgplug.adapters.encoder_model import LinkPredictor
+from tgplug.adapters.memory import MemoryTable, MemoryUpdater, Patch, Rows
 from tgplug.adapters.message_passing import Call, MessagePassingModel
-from tgplug.adapters.take_over import take_over_state
-from tgplug.adapters.tgn_state import TGNState
-from tgplug.core import TemporalModel
+from tgplug.core import State, TemporalModel, TemporalState
 from tgplug.core.features import NodeFeatures
 from tgplug.core.history_model import float_like
-from tgplug.errors import EventError, ModelError
+from tgplug.errors import EventError, ModelError, SettingError
 from tgplug.graph.clock import Clock
-from tgplug.graph.events import Events
+from tgplug.graph.events import Events, split_chunks
+from tgplug.graph.history import History
+from tgplug.graph.ragged import pair_key, reduce_by, where_set
 from tgplug.graph.subgraph import sample_subgraph
+from tgplug.storage import prefixed, section
 
 
 def from_tgn(
@@ -188,3 +192,155 @@ class TGNModel(MessagePassingModel):
     def settings(self) -> dict[str, Any]:
         # An aggregator has no weights by which a checkpoint of another model would be noticed.
         return super().settings() | {"aggregator": type(self.updater.aggr_module).__name__}
+
+
+class TGNState(TemporalState):
+    """The memory and the pending messages of all nodes, which follow `model`'s history."""
+
+    neighbor_index = "all"
+    """The index of the history in which neighbours are looked up."""
+
+    def __init__(self, model: TGNModel) -> None:
+        self.model = model
+        self.reset()
+
+    def updated(self, nodes: Tensor, *, hide: bool = False) -> Rows:
+        """The rows of `nodes` with their pending messages applied; see `MemoryUpdater`."""
+        model = self.model
+        return model.updater(
+            nodes, self.table, model.history, model.clock, model.edge_features, hide=hide
+        )
+
+    def follow_history(self) -> None:
+        """A history that was taken over says which events its loader still listed."""
+        if DROPPED in self.model.history:
+            self.model.history.add_index("listed", still_listed)
+            self.neighbor_index = "listed"
+
+    def append(self, events: Events) -> None:
+        history = self.model.history
+        first, old = history.total - len(events), len(history) - len(events)
+        self.table.follow_time_type(events.t)
+        *earlier, last = split_chunks(events, self.model.chunk_size)
+        with mode(self.model.updater, training=False):
+            for chunk in earlier:
+                self.table.write(self._commit(chunk, first))
+                first += len(chunk)
+            after = self._commit(last, first)
+            tie_goes_on = not earlier and old > 0 and bool(history["t"][old - 1] == last.t[-1])
+            self.table.before_newest = self._without_newest(last, first, after, tie_goes_on)
+            self.table.write(after)
+
+    def snapshot(self, nodes: Tensor | None = None) -> State:
+        if nodes is None:
+            nodes = where_set(self.table.rows.pending.flatten(1).any(1))
+        hidden = prefixed("before_newest", self.table.before_newest.to_state())
+        return hidden | prefixed("rows", self.table.patch(nodes.unique()).to_state())
+
+    def restore(self, state: State, *, partial: bool = False) -> None:
+        if not partial:
+            self.reset()
+            self.follow_history()
+        patch, hidden = (
+            Patch.from_state(section(name, state), self.model._like)
+            for name in ("rows", "before_newest")
+        )
+        self.model.grow(int(patch.nodes[-1]) + 1 if len(patch.nodes) else 0)
+        self.table.before_newest = hidden
+        self.table.follow_time_type(self.model.history["t"])
+        self.table.write(patch)
+
+    def reset(self) -> None:
+        self.table = MemoryTable(self.model.num_nodes, self.model.updater.dim, self.model._like)
+
+    def resize(self, num_nodes: int) -> None:
+        self.table.resize(num_nodes)
+
+    def truncate(self, count: int) -> None:
+        # Messages that are about to lose their events go into the memory first.
+        history = self.model.history
+        nodes = history.events[:count].nodes.unique()
+        newest = self.table.read(nodes).pending[:, :, 1].amax(1)
+        nodes = nodes[newest <= history.forgotten + count]
+        with mode(self.model.updater, training=False):
+            self.table.write(Patch(nodes, self.updated(nodes)))
+
+    def _commit(self, chunk: Events, first: int) -> Patch:
+        """The chunk's nodes with their old messages applied, and the chunk's waiting instead."""
+        nodes = chunk.nodes.unique()
+        rows = self.updated(nodes)
+        pending = _with_messages(rows.pending, nodes, chunk, first)
+        return Patch(nodes, Rows(rows.memory.to(self.model.dtype), rows.last_update, pending))
+
+    def _without_newest(self, chunk: Events, first: int, after: Patch, tie_goes_on: bool) -> Patch:
+        """What `_commit` would have left, had the chunk ended before its last timestamp."""
+        if tie_goes_on:
+            nodes = torch.cat([self.table.before_newest.nodes, after.nodes]).unique()
+            return Patch(nodes, self.table.read(nodes, hide_newest=True))
+        early, before = chunk[chunk.t < chunk.t[-1]], self.table.read(after.nodes)
+        pending = _with_messages(before.pending, after.nodes, early, first)
+        touched = torch.isin(after.nodes, early.nodes)
+        return Patch(after.nodes, after.rows._replace(pending=pending).where(touched, before))
+
+
+def _with_messages(pending: Tensor, nodes: Tensor, chunk: Events, first: int) -> Tensor:
+    """`pending` [n, 2, 2] of the sorted `nodes`, replaced in each role that `chunk` gives them."""
+    ends = torch.searchsorted(nodes, torch.stack([chunk.src, chunk.dst], dim=1))
+    slot = (2 * ends + torch.arange(2, device=nodes.device)).flatten()
+    number = torch.arange(first, first + len(chunk), device=nodes.device).repeat_interleave(2)
+    start = reduce_by(slot, number, 2 * len(nodes), "amin")
+    stop = reduce_by(slot, number + 1, 2 * len(nodes), "amax")
+    fresh = torch.stack([start, stop], dim=1).view(-1, 2, 2)
+    return torch.where(fresh[:, :, 1:] > 0, fresh, pending)
+
+
+DROPPED = "dropped_by_loader"
+"""A column [E, 2] of the history: the ends of each event whose own loader no longer listed it."""
+_APPLIED = -1
+
+
+@torch.no_grad()
+def take_over_state(
+    model: TGNModel, memory: Any, loader: Any, history: TemporalData | None
+) -> None:
+    """Make the blank `model` read as `memory` and `loader` do, which have seen `history`."""
+    if history is None or loader is None:
+        raise SettingError("take_over needs neighbor_loader, and its events as history=.")
+    if model.clock != Clock():
+        raise SettingError(
+            "take_over needs the raw times of your loop: no time_origin or time_unit."
+        )
+    events = model.validate(history)
+    model.grow(events.num_nodes)
+    model.history.append(events, **{DROPPED: _dropped(events, loader)})
+    nodes = torch.arange(memory.num_nodes, device=model.device)
+    # In train mode this applies the stored messages, as the loop's next batch would.
+    z, last_update = memory(nodes)
+    pending = nodes.new_full((len(nodes), 2, 2), _APPLIED)
+    model.state.table.follow_time_type(events.t)
+    model.state.table.write(Patch(nodes, Rows(z, last_update, pending)))
+    model.state.follow_history()
+
+
+def still_listed(history: History, first: int) -> Tensor:
+    """Selects the ends of events that the loader kept, and those of all later events."""
+    if DROPPED in history:
+        return ~history[DROPPED][first:]
+    return torch.ones(len(history) - first, 2, dtype=torch.bool, device=history.device)
+
+
+def _dropped(events: Events, loader: Any) -> Tensor:
+    if (seen := getattr(loader, "cur_e_id", None)) != len(events):
+        raise EventError(
+            f"history has {len(events):,} events, but neighbor_loader has seen {seen}. "
+            "Pass exactly those that your loop inserted since its last reset_state()."
+        )
+    node, slot = (loader.e_id >= 0).nonzero(as_tuple=True)
+    listed = pair_key(loader.e_id[node, slot], node).to(events.src.device)
+    e_id = torch.arange(len(events), device=listed.device).unsqueeze(1)
+    ends = pair_key(e_id, torch.stack([events.src, events.dst], dim=1))
+    if not torch.isin(listed, ends).all():
+        raise EventError(
+            "history holds other events than neighbor_loader saw, or in another order."
+        )
+    return ~torch.isin(ends, listed)

@@ -15,7 +15,7 @@ from tgplug.errors import SettingError
 from tgplug.storage.files import write_whole
 
 if TYPE_CHECKING:
-    from tgplug.evaluation.link_result import LinkResult
+    from tgplug.evaluation.links import LinkResult
 
 _RULES = ("edgebank", "recency")
 _MEANINGS = {
@@ -53,8 +53,7 @@ def links(
     """Report AP and AUC under random, historical and inductive negatives, as DyGLib does."""
     from tgplug.core import TemporalModel
     from tgplug.deployment.links.recipe import Recipe
-    from tgplug.evaluation.link_protocol import evaluate_links
-    from tgplug.evaluation.link_result import LinkResult
+    from tgplug.evaluation.links import LinkResult, evaluate_links
     from tgplug.evaluation.seeds import with_deviation
     from tgplug.evaluation.tgb import tgb_split
     from tgplug.graph import as_events

@@ -25,7 +25,7 @@ from tgplug.continual.tasks import checked_labels, checked_state, refuse_conflic
 from tgplug.core import State, TemporalModel, pack_model, unpack_model, with_history
 from tgplug.core.callbacks import Callbacks
 from tgplug.core.freezing import Freezable, frozen, weight_names
-from tgplug.core.queries import query_times
+from tgplug.core.history_model import query_times
 from tgplug.errors import EventError, ModelError
 from tgplug.storage import StrPath, prefixed, read_checkpoint, section, write_checkpoint
 

@@ -9,7 +9,7 @@ from torch_geometric.data import TemporalData
 
 from tgplug.continual.reading import node_features
 from tgplug.core import HistoryModel
-from tgplug.core.queries import query_nodes
+from tgplug.core.history_model import query_nodes
 from tgplug.errors import EventError
 from tgplug.graph.events import Events, already_in, as_events, as_features, in_time_order
 

@@ -13,7 +13,7 @@ from tgplug.continual.mmd import linear_mmd, quadratic_mmd
 from tgplug.continual.reading import reading
 from tgplug.continual.subtrees import NEIGHBORS, TimeEncoder, encode_gaps, subtree_features
 from tgplug.core import HistoryModel, TemporalModel, with_history
-from tgplug.core.queries import query_nodes
+from tgplug.core.history_model import query_nodes
 from tgplug.errors import EventError, ModelError, SettingError
 
 ESTIMATORS = {"linear": linear_mmd, "quadratic": quadratic_mmd}

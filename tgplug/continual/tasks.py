@@ -8,7 +8,7 @@ from tgplug.continual.graph_updates import node_ids
 from tgplug.continual.known_labels import KnownLabels
 from tgplug.continual.labels import Label, encode_labels
 from tgplug.core import HistoryModel, State
-from tgplug.core.queries import query_times
+from tgplug.core.history_model import query_times
 from tgplug.errors import EventError, ModelError
 
 

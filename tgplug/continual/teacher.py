@@ -11,9 +11,9 @@ from torch.overrides import TorchFunctionMode
 
 from tgplug.continual.reading import node_features
 from tgplug.core import HistoryModel, TemporalModel, pack_model, unpack_model, with_history
-from tgplug.core.queries import query_nodes
+from tgplug.core.history_model import query_nodes
 from tgplug.errors import CheckpointError, ModelError
-from tgplug.graph.column import Column
+from tgplug.graph.ragged import Column
 from tgplug.storage import prefixed, section
 
 Embed = Callable[[Any], Tensor]

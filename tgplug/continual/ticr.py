@@ -20,8 +20,7 @@ from tgplug.continual.ticr_terms import (
     merge_prototypes,
 )
 from tgplug.core import State, TemporalModel, with_history
-from tgplug.core.history_model import float_like
-from tgplug.core.queries import query_nodes
+from tgplug.core.history_model import float_like, query_nodes
 from tgplug.errors import EventError, ModelError
 from tgplug.graph.ragged import where_set
 from tgplug.storage import prefixed, section

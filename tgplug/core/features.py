@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from tgplug.errors import EventError
-from tgplug.graph.column import Column
 from tgplug.graph.events import as_features
+from tgplug.graph.ragged import Column
 
 
 class NodeFeatures(nn.Module):

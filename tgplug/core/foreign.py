@@ -6,17 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tgplug._common import mode, seeded
-from tgplug._precision import safe_for_times
-from tgplug.core.autograd_graph import weights_before
-from tgplug.core.contract import ParameterGroup, TemporalModel, TrainingStage
-from tgplug.core.ends import embed_ends
-from tgplug.core.history_model import HistoryModel, float_like
-from tgplug.core.queries import query_nodes, query_times
-from tgplug.core.state import State, TemporalState
+from tgplug._common import mode, safe_for_times, seeded
+from tgplug.core.contract import ParameterGroup, State, TemporalModel, TemporalState, TrainingStage
+from tgplug.core.freezing import weights_before
+from tgplug.core.history_model import HistoryModel, float_like, query_nodes, query_times
 from tgplug.errors import ModelError
 from tgplug.graph.clock import just_after
-from tgplug.graph.dedup import NodeDedup
+from tgplug.graph.dedup import NodeDedup, embed_ends
 from tgplug.graph.events import Events, as_times, refuse_rows
 from tgplug.graph.history import History
 

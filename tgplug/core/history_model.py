@@ -11,24 +11,47 @@ import torch
 from torch import Tensor, nn
 from torch_geometric.data import TemporalData
 
-from tgplug._common import full_precision
-from tgplug._precision import require_float64, safe_for_times
-from tgplug.core.contract import TemporalModel, TrainingStage
-from tgplug.core.queries import (
-    query_attribute,
-    query_ids,
-    query_nodes,
-    query_times,
-    refuse_large_ids,
-    shared_row,
-)
-from tgplug.core.ranking import COSTLY_PAIRS_AT_ONCE, PAIRS_AT_ONCE, Ranking, in_blocks
-from tgplug.core.state import PARTIAL, State, TemporalState
+from tgplug._common import full_precision, require_float64, safe_for_times
+from tgplug.core.contract import PARTIAL, State, TemporalModel, TemporalState, TrainingStage
 from tgplug.errors import EventError, LateEventError
 from tgplug.graph.clock import Clock
-from tgplug.graph.events import Events, as_features, checked_rows, in_time_order, refuse_rows
+from tgplug.graph.events import (
+    Events,
+    as_features,
+    as_ids,
+    as_tensor,
+    as_times,
+    checked_rows,
+    in_time_order,
+    refuse_rows,
+)
 from tgplug.graph.history import History
 from tgplug.storage import prefixed, section
+
+Ranking = Callable[..., Tensor]
+"""Gives the logits [B, C] of sources [B] against destinations that were fixed beforehand."""
+
+PAIRS_AT_ONCE, COSTLY_PAIRS_AT_ONCE, NODES_AT_ONCE = 1 << 18, 1 << 12, 1 << 12
+
+
+def in_blocks(
+    score_rows: Callable[..., Tensor],
+    pairs_at_once: int,
+    dst: Tensor,
+    t: Tensor,
+    src: Tensor,
+    /,
+    **query: Tensor,
+) -> Tensor:
+    """`score_rows` [B, C] for `dst` [C] and `t` [B or 1], a bounded number of pairs at a time."""
+    blocks = dst.split(min(NODES_AT_ONCE, pairs_at_once))
+    height, parts = pairs_at_once // len(blocks[0]), []
+    for first in range(0, len(src), height):
+        rows = slice(first, first + height)
+        asked = {name: values[rows] for name, values in query.items()}
+        when = t if len(t) == 1 else t[rows]
+        parts.append(torch.cat([score_rows(src[rows], b[None], when, **asked) for b in blocks], 1))
+    return torch.cat(parts)
 
 
 class HistoryModel(TemporalModel):
@@ -322,3 +345,51 @@ def float_like(*modules: nn.Module | None) -> Tensor:
     tensors = (t for m in modules if m is not None for t in (*m.parameters(), *m.buffers()))
     first = next((t for t in tensors if t.is_floating_point()), torch.empty(0, device="cpu"))
     return torch.empty(0, dtype=first.dtype, device=first.device)  # `first` may be lazy.
+
+
+def query_ids(values: Any, field: str, limit: int, device: torch.device) -> Tensor:
+    ids = as_ids(values, field)
+    refuse_large_ids(ids, field, limit)
+    return torch.atleast_1d(ids.to(device))
+
+
+def query_nodes(values: Any, field: str, limit: int, device: torch.device) -> Tensor:
+    nodes = query_ids(values, field, limit, device)
+    if nodes.dim() != 1:
+        raise EventError(f"`{field}` must have one dimension, not shape {list(nodes.shape)}.")
+    return nodes
+
+
+def query_times(t: Any, rows: int, history: History) -> Tensor:
+    """Times [rows], or [1] if one time serves all rows."""
+    if t is None:
+        return history.now()
+    times = torch.atleast_1d(as_times(t).to(history.device))
+    if times.dim() != 1 or len(times) not in (1, rows):
+        raise EventError(f"`t` must be one time or {rows} times, not shape {list(times.shape)}.")
+    times = shared_row(times)
+    if history["t"].is_floating_point():
+        return times.double()
+    # Whole floats become integers, since float64 would round a history in nanoseconds.
+    return times.long() if times.is_floating_point() and (times == times.long()).all() else times
+
+
+def query_attribute(values: Any, field: str, rows: int, device: torch.device) -> Tensor:
+    """One value for each of `rows` queries, from as many or from one for all."""
+    given = torch.atleast_1d(as_tensor(values, field, "Number the values first.")).to(device)
+    if len(given) not in (1, rows):
+        raise EventError(f"`{field}` must be one value or {rows}, not shape {list(given.shape)}.")
+    return given.expand(rows, *given.shape[1:])
+
+
+def shared_row(values: Tensor) -> Tensor:
+    """The one row of a tensor that `expand` made; any other tensor as it is."""
+    return values[:1] if values.dim() and values.stride(0) == 0 else values
+
+
+def refuse_large_ids(ids: Tensor, field: str, limit: int) -> None:
+    rule = (
+        f"ids must be below {limit:,}. Number the nodes from 0 with the id map of "
+        "tgplug.datasets.read_events, or raise model.max_nodes if there are that many"
+    )
+    refuse_rows(ids >= limit, ids, field, rule)

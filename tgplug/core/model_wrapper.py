@@ -7,10 +7,9 @@ from typing import Any
 from torch import Tensor
 from torch_geometric.data import TemporalData
 
-from tgplug.core.contract import ParameterGroup, TemporalModel
+from tgplug.core.contract import ParameterGroup, State, TemporalModel, TemporalState
 from tgplug.core.foreign import with_history
 from tgplug.core.history_model import HistoryModel
-from tgplug.core.state import State, TemporalState
 from tgplug.graph.events import Events
 
 

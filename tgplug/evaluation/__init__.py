@@ -1,8 +1,7 @@
 """The protocols: TGOnline's periods, DyGLib's links, TGB's stream, and class-incremental tasks."""
 
 from tgplug.evaluation.continual import ContinualEvaluator, ContinualResult, evaluate_continual
-from tgplug.evaluation.link_protocol import evaluate_links
-from tgplug.evaluation.link_result import LinkResult
+from tgplug.evaluation.links import LinkResult, evaluate_links
 from tgplug.evaluation.online import OnlineResult, PeriodResult, evaluate_online
 from tgplug.evaluation.tgb import evaluate_tgb, tgb_split
 from tgplug.evaluation.tgb_affinity import evaluate_affinity

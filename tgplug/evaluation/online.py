@@ -15,7 +15,7 @@ from tgplug.core import TemporalModel
 from tgplug.errors import EventError, SettingError
 from tgplug.evaluation.ranking import rank_period
 from tgplug.graph import Events, as_events
-from tgplug.graph.periods import split_periods
+from tgplug.graph.events import split_periods
 from tgplug.online import OnlineMetaWrapper, Preset
 from tgplug.online.settings import as_preset
 

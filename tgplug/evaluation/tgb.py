@@ -11,13 +11,11 @@ from torch_geometric.data import TemporalData
 from tgplug._common import Progress, mode, require_count, seeded, silent
 from tgplug._distributed import is_mine, summed
 from tgplug.core import HistoryModel, TemporalModel, with_history
-from tgplug.core.queries import query_ids
-from tgplug.core.ranking import PAIRS_AT_ONCE
+from tgplug.core.history_model import PAIRS_AT_ONCE, query_ids
 from tgplug.datasets.tgb.load import split_masks
 from tgplug.datasets.tgb.negatives import Negatives
 from tgplug.errors import EventError, SettingError
-from tgplug.graph.events import Events, as_events, as_ids, checked_rows
-from tgplug.graph.periods import split_chunks
+from tgplug.graph.events import Events, as_events, as_ids, checked_rows, split_chunks
 from tgplug.graph.ragged import pair_key, spread, where_set
 from tgplug.online import OnlineMetaWrapper
 

@@ -12,8 +12,7 @@ from tgplug._common import Progress, silent
 from tgplug.core import HistoryModel, TemporalModel
 from tgplug.errors import EventError
 from tgplug.evaluation.tgb import model_to_stream, pairs_at_once, read_scores
-from tgplug.graph.events import Events
-from tgplug.graph.periods import split_chunks
+from tgplug.graph.events import Events, split_chunks
 from tgplug.online import OnlineMetaWrapper
 
 Label = tuple[int, Tensor, Tensor]

@@ -14,7 +14,7 @@ from tgplug.core import TemporalModel
 from tgplug.errors import SettingError
 from tgplug.evaluation.online import OnlineResult, rank_then_update, wrapped_copy
 from tgplug.graph import Events, as_events
-from tgplug.graph.periods import split_periods
+from tgplug.graph.events import split_periods
 
 
 def tune_online(

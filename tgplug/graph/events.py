@@ -6,8 +6,10 @@ import dataclasses
 import hashlib
 import os
 import warnings
+from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -15,8 +17,8 @@ import torch
 from torch import Tensor
 from torch_geometric.data import TemporalData
 
+from tgplug._common import require_count
 from tgplug.errors import EventError
-from tgplug.graph.attributes import WEIGHT, joined
 from tgplug.graph.ragged import where_set
 
 # `TemporalDataLoader` adds the last two to its batches. They describe no event.
@@ -247,3 +249,58 @@ def as_tensor(values: Any, field: str, cure_for_text: str) -> Tensor:
         if _is_text(values):
             raise EventError(f"`{field}` holds text, not numbers. {cure_for_text}") from None
         raise EventError(f"`{field}` must be numbers, not {type(values).__name__}.") from error
+
+
+WEIGHT = "weight"
+
+
+def blank(name: str, like: Tensor, count: int) -> Tensor:
+    """The attribute of `count` events that came without it: a weight of 1, anything else 0."""
+    return like.new_full((count, *like.shape[1:]), int(name == WEIGHT))
+
+
+def joined(parts: Sequence[Mapping[str, Tensor]], sizes: Sequence[int]) -> dict[str, Tensor]:
+    """The attributes of consecutive groups of events, with blanks where a group lacks one."""
+    kinds = {name: values for part in parts for name, values in part.items()}
+    return {
+        name: torch.cat(
+            [
+                part[name] if name in part else blank(name, like, size)
+                for part, size in zip(parts, sizes, strict=True)
+            ]
+        )
+        for name, like in kinds.items()
+    }
+
+
+def require_alike(name: str, new: Tensor, old: Tensor) -> None:
+    """Refuse `new` values that the column `old` cannot hold."""
+    if new.shape[1:] != old.shape[1:] or not torch.can_cast(new.dtype, old.dtype):
+        raise EventError(
+            f"`{name}` is {new.dtype} with shape {list(new.shape[1:])} an event from row 0 on; "
+            f"the history has {old.dtype} with shape {list(old.shape[1:])}."
+        )
+
+
+def split_periods(events: Events, count: int) -> list[Events]:
+    """`count` periods of equal size. A cut inside a tie moves to its end, and may empty one."""
+    require_count("periods", count)
+    if len(events) < count:
+        raise EventError(
+            f"{len(events)} events are too few for {count} periods. "
+            "Give more events or fewer periods."
+        )
+    last_rows = torch.arange(1, count + 1, device=events.t.device) * len(events) // count - 1
+    ends = torch.searchsorted(events.t.contiguous(), events.t[last_rows], right=True)
+    return [events[first:end] for first, end in pairwise([0, *ends.tolist()])]
+
+
+def split_chunks(events: Events, size: int) -> list[Events]:
+    """Runs of `size` events, each lengthened to the end of its last timestamp."""
+    if len(events) <= size or events.t[size - 1] == events.t[-1]:
+        return [events] if len(events) else []
+    tie_ends = events.t.unique_consecutive(return_counts=True)[1].cumsum(0).cpu().numpy()
+    cuts = [0]
+    while cuts[-1] < len(events):
+        cuts.append(int(tie_ends[bisect_left(tie_ends, min(cuts[-1] + size, len(events)))]))
+    return [events[first:end] for first, end in pairwise(cuts)]

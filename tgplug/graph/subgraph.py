@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from tgplug.graph.dedup import unique_pairs
-from tgplug.graph.history import History
-from tgplug.graph.index import SOURCE
+from tgplug.graph.history import SOURCE, History
 
 # A GPU takes so many rows at once, and to find the distinct ones would make the host wait.
 _FEW_LEAVES = 1 << 15

@@ -13,7 +13,7 @@ from tgplug._common import require_choice, require_count, seeded
 from tgplug.adapters import from_gnn, from_tgn
 from tgplug.adapters.encoder_model import EncoderModel
 from tgplug.core import TemporalModel
-from tgplug.core.queries import refuse_large_ids
+from tgplug.core.history_model import refuse_large_ids
 from tgplug.errors import SettingError
 from tgplug.graph import Clock, Events, as_events
 from tgplug.models.attributes import DescribedFeatures, NodeAttributes

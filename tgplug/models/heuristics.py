@@ -6,13 +6,12 @@ import torch
 from torch import Tensor
 
 from tgplug.core import HistoryModel
-from tgplug.core.ranking import Ranking
+from tgplug.core.history_model import Ranking
 from tgplug.graph import Events, History
 from tgplug.graph.grid import Grid
-from tgplug.graph.history import incoming
-from tgplug.graph.index import SOURCE
+from tgplug.graph.history import SOURCE, incoming
 from tgplug.graph.ragged import pair_key, rank_in_group, reduce_by, where_set
-from tgplug.models.prior.indexes import wanted_incoming
+from tgplug.models.prior.signals import wanted_incoming
 
 DECAY_PER_PERIOD = 0.8
 

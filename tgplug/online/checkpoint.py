@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tgplug._options import describe
+from tgplug._common import describe
 from tgplug.core import HistoryModel, State, pack_model
 from tgplug.errors import CheckpointError
 from tgplug.online.reducer import EdgeReducer

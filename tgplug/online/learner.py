@@ -10,7 +10,7 @@ from tgplug._common import Progress
 from tgplug.core import HistoryModel
 from tgplug.core.freezing import frozen
 from tgplug.graph import Events
-from tgplug.graph.periods import split_periods
+from tgplug.graph.events import split_periods
 from tgplug.online.checkpoint import LearnerState
 from tgplug.online.serving import with_cold_destinations
 from tgplug.online.settings import Settings

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tgplug.core import HistoryModel
 from tgplug.core.features import NodeFeatures
-from tgplug.core.queries import query_nodes
+from tgplug.core.history_model import query_nodes
 from tgplug.errors import EventError, ModelError
 from tgplug.graph import Events
 from tgplug.graph.events import as_features

@@ -10,13 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from tgplug._common import mode
-from tgplug._precision import safe_for_times
+from tgplug._common import mode, safe_for_times
 from tgplug._random import own_stream
 from tgplug.core import HistoryModel
-from tgplug.core.ranking import Ranking
+from tgplug.core.history_model import Ranking
 from tgplug.errors import EventError
-from tgplug.graph.index import SOURCE
+from tgplug.graph.history import SOURCE
 from tgplug.graph.ragged import find, where_set
 
 _SCORES_AT_ONCE, _SOURCES_AT_ONCE = 1 << 22, 256

@@ -4,8 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from tgplug._common import require_choice, require_count, require_number
-from tgplug._options import describe, refuse_class, require_name
+from tgplug._common import (
+    describe,
+    refuse_class,
+    require_choice,
+    require_count,
+    require_name,
+    require_number,
+)
 from tgplug.core import HistoryModel
 from tgplug.core.callbacks import Callbacks
 from tgplug.errors import SettingError

@@ -17,7 +17,7 @@ from tgplug._common import Progress, require_count, silent
 from tgplug._defaults import EPOCHS
 from tgplug.core import HistoryModel, State, TemporalModel, unpack_model, with_history
 from tgplug.core.freezing import Freezable, weight_names
-from tgplug.core.queries import query_nodes
+from tgplug.core.history_model import query_nodes
 from tgplug.errors import SettingError
 from tgplug.graph import Events
 from tgplug.graph.history import incoming

@@ -9,8 +9,8 @@ from tgplug.core import HistoryModel
 from tgplug.deployment.monitoring import compared
 from tgplug.evaluation.ranking import rank_sources
 from tgplug.graph import Events
+from tgplug.graph.events import split_periods
 from tgplug.graph.grid import Grid
-from tgplug.graph.periods import split_periods
 from tgplug.graph.ragged import pair_key, reduce_by
 from tgplug.models.heuristics import DECAY_PER_PERIOD, last_links
 from tgplug.online import OnlineMetaWrapper

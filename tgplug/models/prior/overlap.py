@@ -6,11 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from tgplug.graph.ragged import find, pair_key, split_key, where_set
-from tgplug.models.attribute_tokens import column_of
-from tgplug.models.attributes import NodeAttributes, sum_of_rows
+from tgplug.models.attributes import NodeAttributes, column_of, sum_of_rows
 from tgplug.models.prior.layers import PowerLaws, count_by, mlp, pick, sum_by
-from tgplug.models.prior.moment import Moment, log_count
 from tgplug.models.prior.partners import Partners
+from tgplug.models.prior.signals import Moment, log_count
 from tgplug.models.prior.walks import PARTNERS
 
 _COLUMNS, _CONTEXT = 16, 8

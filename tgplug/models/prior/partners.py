@@ -5,11 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tgplug.graph.index import SOURCE
+from tgplug.graph.history import SOURCE
 from tgplug.graph.ragged import gather, pair_key, rank_in_group, reduce_by, split_key
 from tgplug.models.prior.layers import count_by
-from tgplug.models.prior.moment import Moment, log_count
-from tgplug.models.prior.nodes import scaled
+from tgplug.models.prior.signals import Moment, log_count, scaled
 
 WINDOW = 1024
 """How many of a source's newest events its partners are read from."""

@@ -10,10 +10,9 @@ from tgplug.graph.grid import Grid
 from tgplug.graph.ragged import gather, where_each
 from tgplug.models.attributes import NodeAttributes
 from tgplug.models.prior.layers import mlp, sum_by
-from tgplug.models.prior.moment import Moment
-from tgplug.models.prior.nodes import NODE_DIM, node_signals
 from tgplug.models.prior.overlap import Described, Overlap
 from tgplug.models.prior.partners import HABIT_DIM, PAIR_DIM, Partners, partners_of
+from tgplug.models.prior.signals import NODE_DIM, Moment, node_signals
 from tgplug.models.prior.walks import WALK_DIM, Walks
 
 _SOURCE_DIM = NODE_DIM + HABIT_DIM

@@ -22,8 +22,8 @@ from tgplug.graph.ragged import (
     where_set,
 )
 from tgplug.models.prior.layers import PowerLaws, count_by, pick, sum_by
-from tgplug.models.prior.moment import Moment, log_count
 from tgplug.models.prior.partners import Partners
+from tgplug.models.prior.signals import Moment, log_count
 
 PARTNERS = 32
 """How many of a source's latest partners the walks start from."""

@@ -11,16 +11,14 @@ from torch import Tensor
 from tgplug._common import full_precision, mode, require_choice, seeded
 from tgplug.core import ModelWrapper, ParameterGroup, TemporalModel, TrainingStage
 from tgplug.core.contract import FAST
-from tgplug.core.queries import shared_row
-from tgplug.core.ranking import Ranking
+from tgplug.core.history_model import Ranking, shared_row
 from tgplug.errors import SettingError
 from tgplug.graph import Events
 from tgplug.graph.grid import Grid
 from tgplug.models.attributes import NodeAttributes
-from tgplug.models.prior.first_scorer import FirstScorer
-from tgplug.models.prior.indexes import INDEXES
-from tgplug.models.prior.moment import Moment
+from tgplug.models.prior.first import FirstScorer
 from tgplug.models.prior.scorer import Candidates, Scorer
+from tgplug.models.prior.signals import INDEXES, Moment
 
 _STEP_SHARE, _FIT_STEPS, _BATCH_SIZE = 0.5, 60, 128
 _FIRST_STEP_SHARE = 0.25

@@ -10,8 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from tgplug._common import Progress, seeded
-from tgplug._options import describe
+from tgplug._common import Progress, describe, seeded
 from tgplug.core import EpochReport, HistoryModel, StepReport, TemporalModel
 from tgplug.core.freezing import frozen
 from tgplug.errors import CheckpointError, EventError, SettingError

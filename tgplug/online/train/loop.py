@@ -11,7 +11,7 @@ from tgplug._common import seeded
 from tgplug.core import HistoryModel
 from tgplug.errors import SettingError
 from tgplug.graph import Events
-from tgplug.graph.periods import split_chunks
+from tgplug.graph.events import split_chunks
 from tgplug.graph.ragged import numbers, pair_key, reduce_by, split_key, spread, where_set
 from tgplug.online.reducer import Reducer
 

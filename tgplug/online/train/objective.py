@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from tgplug._precision import safe_for_times
+from tgplug._common import safe_for_times
 from tgplug.core import HistoryModel, TrainingStage
 from tgplug.errors import ModelError, SettingError
 from tgplug.graph.ragged import reduce_by, where_set

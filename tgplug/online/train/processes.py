@@ -17,8 +17,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 
 from tgplug._distributed import averaged, of_each, padded, rank_and_size, summed
 from tgplug._random import _global_generator
-from tgplug.adapters.decoder import Decoder
-from tgplug.adapters.encoder_model import EncoderModel
+from tgplug.adapters.encoder_model import Decoder, EncoderModel
 from tgplug.core import HistoryModel, ModelWrapper
 from tgplug.online.weights.descent import gradients
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tgplug.core import HistoryModel
 from tgplug.graph import Events
-from tgplug.graph.periods import split_chunks
+from tgplug.graph.events import split_chunks
 from tgplug.online.update.window import Window
 from tgplug.online.weights.parameters import GlobalWeights, Values
 

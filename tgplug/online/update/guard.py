@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tgplug._common import mode, require_number, seeded
-from tgplug._precision import safe_for_times
+from tgplug._common import mode, require_number, safe_for_times, seeded
 from tgplug.core.history_model import score_unchecked
 from tgplug.graph import Events
 from tgplug.online.train.loop import MaskedEvents, Queries

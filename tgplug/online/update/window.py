@@ -13,7 +13,7 @@ from torch import Tensor
 from torch_geometric.data import TemporalData
 
 from tgplug.core import HistoryModel, State
-from tgplug.core.state import PARTIAL
+from tgplug.core.contract import PARTIAL
 from tgplug.graph.events import Events, already_in, checked_rows
 from tgplug.storage import prefixed, section
 

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from tgplug._common import full_precision
-from tgplug._options import describe
+from tgplug._common import describe, full_precision
 from tgplug.core import TemporalModel
 from tgplug.errors import SettingError
 from tgplug.online.settings import Settings

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from tgplug._common import mode
 from tgplug.core import HistoryModel, State, TemporalModel
-from tgplug.core.time_encoders import time_encoder_weights
+from tgplug.core.freezing import time_encoder_weights
 from tgplug.errors import SettingError
 from tgplug.graph import Events
 from tgplug.graph.ragged import where_set

@@ -1,0 +1,391 @@
+"""The figures of the link protocol, and the tables made of them."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch_geometric.data import TemporalData
+
+from tgplug._common import Progress, require_choice, require_count, seeded, silent
+from tgplug._defaults import EPOCHS
+from tgplug.core import TemporalModel
+from tgplug.errors import SettingError
+from tgplug.evaluation.link_split import LinkSplit
+from tgplug.evaluation.online import wrapped_copy
+from tgplug.evaluation.seeds import over_seeds, with_deviation
+from tgplug.graph import Events, as_events
+from tgplug.graph.events import split_chunks
+from tgplug.graph.ragged import find, pair_key, split_key
+from tgplug.models.heuristics import EdgeBank
+from tgplug.online import OnlineMetaWrapper, Preset
+from tgplug.online.settings import as_preset
+from tgplug.online.weights.parameters import trainable
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_KEYS = ("name", "setting", "negatives")
+_METRICS = ("ap", "auc")
+_LATEX = str.maketrans(
+    {character: f"\\{character}" for character in "&%$#_{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "±": r"$\pm$"}
+    # At the start of a row, these would be taken for options of the line break before it.
+    | {"[": "{[}", "]": "{]}", "*": "{*}"}
+)
+
+
+@dataclass(frozen=True)
+class LinkResult:
+    """What `evaluate_links` measured. Add results together to get one table of several models.
+
+    Attributes:
+        runs: One row for each `name`, `seed`, `split`, `setting` and kind of `negatives`, with
+            its average precision `ap` and its area under the ROC curve `auc`.
+
+    Example:
+        >>> run = {"split": "test", "setting": "transductive", "negatives": "random", "auc": 0.9}
+        >>> result = LinkResult([run | {"name": "a_b", "seed": 0, "ap": 0.8}])
+        >>> print(result.to_markdown())
+        | Model | Setting | AP, random | AUC, random |
+        | --- | --- | --: | --: |
+        | a\\_b | transductive | 0.800 | 0.900 |
+    """
+
+    runs: Sequence[Mapping[str, Any]]
+
+    def __add__(self, other: LinkResult) -> LinkResult:
+        return LinkResult([*self.runs, *other.runs])
+
+    def rows(self, split: str = "test") -> list[dict[str, Any]]:
+        """The means over seeds on the `"test"` or the `"validation"` events.
+
+        Returns:
+            Rows of `name`, `setting`, `negatives`, `ap`, `auc` and the number of `seeds`. With
+            several seeds, `ap_std` and `auc_std` are the sample standard deviations.
+
+        Raises:
+            SettingError: For another `split`.
+        """
+        require_choice("split", split, ("test", "validation"))
+        groups: dict[tuple[str, ...], list[dict[str, Any]]] = {}
+        for run in self.runs:
+            if run["split"] == split:
+                row = {key: run[key] for key in (*_KEYS, *_METRICS)}
+                groups.setdefault(tuple(run[key] for key in _KEYS), []).append(row)
+        return [over_seeds(runs) | {"seeds": len(runs)} for runs in groups.values()]
+
+    def to_frame(self, split: str = "test") -> pd.DataFrame:
+        """`rows` as a DataFrame."""
+        import pandas as pd
+
+        return pd.DataFrame(self.rows(split))
+
+    def to_markdown(self, split: str = "test", *, digits: int = 3) -> str:
+        """A table with a row for each model and setting, of means ± standard deviations."""
+        header, *body = (
+            [re.sub(r"([\\`*_{}\[\]|~$!#])", r"\\\1", cell) for cell in row]
+            for row in self._cells(split, digits)
+        )
+        rule = ["---", "---", *["--:"] * (len(header) - 2)]
+        text = "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *body))
+        return text.replace("&", "&amp;").replace("<", "&lt;")
+
+    def to_latex(self, split: str = "test", *, digits: int = 3) -> str:
+        """The same table as a `tabular`, which needs the package `booktabs`."""
+        cells = self._cells(split, digits)
+        header, *body = (" & ".join(c.translate(_LATEX) for c in row) + r" \\" for row in cells)
+        begin = r"\begin{tabular}{ll" + "r" * (len(cells[0]) - 2) + "}"
+        lines = begin, r"\toprule", header, r"\midrule", *body, r"\bottomrule", r"\end{tabular}"
+        return "\n".join(lines)
+
+    def _cells(self, split: str, digits: int) -> list[list[str]]:
+        """The header, then the rows. A name loses its line breaks and control characters."""
+        rows = self.rows(split)
+        table: dict[tuple[str, str], dict[str, str]] = {}
+        for metric in _METRICS:
+            for row in rows:
+                value = with_deviation(row, metric, digits)
+                text = value if isinstance(value, str) else f"{value:.{digits}f}"
+                line = table.setdefault((row["name"], row["setting"]), {})
+                line[f"{metric.upper()}, {row['negatives']}"] = text
+        columns = list(dict.fromkeys(column for line in table.values() for column in line))
+        body = [
+            ["".join(c if c.isprintable() else " " for c in name), setting]
+            + [line.get(column, "") for column in columns]
+            for (name, setting), line in table.items()
+        ]
+        return [["Model", "Setting", *columns], *body]
+
+
+Candidate = TemporalModel | OnlineMetaWrapper
+# Train as the protocol tests: each link at its own time, by itself against a false one.
+_TRAINING = {"loss": "bce", "advance": "event", "meta_steps": 0}
+
+
+def evaluate_links(
+    model: Candidate | Callable[[int], Candidate],
+    events: TemporalData | Events,
+    *,
+    name: str = "model",
+    seeds: int | Sequence[int] = 1,
+    update_every: int | None = None,
+    strategy: str | Preset | Mapping[str, Any] = "tgonline",
+    held_out: float = 0.1,
+    test_batch_size: int = 200,
+    periods: int = 30,
+    epochs: int = EPOCHS,
+    progress: Progress = silent,
+    **settings: Any,
+) -> LinkResult:
+    """AP and AUC under random, historical and inductive negatives, on all links and on new nodes'.
+
+    For each seed, a copy of the untrained `model` is fitted on the first 70% of the events, less
+    those of the held-out nodes. It then follows the validation and the test events, 15% each.
+    The built-in `edgebank` runs as in published tables, with the best of its four memories.
+
+    Args:
+        model: A model, a wrapper whose settings are then used, or a function from a seed to
+            either. Only a function gives each seed its own initial weights.
+        events: The whole stream.
+        name: What the result calls the model.
+        seeds: The seeds of training, or how many. The split and the negatives never change.
+        update_every: Also report the model when it is updated after every so many events. Those
+            rows are named `NAME, updated online`, and the others have frozen weights.
+        strategy: How it is updated: a preset's name, or a `Preset`.
+        held_out: The share of nodes to keep out of training.
+        test_batch_size: Negatives are drawn and figures averaged by batches of this many links.
+            A model that cannot look back, such as TGN, also observes the events in such batches.
+        periods: Periods that `fit` cuts the training events into.
+        epochs: Epochs of `fit`.
+        progress: Called with `(stage, done, total)`.
+        **settings: Options of `OnlineMetaWrapper`, such as `negatives="historical"` to train
+            against hard negatives. Here `loss="bce"`, `advance="event"` and `meta_steps=0` are
+            the defaults.
+
+    Returns:
+        The figures of every seed, with their means as a DataFrame, Markdown or LaTeX.
+
+    Raises:
+        EventError: If the events are too few to split.
+        SettingError: For an option out of range, and for the strategy `retrain`.
+
+    Example:
+        >>> import tgplug
+        >>> events = tgplug.datasets.load("collegemsg").events[:5000]
+        >>> model = tgplug.models.build_model("edgebank", events)
+        >>> evaluate_links(model, events, name="edgebank").to_frame().round(2).head(3)
+               name       setting   negatives    ap   auc  seeds
+        0  edgebank  transductive      random  0.66  0.68      1
+        1  edgebank  transductive  historical  0.55  0.56      1
+        2  edgebank  transductive   inductive  0.54  0.55      1
+    """
+    preset = as_preset(strategy)
+    if preset.refits:
+        raise SettingError(f"{preset.name} makes no updates. Choose another strategy.")
+    if "seed" in settings:
+        raise SettingError("Give seeds=[...] in place of seed=.")
+    require_count("test_batch_size", test_batch_size)
+    require_count("periods", periods)
+    if update_every is not None:
+        require_count("update_every", update_every)
+    seeds, events = _seed_list(seeds), as_events(events).to(torch.device("cpu"))
+    split = LinkSplit.of(events, held_out=held_out, batch_size=test_batch_size)
+    runs = []
+    for seed in seeds:
+        online = _wrapped(model, {**preset.settings, **settings, "seed": seed}, split)
+        if type(online.model) is EdgeBank:
+            found = {name: _edgebank_figures(split, test_batch_size, progress)}
+        else:
+            online.model.grow(max(events.num_nodes, online.model.num_nodes))
+            _fit(online, split, min(periods, len(split.train)), epochs, progress)
+            found = {name: _figures(online, split, test_batch_size, None, progress)}
+            if update_every is not None:
+                updated = _figures(online, split, test_batch_size, update_every, progress)
+                found[f"{name}, updated online"] = updated
+        for label, figures in found.items():
+            for trial, (ap, auc) in zip(split.trials, figures.tolist(), strict=True):
+                runs.append({"name": label, "seed": seed, **trial.about, "ap": ap, "auc": auc})
+        progress("seeds", seeds.index(seed) + 1, len(seeds))
+    return LinkResult(runs)
+
+
+def _seed_list(seeds: int | Sequence[int]) -> list[int]:
+    if not isinstance(seeds, Sequence):
+        require_count("seeds", seeds)
+        return list(range(seeds))
+    if not seeds or len(set(seeds)) < len(seeds):
+        raise SettingError(f"seeds must be a count, or one or more different seeds, not {seeds!r}.")
+    for seed in seeds:
+        require_count("Each seed", seed, least=0)
+    return list(seeds)
+
+
+def _wrapped(
+    model: Candidate | Callable[[int], Candidate], settings: Mapping[str, Any], split: LinkSplit
+) -> OnlineMetaWrapper:
+    """A wrapper around a copy of the model for `settings["seed"]`."""
+    made: Any = model
+    if callable(made) and not isinstance(made, torch.nn.Module):
+        with seeded(torch.device("cpu"), settings["seed"], "model"):
+            made = made(settings["seed"])
+    if isinstance(made, OnlineMetaWrapper):
+        made, settings = made.model, {**made.settings.given(), **settings}
+    online = wrapped_copy(made, {**_TRAINING, **settings})
+    reached = online.history_model.last_time
+    if (
+        reached is not None
+        and reached >= split.stream.t[0].item()
+        and trainable(online.history_model)
+    ):
+        warnings.warn(
+            "The model has observed events beyond the training split. If it was trained on them, "
+            "the figures are too good. Pass an untrained model.",
+            stacklevel=3,
+        )
+    return online
+
+
+def _fit(
+    online: OnlineMetaWrapper, split: LinkSplit, periods: int, epochs: int, progress: Progress
+) -> None:
+    """Train without the held-out nodes, whose events then join the history, as in DyGLib."""
+    online.fit(split.train, periods=periods, epochs=epochs, progress=progress)
+    online.meta_steps = 0
+    online.fit(split.past, periods=periods, epochs=0)
+
+
+def _figures(
+    online: OnlineMetaWrapper,
+    split: LinkSplit,
+    batch_size: int,
+    update_every: int | None,
+    progress: Progress,
+) -> Tensor:
+    """AP and AUC [trials, 2]. Without `update_every`, the wrapper stays as it is."""
+    model = online.history_model
+    stream = model.validate(split.stream)
+
+    def chunks() -> Iterator[Events]:
+        for period in split_chunks(stream, update_every or len(stream)):
+            with model.transaction(period.nodes, commit=False):
+                for chunk in split_chunks(period, batch_size):
+                    # A model that looks back hides each link's future by itself.
+                    if model.looks_back:
+                        model.append(chunk)
+                    yield chunk
+                    if not model.looks_back:
+                        model.append(chunk)
+            if update_every:
+                online.update(period)
+
+    def score(src: Tensor, dst: Tensor, links: Events) -> Tensor:
+        asked = {k: v for k, v in links.attributes.items() if k in model.query_attributes}
+        return online.score(src, dst, links.t, **asked).unsqueeze(1)
+
+    return measure(split, chunks(), score, batch_size, progress).squeeze(2)
+
+
+def _edgebank_figures(split: LinkSplit, batch_size: int, progress: Progress) -> Tensor:
+    """In each trial, those of the memory with the best AP. That flatters it, as DyGLib does."""
+    banks = EdgeBanks(split.train, split.stream)
+    figures = measure(split, banks.chunks(batch_size), banks.score, batch_size, progress)
+    return figures.take_along_dim(figures[:, :1].argmax(2, keepdim=True), dim=2).squeeze(2)
+
+
+PairScorer = Callable[[Tensor, Tensor, Events], Tensor]
+"""Scores [B, M] from M scorers for `src` and `dst` [B], asked at the times of B true links."""
+
+_PAIRS_AT_ONCE = 2048
+
+
+def measure(
+    split: LinkSplit,
+    chunks: Iterable[Events],
+    score: PairScorer,
+    batch_size: int,
+    progress: Progress,
+) -> Tensor:
+    """AP and AUC [trials, 2, M], as means over batches.
+
+    `chunks` are the parts of the split's stream. Each is scored before the next is asked for.
+    """
+    stream = split.stream
+    rows = [torch.arange(len(stream)), *(trial.rows for trial in split.trials)]
+    pairs = torch.cat([pair_key(stream.src, stream.dst), *(t.rivals for t in split.trials)])
+    row, order = torch.cat(rows).sort(stable=True)
+    found, done = [], 0
+    for chunk in chunks:
+        first, end = torch.searchsorted(row, torch.tensor([done, done + len(chunk)])).tolist()
+        for block in torch.arange(first, end).split(_PAIRS_AT_ONCE):
+            found.append(score(*split_key(pairs[order[block]]), stream[row[block]]))
+        done += len(chunk)
+        progress("scoring", done, len(stream))
+    true, *false = torch.cat(found).cpu().double()[order.argsort()].split(list(map(len, rows)))
+    figures = []
+    for trial, rivals in zip(split.trials, false, strict=True):
+        batches = true[trial.rows].split(batch_size), rivals.split(batch_size)
+        figures.append(torch.stack(list(map(precision_and_auc, *batches))).mean(0))
+    return torch.stack(figures)
+
+
+def precision_and_auc(true: Tensor, false: Tensor) -> Tensor:
+    """[2, M] for the scores [P, M] of true and false links, with scikit-learn's rules for ties.
+
+    A score that is NaN counts as the worst that it could be.
+    """
+    true = true.nan_to_num(-torch.inf).T.contiguous().sort().values
+    false = false.nan_to_num(torch.inf).T.contiguous().sort().values
+    below = torch.searchsorted(false, true).double()
+    not_above = torch.searchsorted(false, true, right=True)
+    hits = true.size(1) - torch.searchsorted(true, true)
+    precision = hits / (hits + false.size(1) - below)
+    return torch.stack([precision.mean(1), (below + not_above).mean(1) / (2 * false.size(1))])
+
+
+_WINDOW = 0.15
+
+
+class EdgeBanks:
+    """Follows `past` and then `stream`, with each pair's count and its first and last time."""
+
+    def __init__(self, past: Events, stream: Events) -> None:
+        self.stream, self.seen = stream, 0
+        events = Events.cat([past, stream])
+        self.t = (events.t - events.t[0]).double()
+        self.pairs, self.pair = pair_key(events.src, events.dst).unique(return_inverse=True)
+        self.count, self.last = self.t.new_zeros(2, len(self.pairs))
+        self.first = self.last.scatter_reduce(0, self.pair, self.t, "amin", include_self=False)
+        self._advance(len(past))
+
+    def chunks(self, batch_size: int) -> Iterator[Events]:
+        """The stream, of which each chunk is remembered once the next is asked for."""
+        for chunk in split_chunks(self.stream, batch_size):
+            yield chunk
+            self._advance(len(chunk))
+
+    def score(self, src: Tensor, dst: Tensor, links: Events) -> Tensor:
+        """[B, 4]: 1 where a memory holds the pair from `src` [B] to `dst` [B], else 0."""
+        place, found = find(self.pairs, pair_key(src, dst))
+        count, last, now = self.count[place], self.last[place], self.t[self.seen - 1]
+        distinct = (self.count > 0).sum()
+        gaps = ((self.last - self.first) / (self.count - 1)).where(self.count > 1, 0)
+        memories = [
+            count > 0,  # Every pair.
+            last >= self.t[int((1 - _WINDOW) * (self.seen - 1))],  # Those of the newest events.
+            last >= now - gaps.sum() / distinct,  # Those within the mean time between repeats.
+            count >= self.seen / distinct,  # Those that are more frequent than the mean.
+        ]
+        return (torch.stack(memories, dim=1) & (found & (count > 0)).unsqueeze(1)).double()
+
+    def _advance(self, count: int) -> None:
+        pair, t = (column[self.seen : self.seen + count] for column in (self.pair, self.t))
+        self.count.index_add_(0, pair, torch.ones_like(t))
+        self.last.scatter_reduce_(0, pair, t, "amax")
+        self.seen += count

@@ -1,0 +1,212 @@
+"""The indexes that the prior keeps over the history. Each picks some ends of some events."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tgplug.graph import History
+from tgplug.graph.history import NodeIndex, Selector, both_ends, incoming
+from tgplug.graph.ragged import sort_by
+
+_FRESH_WINDOW, _EARLY = 32, 16
+
+
+def fresh(history: History, first: int) -> Tensor:
+    """Both ends of each wanted event whose ends had not met in the source's last 32 events."""
+    src, dst = history["src"][first:], history["dst"][first:]
+    sources = src.unique() if first else src[:0]
+    row, earlier = history.index().newest(sources, src.new_full((1,), first), _FRESH_WINDOW)
+    node = torch.cat([sources[row], torch.stack([src, dst], dim=1).flatten()])
+    other = torch.cat([history.other_end(earlier), torch.stack([dst, src], dim=1).flatten()])
+    # Stable sorts keep time order: the first numbers each node's events, the second each pair's.
+    rows = torch.arange(len(node), device=node.device)
+    node, by_node = sort_by(node, rows)
+    pair, place = sort_by(node.mul_(other.max() + 1).add_(other.index_select(0, by_node)), rows)
+    is_repeat = torch.zeros_like(rows, dtype=torch.bool)
+    is_repeat.index_copy_(0, place[1:], (pair[1:] == pair[:-1]) & (place.diff() <= _FRESH_WINDOW))
+    met = torch.empty_like(is_repeat).index_copy_(0, by_node, is_repeat)
+    return _wanted(history, first, ~met[len(earlier) :: 2].unsqueeze(1).expand(-1, 2))
+
+
+def debut(history: History, first: int) -> Tensor:
+    """The destination of each source's very first event, if that is wanted."""
+    return _among_first(history, first, 1)
+
+
+def early(history: History, first: int) -> Tensor:
+    """The destinations of the wanted ones among each source's first 16 events."""
+    return _among_first(history, first, _EARLY)
+
+
+def wanted(history: History, first: int) -> Tensor | None:
+    """Both ends of the events with a weight above 0. Without weights, "all" serves."""
+    return _wanted(history, first, both_ends(history, first)) if _weighs(history) else None
+
+
+def wanted_incoming(history: History, first: int) -> Tensor | None:
+    """Their destinations. Without weights, "incoming" serves."""
+    return _wanted(history, first, incoming(history, first)) if _weighs(history) else None
+
+
+INDEXES: dict[str, Selector] = {
+    "incoming": incoming,
+    "fresh": fresh,
+    "debut": debut,
+    "early": early,
+    "wanted all": wanted,
+    "wanted incoming": wanted_incoming,
+}
+
+
+def _among_first(history: History, first: int, count: int) -> Tensor:
+    index, src = history.index(), history["src"][first:]
+    by_node = len(index.counts) < len(src)  # As in loading: one look-up a node is then cheaper.
+    asked = torch.arange(len(index.counts), device=src.device) if by_node else src
+    start, length = index.before(asked, None)
+    last = index.at(start + (length - 1).clamp(0, count - 1)) >> 1
+    last = last.index_select(0, src) if by_node else last
+    is_among = torch.arange(first, len(history), device=history.device) <= last
+    return _wanted(history, first, incoming(history, first) & is_among.unsqueeze(1))
+
+
+def _weighs(history: History) -> bool:
+    return history.weight is not None
+
+
+def _wanted(history: History, first: int, ends: Tensor) -> Tensor:
+    weight = history.weight
+    return ends if weight is None else ends & (weight[first:] > 0).unsqueeze(1)
+
+
+_SAMPLED_WEIGHTS, _HEAVIEST = 64, 4.0
+
+
+def log_count(count: Tensor) -> Tensor:
+    return count.float().log1p()
+
+
+@dataclass(frozen=True)
+class Moment:
+    """The state of `history` as R rows see it. If R is 1, all rows share it."""
+
+    history: History
+    bound: Tensor
+    """[R]: how many events are visible."""
+    sees_all: bool
+    t: Tensor
+    """[R]: the time of the query."""
+    pace: Tensor
+    """[R]: events per unit of time, so that no signal depends on that unit."""
+    usual_weight: Tensor | None
+
+    @staticmethod
+    def at(history: History, t: Tensor) -> Moment:
+        bound, times = history.bound(t), _times(history)
+        newest = times[(bound - 1).clamp(min=0)]
+        pace = (bound / (newest - times[0]).double()).nan_to_num(0, 0)
+        sees_all = bool((bound == len(history)).all())
+        weight = history.weight if len(history) else None
+        usual = None if weight is None else _usual_weight(weight, bound)
+        return Moment(history, bound, sees_all, t, pace, usual)
+
+    def __getitem__(self, row: Tensor) -> Moment:
+        """As each of `row` [P] sees it."""
+        if len(self.bound) == 1:
+            return self
+        usual = None if self.usual_weight is None else self.usual_weight[row]
+        bound, t, pace = self.bound[row], self.t[row], self.pace[row]
+        return Moment(self.history, bound, self.sees_all, t, pace, usual)
+
+    @property
+    def cut(self) -> Tensor | None:
+        """`bound` as an index takes it."""
+        return None if self.sees_all else self.bound
+
+    def wanted(self, name: str) -> NodeIndex:
+        """The index `name`, without the events whose weight is 0 or less."""
+        needs_own = self.usual_weight is not None and name in ("all", "incoming")
+        return self.history.index(f"wanted {name}" if needs_own else name)
+
+    def age(self, e_id: Tensor) -> Tensor:
+        """The logarithm of the events since `e_id` [..., R]."""
+        return (self.bound - e_id).float().log()
+
+    def elapsed(self, e_id: Tensor) -> Tensor:
+        """The logarithm of the time from `e_id` [..., R] to the query, in mean gaps."""
+        gaps = (self.t - _times(self.history)[e_id]).double() * self.pace
+        # Beyond twice the history's length, training has seen nothing.
+        return log_count(gaps.clamp(min=0).minimum(2 * self.bound))
+
+    def weight(self, e_id: Tensor) -> Tensor | None:
+        """The weights of `e_id` [..., R] as multiples of the usual one, from 0 to 4."""
+        if self.usual_weight is None or self.history.weight is None:
+            return None
+        return (self.history.weight[e_id].float() / self.usual_weight).clamp(0, _HEAVIEST)
+
+
+def _times(history: History) -> Tensor:
+    """With one time to spare in an empty history, for the reads whose result is masked."""
+    return history["t"] if len(history) else history["t"].new_zeros(1)
+
+
+def _usual_weight(weight: Tensor, bound: Tensor) -> Tensor:
+    """The geometric mean of an even sample of the visible weights above 0."""
+    steps = torch.arange(_SAMPLED_WEIGHTS, device=bound.device)
+    sample = weight[bound.unsqueeze(1) * steps // _SAMPLED_WEIGHTS].float()
+    logs = sample.log().where((sample > 0) & (bound > 0).unsqueeze(1), torch.nan)
+    return logs.nanmean(1).nan_to_num(0).exp()
+
+
+# The age of a node's n-th newest event measures its rate, at a scale that grows with n.
+_NTH = {
+    "all": (1, 2, 4, 16, 64),
+    "incoming": (1, 4, 16),
+    "fresh": (1, 2, 3, 4, 6, 8, 16, 32, 64, 128),
+    "debut": (1, 2, 4, 8, 16),
+    "early": (1, 4, 16, 64),
+}
+_NEVER, _RATED = 0.7, 8
+NODE_DIM = sum(len(nth) + 1 for nth in _NTH.values()) + 5
+
+
+def scaled(log_age: Tensor) -> Tensor:
+    """Ages from one event to a million, in about [-2, 2]."""
+    return (log_age - 7) / 3
+
+
+def node_signals(moment: Moment, nodes: Tensor) -> Tensor:
+    """[..., R, NODE_DIM] for `nodes` [..., R or 1]. The last signal is about the weights."""
+    nodes, _ = torch.broadcast_tensors(nodes, moment.bound)
+    never = scaled(log_count(moment.bound)) + _NEVER
+    columns = []
+    for name, nth in _NTH.items():
+        index = moment.wanted(name)
+        start, count = index.before(nodes, moment.cut)
+        back = torch.stack([count - n for n in nth])
+        entries = index.at(start + back.clamp(min=0))
+        ages = scaled(moment.age(entries >> 1)).where(back >= 0, never)
+        columns += [*ages, (log_count(count) - 2) / 1.5]
+        if name == "all":
+            has_any, newest = count > 0, entries[0].where(count > 0, 0)
+            columns += [
+                scaled(moment.elapsed(newest >> 1)).where(has_any, never),
+                scaled(moment.age(index.at(start) >> 1)).where(has_any, never),
+                (newest & 1).float(),
+                (~has_any).float(),
+            ]
+    return torch.stack([*columns, _approval(moment, nodes)], dim=-1)
+
+
+def _approval(moment: Moment, nodes: Tensor) -> Tensor:
+    """How far the weights of a node's newest events are above the usual one."""
+    if moment.usual_weight is None:
+        return torch.zeros_like(nodes, dtype=torch.float32)
+    index = moment.history.index()
+    start, count = index.before(nodes, moment.cut)
+    back = torch.stack([count - n for n in range(1, _RATED + 1)])
+    weight = moment.weight(index.at(start + back.clamp(min=0)).where(back >= 0, 0) >> 1)
+    assert weight is not None
+    return (weight - 1).where(back >= 0, 0).sum(0) * (2 / _RATED)
