@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from tgplug.models import RecencyPrior
     from tgplug.online import EdgeReducer, OnlineMetaWrapper
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ClassifierDeployment",
