@@ -1,6 +1,6 @@
 """Time and peak memory of `read_events` beside `pandas.read_csv`, on files with text ids.
 
-Run as `python -m benchmarks.speed.reader`. Each reading has its own process, so that the peaks are
+Run as `python -m benchmarks reader`. Each reading has its own process, so that the peaks are
 separate; imports are outside the timing and inside the peak. Needs Linux or macOS.
 """
 
@@ -46,7 +46,7 @@ def measure(reader: str, file: Path) -> tuple[float, float]:
     """Seconds, and the peak resident memory in GB."""
     read: Callable[[Path], Any] = pd.read_csv if reader == "pandas" else read_number_sort
     if reader == "tgplug":
-        from tgplug.datasets import read_events as read
+        from tgplug.io import read_events as read
     start = time.perf_counter()
     read(file)
     seconds = time.perf_counter() - start

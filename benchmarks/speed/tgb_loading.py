@@ -1,6 +1,6 @@
 """Time and memory of loading a TGB folder, for the first and the second time, beside py-tgb.
 
-Run as `python -m benchmarks.speed.tgb_loading`. The folder is generated in tgbl-coin's layout. Each
+Run as `python -m benchmarks tgb_loading`. The folder is generated in tgbl-coin's layout. Each
 loading has its own process. Needs Linux.
 """
 

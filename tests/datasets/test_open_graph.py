@@ -153,6 +153,7 @@ def test_broken_otgnet_files(tmp_path, text, features, cause):
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     monkeypatch.setattr(platformdirs, "user_cache_dir", lambda name: str(tmp_path / "cache"))
+    monkeypatch.setattr("tgplug.datasets.files.SMALLEST_CACHED_BYTES", 0)
     return tmp_path / "cache"
 
 
@@ -186,11 +187,12 @@ def test_the_newsgroups_recipe_and_its_cache(tmp_path, cache, monkeypatch):
     assert [graph.class_names[c][0] for c in graph.y] == list("ccddcd")
     # Quoted lines and the signature are no part of a post.
     torch.testing.assert_close(graph.x[2], graph.x[3])
-    assert not any(b"secret" in file.read_bytes() for file in cache.rglob("*.*"))
+    (entry,) = cache.rglob("*.*")
+    assert not any("secret".encode(code) in entry.read_bytes() for code in ("utf-8", "utf-32-le"))
     with monkeypatch.context() as patch:
         patch.setattr(newsgroups, "_derive", None)
         assert torch.equal(datasets.load_newsgroups(tmp_path / "n.tgz").x, graph.x)
-    next(cache.rglob("*.safetensors")).write_bytes(b"damaged")
+    entry.write_bytes(b"damaged")
     assert torch.equal(datasets.load_newsgroups(tmp_path / "n.tgz").x, graph.x)
 
 
@@ -214,8 +216,9 @@ def test_a_cut_off_archive(tmp_path, cache):
         datasets.load_newsgroups(file)
 
 
-def test_the_real_newsgroups_graph(real_data):
+def test_the_real_newsgroups_graph(real_data, cache, monkeypatch):
+    monkeypatch.setattr(newsgroups, "FEATURES", 2)  # The full SVD would take most of the time.
     graph = datasets.load_newsgroups(real_data / "20_newsgroups.tar.gz")
-    assert (graph.x.shape, graph.events.num_events, graph.num_tasks) == ((18_946, 300), 39_821, 5)
+    assert (graph.x.shape, graph.events.num_events, graph.num_tasks) == ((18_946, 2), 39_821, 5)
     inside = graph.y[graph.events.src] == graph.y[graph.events.dst]
     assert round(float(inside.float().mean()), 2) == 0.91

@@ -11,22 +11,21 @@ from tgb.linkproppred.negative_generator import NegativeEdgeGenerator
 from tgb.utils import info
 
 from tgplug import datasets
-from tgplug.datasets.tgb import cache
-from tgplug.datasets.tgb.safe_pickle import read_entries
+from tgplug.datasets.tgb.negatives import read_pickled_dict
 from tgplug.errors import DataError, SettingError
+from tgplug.io import read_events
 
 COUNT = 60
 
 
 @pytest.fixture(autouse=True)
 def untouched_tgb(monkeypatch):
-    """No test may download, write into TGB's folder or leave a name registered."""
+    """No test may download, write into TGB's folder or add a name to its tables."""
     monkeypatch.setattr("requests.get", lambda *a, **k: pytest.fail("TGB tried to download"))
     files, names = set(Path(info.PROJ_DIR).iterdir()), set(info.DATA_VERSION_DICT)
     yield
     assert set(Path(info.PROJ_DIR).iterdir()) == files
-    for name in set(info.DATA_VERSION_DICT) - names:
-        del info.DATA_VERSION_DICT[name], info.DATA_EVAL_METRIC_DICT[name]
+    assert set(info.DATA_VERSION_DICT) == names
 
 
 def stream(t=None, *, bipartite=False, seed=0):
@@ -34,15 +33,15 @@ def stream(t=None, *, bipartite=False, seed=0):
     t = np.arange(COUNT) // 2 if t is None else t
     table = pd.DataFrame({"src": ends[0], "dst": ends[1], "t": t, "w": ends[0] / 3})
     # In two parts, so that sources and destinations interleave in the map.
-    _, ids = datasets.read_events(table[:3], bipartite=bipartite)
-    events, ids = datasets.read_events(table, ids=ids)
+    _, ids = read_events(table[:3], bipartite=bipartite)
+    events, ids = read_events(table, ids=ids)
     x = torch.arange(len(ids)).float()[:, None]
     return datasets.LinkDataset(name="shop", events=events, ids=ids, x=x)
 
 
-def assert_same_as_tgb(folder, arguments=datasets.tgb_arguments):
+def assert_same_as_tgb(folder):
     ours = datasets.load_tgb(folder)
-    theirs = PyGLinkPropPredDataset(**arguments(folder))
+    theirs = PyGLinkPropPredDataset(**datasets.tgb_arguments(folder))
     data = theirs.get_TemporalData()
     for key in ours.events.keys():  # noqa: SIM118
         assert torch.equal(ours.events[key], data[key]), key
@@ -65,9 +64,8 @@ def test_an_export_loads_in_tgb_and_comes_back(tmp_path, capfd, bipartite):
     folder = datasets.export_tgb(original, tmp_path, num_negatives=20)
     assert (np.random.get_state()[1] == state).all()
     assert capfd.readouterr() == ("", "")
-    assert_same_as_tgb(folder)
-    assert "tgbl-my-shop" not in info.DATA_VERSION_DICT and not list(folder.glob("ml_*"))
-    back, theirs = assert_same_as_tgb(folder, datasets.register_tgb)
+    back, theirs = assert_same_as_tgb(folder)
+    assert not list(folder.glob("ml_*"))
     assert (back.name, theirs.num_nodes, back.ids.bipartite) == (
         "tgbl-my-shop",
         len(original.ids),
@@ -77,9 +75,9 @@ def test_an_export_loads_in_tgb_and_comes_back(tmp_path, capfd, bipartite):
         assert back.ids.decode(back.events[end]) == original.ids.decode(original.events[end])
         assert torch.equal(back.x[back.events[end]], original.x[original.events[end]])
     assert torch.equal(back.events.msg, original.events.msg)
-    assert set(torch.cat(back.negatives("test")).tolist()) <= set(back.events.dst.tolist())
+    assert set(torch.cat([*back.negatives("test")]).tolist()) <= set(back.events.dst.tolist())
     scores = {"y_pred_pos": np.array([1.0]), "y_pred_neg": np.array([[2.0, 0.0]])}
-    assert Evaluator(back.name).eval(scores | {"eval_metric": ["mrr"]})["mrr"] == 0.5
+    assert Evaluator(theirs.name).eval(scores | {"eval_metric": ["mrr"]})["mrr"] == 0.5
     assert datasets.load("tgbl-my-shop", tmp_path).ids == back.ids
 
 
@@ -96,11 +94,10 @@ def test_times_become_whole_and_keep_their_order(tmp_path, t, expected):
     assert back.events.t.tolist() == expected.tolist()
 
 
-@pytest.mark.parametrize("arguments", [datasets.tgb_arguments, datasets.register_tgb])
-def test_a_second_export_leaves_nothing_stale(tmp_path, arguments):
-    assert_same_as_tgb(datasets.export_tgb(stream(), tmp_path, name="same"), arguments)
+def test_a_second_export_leaves_nothing_stale(tmp_path):
+    assert_same_as_tgb(datasets.export_tgb(stream(), tmp_path, name="same"))
     graph = datasets.synthetic_open_graph(num_tasks=2, nodes_per_class=4)
-    back, theirs = assert_same_as_tgb(datasets.export_tgb(graph, tmp_path, name="same"), arguments)
+    back, theirs = assert_same_as_tgb(datasets.export_tgb(graph, tmp_path, name="same"))
     assert torch.equal(back.events.dst, graph.events.dst)
     assert "msg" not in back.events
     assert theirs.edge_feat.tolist() == [[0.0]] * len(graph.events.t)
@@ -204,7 +201,7 @@ def test_wrong_negatives_are_named(tmp_path, content, message):
 def test_plain_pickles_of_every_protocol(tmp_path, protocol):
     content = {(np.int64(1), np.float64(2)): [np.array([3, 400], ">i4"), np.zeros(0), [5]]}
     (tmp_path / "a.pkl").write_bytes(pickle.dumps(content, protocol))
-    rows = read_entries(tmp_path / "a.pkl", dict)[1, 2]
+    rows = read_pickled_dict(tmp_path / "a.pkl", dict)[1, 2]
     assert [np.asarray(row).tolist() for row in rows] == [[3, 400], [], [5]]
 
 
@@ -219,7 +216,7 @@ def test_a_broken_or_empty_folder_is_named(tmp_path):
 def test_a_pickle_may_refer_far_back(tmp_path):
     content = {n: np.array([n]) for n in range(500)}
     (tmp_path / "a.pkl").write_bytes(pickle.dumps(content | {"again": content[499]}))
-    assert np.asarray(read_entries(tmp_path / "a.pkl", dict)["again"]).tolist() == [499]
+    assert np.asarray(read_pickled_dict(tmp_path / "a.pkl", dict)["again"]).tolist() == [499]
 
 
 def test_the_pinned_version_is_read(tmp_path):
@@ -232,7 +229,7 @@ def test_the_pinned_version_is_read(tmp_path):
 
 
 def test_a_second_load_parses_nothing_until_a_file_changes(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "SMALLEST_CACHED_BYTES", 0)
+    monkeypatch.setattr("tgplug.datasets.files.SMALLEST_CACHED_BYTES", 0)
     monkeypatch.setattr("platformdirs.user_cache_dir", lambda name: str(tmp_path / "cache"))
     folder = official(tmp_path, "tgbl-flight")
     first, _ = assert_same_as_tgb(folder)
@@ -249,10 +246,9 @@ def test_a_second_load_parses_nothing_until_a_file_changes(tmp_path, monkeypatch
     assert len(datasets.load_tgb(folder).events.t) == COUNT + 1
 
 
-def test_negatives_serve_as_a_list(tmp_path):
+def test_negatives_are_a_sequence(tmp_path):
     negatives = datasets.load_tgb(official(tmp_path, "tgbl-coin")).negatives("val")
     rows = [row.tolist() for row in negatives]
     assert negatives[-1].dtype == torch.int64
-    assert [row.tolist() for row in negatives[2:] + negatives[:2]] == rows[2:] + rows[:2]
+    assert [row.tolist() for row in negatives[2:]] == rows[2:]
     assert negatives[torch.tensor(1)].tolist() == negatives[np.int64(1)].tolist() == rows[1]
-    assert torch.cat(negatives).tolist() == [node for row in rows for node in row]

@@ -62,6 +62,9 @@ def test_check_refuses_events_of_another_map(src, dst, message):
 def test_check_takes_either_role_in_a_shared_map():
     events, ids = read_events(pd.DataFrame({"src": ["a"], "dst": ["b"], "t": 1}))
     ids.check(TemporalData(src=events.dst, dst=events.src))
+    assert ids.nodes("source").tolist() == ids.nodes("destination").tolist() == [0, 1]
+    with pytest.raises(DataError, match="holds only 2 ids"):
+        ids.check(TemporalData(src=events.dst + 1, dst=events.src))
 
 
 def test_new_ids_are_appended_to_a_copy():
@@ -69,6 +72,7 @@ def test_new_ids_are_appended_to_a_copy():
     new = shop(["b", "a"], ["x", "a"], old)
     assert new.decode(range(4)) == ["a", "x", "b", "a"]
     assert new.encode(["a", "x"], "destination").tolist() == [3, 1]
+    assert (new.numbers("source"), new.nodes("destination").tolist()) == ({"a": 0, "b": 2}, [1, 3])
     assert len(old) == 2
 
 

@@ -12,9 +12,9 @@ import pytest
 import torch
 
 from tgplug.errors import DataError, SettingError
-from tgplug.io import IdMap, read_events, text_table
+from tgplug.io import IdMap, read_events
 from tgplug.io.events import read_table
-from tgplug.io.parse.files import zstd
+from tgplug.io.parse.formats import zstd
 from tgplug.io.parse.table import ReadOptions
 
 LONG = "9999999999999999999"
@@ -41,12 +41,16 @@ def zipped(*names):
     return buffer.getvalue()
 
 
+def long_window(content):
+    packer = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 28})
+    return packer.compress(content) + packer.flush()
+
+
 SAVED_AGAIN = {
     "plain": CSV,
     "windows": b"\xef\xbb\xbf" + CSV.replace("\n", "\r\n").encode(),
     "old mac": CSV.replace("\n", "\r"),
     "utf-16 with tabs": CSV.replace(",", "\t").encode("utf-16"),
-    "cp1252": CSV.encode("cp1252"),
     "split accent": CSV.replace("é", "e\u0301", 1),
     "decimal commas": CSV.replace(",", ";").replace(".", ","),
     "sep line": "sep=|\n" + CSV.replace(",", "|"),
@@ -69,6 +73,7 @@ SAVED_AGAIN = {
     "bzip2": bz2.compress(CSV.encode()),
     "xz": lzma.compress(CSV.encode()),
     "zstd frames": zstd.compress(CSV[:40].encode()) + zstd.compress(CSV[40:].encode()),
+    "zstd, as Pushshift packs it": long_window(CSV.encode()),
     "zip": zipped("events.csv"),
 }
 
@@ -184,8 +189,8 @@ def test_layouts_that_need_no_option(write, text, rows):
         (frame().to_parquet()[:-20], "damaged"),
         (zipped("a.csv", "b.csv"), "2 files"),
         (zipped("[Content_Types].xml"), "Save its sheet as CSV"),
-        (b"\x80\x04\x95\x00\x00\x00\x01", "neither text nor Parquet"),
-        (b"src,dst,t\n\x81,b,1\n", "--encoding"),
+        (b"\x80\x04\x95\x00\x00\x00\x01", "neither Parquet nor text"),
+        (gzip.compress(CSV.encode())[:10] + b"\xff" * 30, "damaged"),
     ],
 )
 def test_what_cannot_be_read_names_its_cause(write, content, message):
@@ -208,18 +213,13 @@ def test_wrong_options_and_paths(write, tmp_path):
             read_events(write(CSV), **wrong)
 
 
-def test_an_encoding_can_be_named(write):
-    file = write("src,dst,t\n太郎,花子,1\n".encode("shift_jis"))
-    assert rows_of(*read_events(file, encoding="shift_jis")) == [("太郎", "花子", 1)]
-
-
 @pytest.mark.parametrize(
     "bad",
     ["x,y", "x,y,7,1,note,extra", ",y,7,1,", "x,y,soon,1,", "x,y,7,inf,", "x,y,7,,", 'x,"y,7'],
 )
 @pytest.mark.parametrize("block_size", [16, 1 << 22])
 def test_a_broken_row_is_placed_or_counted(write, monkeypatch, bad, block_size):
-    monkeypatch.setattr(text_table, "BLOCK_CHARACTERS", block_size)
+    monkeypatch.setattr("tgplug.io.parse.text.BLOCK_CHARACTERS", block_size)
     good = "a,b,1,2,\n" * 120 + '\n# pause\na,b,1,2,"two\nlines"\n' + "a,b,1,2,\n" * 5
     file = write(f"Title\nsrc,dst,t,weight,note\n{good}{bad}\nb,a,2,3,\n")
     with pytest.raises(DataError, match=r"line 132, .*skip_bad_rows"):
@@ -233,7 +233,7 @@ def test_a_broken_row_is_placed_or_counted(write, monkeypatch, bad, block_size):
 @pytest.mark.parametrize("bipartite", [False, True])
 @pytest.mark.parametrize("step", [1, 0.5, 10**16])
 def test_many_blocks_agree_with_a_plain_loop(write, monkeypatch, bipartite, step):
-    monkeypatch.setattr(text_table, "BLOCK_CHARACTERS", 3000)
+    monkeypatch.setattr("tgplug.io.parse.text.BLOCK_CHARACTERS", 3000)
     drawn = np.random.default_rng(0).integers(400, size=(2000, 3)).tolist()
     rows = [(f"n{a}", f"n{b}", (t - 200) * step) for a, b, t in drawn]
     text = "src,dst,t\n" + "".join(f"{a},{b},{t}\n" for a, b, t in rows)

@@ -13,7 +13,7 @@ from tgplug.cli.terminal import print_json, print_table, shown_time
 if TYPE_CHECKING:
     from torch_geometric.data import TemporalData
 
-    from tgplug.datasets import IdMap
+    from tgplug.io import IdMap
 
 _LISTED_COLUMNS = 6
 

@@ -4,6 +4,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,7 +14,7 @@ from tgplug.cli.terminal import printable
 from tgplug.errors import DataError, SettingError
 
 if TYPE_CHECKING:
-    from tgplug.datasets import IdMap, LinkDataset
+    from tgplug.datasets import LinkDataset
     from tgplug.io.events import Reading
 
 TableOptions = Mapping[str, Any]
@@ -36,7 +37,7 @@ _FLAGS: dict[str, tuple[type, str, str]] = {
     "decimal": (str, "--decimal", "The decimal mark: '.' or ','."),
     "separator": (str, "--separator", "The text between cells, or 'tab'."),
     "header": (bool, "--header/--no-header", "Whether the table has a row of names."),
-    "encoding": (str, "--encoding", "The text encoding, such as shift_jis."),
+    "encoding": (str, "--encoding", "The encoding of all the tables, such as cp1252."),
     "skip_bad_rows": (bool, "--skip-bad-rows", "Leave out broken rows and count them."),
 }
 
@@ -70,12 +71,12 @@ def with_table_options(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def read_file(file: str | Path, options: TableOptions, *, ids: "IdMap | None" = None) -> "Reading":
+def read_file(file: str | Path, options: TableOptions) -> "Reading":
     """Read a table, and say on standard error what was guessed and how many rows were skipped."""
     from tgplug.io.events import read_table
     from tgplug.io.parse.table import ReadOptions
 
-    reading = read_table(file, ReadOptions(**options), ids=ids)
+    reading = read_table(file, ReadOptions(**options))
     for doubt in reading.warnings:
         print(f"Warning: {printable(file)}: {printable(doubt)}", file=sys.stderr)
     if reading.skipped:
@@ -85,11 +86,11 @@ def read_file(file: str | Path, options: TableOptions, *, ids: "IdMap | None" = 
 
 def load_links(data: str, options: TableOptions) -> "LinkDataset":
     """The link data set that DATA stands for: a file, a name, or a folder in TGB's layout."""
-    from tgplug.datasets import LinkDataset, catalog, load_tgb
-    from tgplug.datasets.folders import Folders
+    from tgplug.datasets import LinkDataset, catalog, load, load_tgb
     from tgplug.datasets.tgb.folder import EDGE_LISTS
 
-    path, name = Path(data).expanduser(), data.lower()
+    path = Path(data).expanduser()
+    name = data.lower()
     if path.exists() and not path.is_dir():
         reading = read_file(path, options)
         return LinkDataset(
@@ -105,10 +106,9 @@ def load_links(data: str, options: TableOptions) -> "LinkDataset":
             f"{data} {cause}. Give a file of events, a folder in TGB's layout, or one of "
             f"{', '.join(catalog.LINK_SETS)}."
         )
-    if options:
-        flags = ", ".join(_FLAGS[option][1] for option in options)
+    # The encoding is also that of the tables of attributes.
+    if flags := ", ".join(_FLAGS[option][1] for option in options if option != "encoding"):
         raise SettingError(f"{data} has a fixed layout, so leave out {flags}.")
     # A folder that merely shares a data set's name does not hide it.
-    if named and not any(path.glob(EDGE_LISTS)):
-        return catalog.load_link_set(name, Folders(None))
-    return load_tgb(path)
+    dataset: Any = load(name) if named and not any(path.glob(EDGE_LISTS)) else load_tgb(path)
+    return replace(dataset, read_options={**dataset.read_options, **options})

@@ -1,14 +1,13 @@
 """The named data sets, graph builders and the bridge to TGB."""
 
-from tgplug.datasets.builders.co_interaction import build_from_interactions, co_interaction_graph
 from tgplug.datasets.catalog import load
+from tgplug.datasets.interactions import build_from_interactions, co_interaction_graph
 from tgplug.datasets.links import LinkDataset
 from tgplug.datasets.newsgroups import load_newsgroups
 from tgplug.datasets.open_graph import OpenTemporalGraph, build_open_graph
 from tgplug.datasets.otgnet import load_otgnet
 from tgplug.datasets.synthetic import synthetic_open_graph
-from tgplug.datasets.tgb.export import export_tgb
-from tgplug.datasets.tgb.handover import register_tgb, tgb_arguments
+from tgplug.datasets.tgb.export import export_tgb, tgb_arguments
 from tgplug.datasets.tgb.load import load_tgb
 from tgplug.io.events import read_events
 from tgplug.io.id_map import IdMap
@@ -26,7 +25,6 @@ __all__ = [
     "load_otgnet",
     "load_tgb",
     "read_events",
-    "register_tgb",
     "synthetic_open_graph",
     "tgb_arguments",
 ]

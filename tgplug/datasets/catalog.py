@@ -1,22 +1,122 @@
-"""The data sets that come by name."""
+"""The data sets that come by name. Those of links have the filters of the TGOnline paper."""
 
 import os
 import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from tgplug.datasets import link_sets, newsgroups, otgnet, pubmed
-from tgplug.datasets.builders import class_sets, taobao
-from tgplug.datasets.builders.interactions import Encoder, Recipe
-from tgplug.datasets.folders import Folders
+import numpy as np
+import pandas as pd
+from tgb.utils.info import DATA_URL_DICT
+
+from tgplug.datasets import class_sets, newsgroups, otgnet
+from tgplug.datasets.class_sets import unix_seconds, yelp_file, yelp_review
+from tgplug.datasets.files import Folders, Record, bundled, read_records
+from tgplug.datasets.interactions import Encoder, Recipe
 from tgplug.datasets.links import LinkDataset
 from tgplug.datasets.open_graph import OpenTemporalGraph
 from tgplug.datasets.synthetic import synthetic_open_graph
 from tgplug.datasets.tgb.folder import NAME as TGB_NAME
-from tgplug.datasets.tgb.parse import PARSERS
+from tgplug.datasets.tgb.folder import PARSERS
+from tgplug.datasets.tgb.load import load_tgb
 from tgplug.errors import DataError, SettingError
+from tgplug.io.events import read_table
+from tgplug.io.parse.formats import Source, open_bytes
+from tgplug.io.parse.table import ReadOptions
+
+JODIE_URL = "https://snap.stanford.edu/jodie/{}.csv"
+YELP_FIRST_DAY = "2011-01-01"
+YELP_LEAST_STARS = 4
+YELP_LEAST_REVIEWS = 8
+TWITTER_TOP_USERS = 10
+TWITTER_TOP_HASHTAGS = 20
+TWITTER_LEAST_EVENTS = 15
+
+
+def _collegemsg(folders: Folders) -> LinkDataset:
+    return _dataset("collegemsg", bundled("collegemsg/collegemsg.csv.gz"), ReadOptions())
+
+
+def _jodie(name: str, folders: Folders) -> LinkDataset:
+    # The second place is where PyG's JODIEDataset keeps its download.
+    places = (f"{name}.csv", f"{name}/raw/{name}.csv", f"{name}.csv.*")
+    found = list(folders.matching(*places))
+    files = [file for file in found if not _is_otgnets(file)]
+    if found and not files:
+        raise DataError(
+            f"{found[0]} is OTGNet's graph of classes, not JODIE's stream of links. Load it as "
+            f"otgnet-{name}, or get {JODIE_URL.format(name)} and put it at "
+            f"{found[0].parent / places[1]}."
+        )
+    file = files[0] if files else folders.fetch(JODIE_URL.format(name))
+    return _dataset(name, file, ReadOptions(bipartite=True))
+
+
+def _is_otgnets(file: Path) -> bool:
+    with open_bytes(file) as stream:
+        return b"label_u" in stream.readline()
+
+
+def _tgb(name: str, folders: Folders) -> LinkDataset:
+    home = name.replace("-", "_")
+    edges = f"{name}_edgelist*.csv"
+    if files := folders.find(f"{home}/{edges}", f"{name}/{edges}", edges):
+        return load_tgb(files[0].parent)
+    if name not in DATA_URL_DICT:
+        raise DataError(
+            f"TGB publishes no {name}, and there is no export at {folders.roots[0] / home}. "
+            "Check the name, or give the folder that holds it."
+        )
+    return load_tgb(folders.fetch_folder(DATA_URL_DICT[name], home))
+
+
+def _yelp(folders: Folders) -> LinkDataset:
+    first_time = unix_seconds(YELP_FIRST_DAY)
+
+    def liked(review: Record) -> tuple[str, str, int] | None:
+        row = yelp_review(review)
+        return row if float(review["stars"]) >= YELP_LEAST_STARS and row[2] >= first_time else None
+
+    rows = read_records([yelp_file(folders, "review")], liked)
+    table = pd.DataFrame(rows, columns=["user", "item", "time"])
+    active = table.groupby("user")["user"].transform("size") >= YELP_LEAST_REVIEWS
+    return _filtered("yelp", table[active], f"{YELP_LEAST_REVIEWS} good reviews a user after 2010")
+
+
+def _twitter(folders: Folders) -> LinkDataset:
+    what = "Twitter's table of user, hashtag and time, which was never published,"
+    file = folders.require(what, "twitter.csv", "twitter.*")[0]
+    whole = _dataset("twitter", file, ReadOptions(bipartite=True, features=[]))
+    src, dst, t = (whole.events[key].numpy() for key in ("src", "dst", "t"))
+    kept = _ordinary(src, TWITTER_TOP_USERS) & _ordinary(dst, TWITTER_TOP_HASHTAGS)
+    columns = {"user": whole.ids.decode(src[kept]), "item": whole.ids.decode(dst[kept])}
+    rule = f"{TWITTER_LEAST_EVENTS} events a user and a hashtag, without the most active"
+    return _filtered("twitter", pd.DataFrame({**columns, "time": t[kept]}), rule)
+
+
+def _ordinary(nodes: np.ndarray, top: int) -> np.ndarray:
+    """Which events have a node that is neither rare nor among the `top` most active."""
+    counts = np.bincount(nodes)
+    counts[np.argsort(-counts, kind="stable")[:top]] = 0
+    return counts[nodes] >= TWITTER_LEAST_EVENTS
+
+
+def _filtered(name: str, table: pd.DataFrame, rule: str) -> LinkDataset:
+    if table.empty:
+        raise DataError(
+            f"No {name} event passes the paper's filter ({rule}). "
+            "Use the whole dump, or read the file unfiltered with read_events."
+        )
+    return _dataset(name, table, ReadOptions(time_format="number"))
+
+
+def _dataset(name: str, source: Source, options: ReadOptions) -> LinkDataset:
+    reading = read_table(source, options)
+    layout = {} if isinstance(source, pd.DataFrame) else reading.options
+    return LinkDataset(name=name, events=reading.events, ids=reading.ids, read_options=layout)
 
 
 def _newsgroups(folders: Folders, **options: Any) -> OpenTemporalGraph:
@@ -39,12 +139,12 @@ def _raw(
 
 
 LINK_SETS: dict[str, Callable[[Folders], LinkDataset]] = {
-    "collegemsg": link_sets.collegemsg,
-    "wikipedia": partial(link_sets.jodie, "wikipedia"),
-    "reddit": partial(link_sets.jodie, "reddit"),
-    "twitter": link_sets.twitter,
-    "yelp": link_sets.yelp,
-    **{name: partial(link_sets.tgb, name) for name in PARSERS},
+    "collegemsg": _collegemsg,
+    "wikipedia": partial(_jodie, "wikipedia"),
+    "reddit": partial(_jodie, "reddit"),
+    "twitter": _twitter,
+    "yelp": _yelp,
+    **{name: partial(_tgb, name) for name in PARSERS},
 }
 
 _GIVEN_TASKS = ("seed", "classes_per_task")
@@ -54,7 +154,7 @@ _TAOBAO = Recipe(num_tasks=3, classes_per_task=30, unit="D", length=2)
 # Each loader, and the options of `load` that it takes.
 CLASS_SETS: dict[str, tuple[Callable[..., OpenTemporalGraph], tuple[str, ...]]] = {
     "newsgroups": (_newsgroups, _GIVEN_TASKS),
-    "pubmed": (pubmed.pubmed, _GIVEN_TASKS),
+    "pubmed": (class_sets.pubmed, _GIVEN_TASKS),
     "synthetic": (_synthetic, (*_GIVEN_TASKS, "num_tasks")),
     "yelp-classes": (
         _raw(class_sets.yelp, Recipe(num_tasks=6, classes_per_task=2, unit="Y")),
@@ -64,8 +164,8 @@ CLASS_SETS: dict[str, tuple[Callable[..., OpenTemporalGraph], tuple[str, ...]]] 
         _raw(class_sets.reddit, Recipe(num_tasks=6, classes_per_task=3, unit="M")),
         _LOG_WITH_TEXT,
     ),
-    "taobao": (_raw(taobao.theme_clicks, _TAOBAO), _LOG),
-    "taobao-userbehavior": (_raw(taobao.user_behavior, _TAOBAO), _LOG),
+    "taobao": (_raw(class_sets.theme_clicks, _TAOBAO), _LOG),
+    "taobao-userbehavior": (_raw(class_sets.user_behavior, _TAOBAO), _LOG),
     "amazon": (
         _raw(class_sets.amazon, Recipe(num_tasks=7, classes_per_task=2, unit="M", length=3)),
         _LOG_WITH_TEXT,
@@ -119,7 +219,8 @@ def load(
         "encoder": encoder,
     }
     options = {option: value for option, value in given.items() if value is not None}
-    key, folders = str(name).lower(), Folders(root)
+    key = str(name).lower()
+    folders = Folders(root)
     if key in CLASS_SETS:
         loader, accepted = CLASS_SETS[key]
         _refuse(key, [option for option in options if option not in accepted])
@@ -130,15 +231,11 @@ def load(
             f"For classes: {', '.join(CLASS_SETS)}. Your own file goes to read_events."
         )
     _refuse(key, list(options))
-    return load_link_set(key, folders)
+    return LINK_SETS.get(key, partial(_tgb, key))(folders)
 
 
 def is_link_set(name: str) -> bool:
     return name in LINK_SETS or bool(re.fullmatch(TGB_NAME, name))
-
-
-def load_link_set(name: str, folders: Folders) -> LinkDataset:
-    return LINK_SETS.get(name, partial(link_sets.tgb, name))(folders)
 
 
 def _refuse(name: str, options: list[str]) -> None:

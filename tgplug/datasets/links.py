@@ -2,14 +2,27 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch_geometric.data import TemporalData
 
 from tgplug._common import require_choice
-from tgplug.datasets.tgb.affinities import Affinities
 from tgplug.io.id_map import IdMap
+
+
+class Affinities(NamedTuple):
+    """How much some nodes will interact with each destination, from one time on.
+
+    Attributes:
+        t: The time.
+        nodes: `[n]` node numbers.
+        y: `[n, C]` their affinities for the nodes `0 .. C - 1`.
+    """
+
+    t: int
+    nodes: Tensor
+    y: Tensor
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -8,30 +8,24 @@ import os
 import re
 import tarfile
 import zlib
-from contextlib import suppress
 from email.parser import HeaderParser
 from email.utils import mktime_tz, parseaddr, parsedate_tz
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 import pandas as pd
-import platformdirs
-import pooch
 import torch
-from torch import Tensor
 from torch_geometric.data import TemporalData
 
-from tgplug.datasets.builders.co_interaction import co_interaction_graph
-from tgplug.datasets.folders import Folders
+from tgplug.datasets.files import Arrays, Folders, cached
+from tgplug.datasets.interactions import WEEK, co_interaction_graph
 from tgplug.datasets.open_graph import OpenTemporalGraph, build_open_graph
-from tgplug.errors import CheckpointError, DataError
-from tgplug.storage import read_checkpoint, write_checkpoint
+from tgplug.errors import DataError
 
 ARCHIVE = "20_newsgroups.tar.gz"
 URL = f"https://archive.ics.uci.edu/ml/machine-learning-databases/20newsgroups-mld/{ARCHIVE}"
 RECIPE = "newsgroups-2"
 FEATURES = 300
-WEEK = 7 * 86_400
 AUTHOR_LINKS = 5
 
 _QUOTE = re.compile(r"^\s*\w{0,4}[>|:#}]|(writes|wrote|says|said):\s*$|^In article", re.IGNORECASE)
@@ -64,22 +58,14 @@ def load_newsgroups(
         >>> load_newsgroups().num_tasks  # doctest: +SKIP
         5
     """
-    cache = Path(platformdirs.user_cache_dir("tgplug"))
     archive = Path(path) if path else find_or_fetch(Folders(None))
     if not archive.is_file():
         raise DataError(f"{archive} does not exist. Download it from {URL}.")
-    folder = cache / f"{RECIPE}-{pooch.file_hash(str(archive))[:16]}"
-    try:
-        meta, tensors = read_checkpoint(folder, RECIPE)
-    except CheckpointError:
-        groups, tensors = _derive(archive)
-        meta = {"groups": groups}
-        with suppress(OSError):  # A cache that cannot be written only costs time.
-            write_checkpoint(folder, RECIPE, meta, tensors)
+    arrays = cached([archive], RECIPE, lambda: _derive(archive))
     return build_open_graph(
-        TemporalData(src=tensors["src"], dst=tensors["dst"], t=tensors["t"]),
-        np.array(meta["groups"])[tensors["y"].numpy()],
-        x=tensors["x"],
+        TemporalData(**{key: torch.from_numpy(arrays[key]) for key in ("src", "dst", "t")}),
+        arrays["group"],
+        x=arrays["x"],
         tasks=classes_per_task,
         order="random",
         seed=seed,
@@ -92,19 +78,19 @@ def find_or_fetch(folders: Folders) -> Path:
     return files[0] if files else folders.fetch(URL)
 
 
-def _derive(archive: Path) -> tuple[list[str], dict[str, Tensor]]:
+def _derive(archive: Path) -> Arrays:
     posts = _read_posts(archive)
     t = posts["t"].to_numpy()
     cited = posts["references"].explode().dropna()
-    later, earlier = cited.index.to_numpy(), pd.Index(posts["id"]).get_indexer(cited)
+    later = cited.index.to_numpy()
+    earlier = pd.Index(posts["id"]).get_indexer(cited)
     answers = (earlier >= 0) & (earlier < later)
     own = co_interaction_graph(posts["author"], posts.index, t, window=WEEK, max_links=AUTHOR_LINKS)
     src = np.concatenate([later[answers], own.src.numpy()])
     dst = np.concatenate([earlier[answers], own.dst.numpy()])
     src, dst = np.unique(np.stack([src, dst]), axis=1)
-    y, groups = pd.factorize(posts["group"], sort=True)
-    arrays = {"src": src, "dst": dst, "t": t[src], "y": y, "x": _text_features(posts["body"])}
-    return list(groups), {name: torch.from_numpy(value) for name, value in arrays.items()}
+    x = _text_features(posts["body"])
+    return {"src": src, "dst": dst, "t": t[src], "group": np.array(posts["group"], str), "x": x}
 
 
 def _read_posts(archive: Path) -> pd.DataFrame:
@@ -128,7 +114,8 @@ def _read_posts(archive: Path) -> pd.DataFrame:
 def _parse(text: str) -> dict[str, object] | None:
     head, _, body = text.partition("\n\n")
     headers = HeaderParser().parsestr(head)
-    date, identity = parsedate_tz(headers.get("Date", "")), headers.get("Message-ID", "").strip()
+    date = parsedate_tz(headers.get("Date", ""))
+    identity = headers.get("Message-ID", "").strip()
     if date is None or not identity:
         return None
     own_words = _SIGNATURE.split(body)

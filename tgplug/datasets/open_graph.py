@@ -13,7 +13,7 @@ from torch_geometric.data import TemporalData
 
 from tgplug._common import require_choice, require_count, seeded
 from tgplug.errors import DataError, SettingError
-from tgplug.graph import as_events
+from tgplug.graph import Events, as_events
 
 SPLITS = ("train", "val", "test")
 RANDOM_FEATURES = 64
@@ -119,7 +119,6 @@ def build_open_graph(
     codes, names = class_codes(labels)
     rows = as_events(events).to(torch.device("cpu"))
     src, dst = (node_numbers(end.numpy(), len(codes)) for end in (rows.src, rows.dst))
-    t = rows.t.numpy()
     if isinstance(tasks, Sequence):
         groups = _named_groups(tasks, names)
     else:
@@ -132,14 +131,12 @@ def build_open_graph(
             arrival = arrival[arrival >= 0]
         groups = [arrival[start : start + tasks] for start in range(0, len(names), tasks)]
     node_task = np.where(codes < 0, 0, _task_of_class(groups, len(names))[codes])
-    return assemble(name, src, dst, t, codes, names, groups, node_task, x, seed)
+    return assemble(name, rows, codes, names, groups, node_task, x, seed)
 
 
 def assemble(
     name: str,
-    src: NDArray,
-    dst: NDArray,
-    t: NDArray,
+    links: TemporalData | Events,
     codes: NDArray,
     names: list[Any],
     groups: Sequence[NDArray],
@@ -148,8 +145,10 @@ def assemble(
     seed: int,
 ) -> OpenTemporalGraph:
     """Drop the nodes whose task is -1, and renumber nodes and classes."""
+    src, dst, t = (column.numpy() for column in (links.src, links.dst, links.t))
     kept = node_task >= 0
-    number, inside = np.cumsum(kept) - 1, kept[src] & kept[dst]
+    number = np.cumsum(kept) - 1
+    inside = kept[src] & kept[dst]
     events = sorted_events(number[src[inside]], number[dst[inside]], t[inside])
     arrival = np.concatenate(groups)
     y = pd.Index(arrival).get_indexer(codes[kept]).astype(np.int64)
@@ -171,7 +170,8 @@ def _split(y: NDArray, seed: int) -> NDArray:
     """A tenth of each class to test and a tenth to validate; a class of three has one of each."""
     shuffled = np.random.default_rng([abs(seed), 1]).permutation(len(y))
     by_class = pd.Series(y[shuffled]).groupby(y[shuffled])
-    rank, size = by_class.cumcount().to_numpy(), by_class.transform("size").to_numpy()
+    rank = by_class.cumcount().to_numpy()
+    size = by_class.transform("size").to_numpy()
     tenth = np.maximum((size + 5) // 10, size >= 3)
     split = np.empty(len(y), np.int64)
     split[shuffled] = np.select([rank < tenth, rank < 2 * tenth], [2, 1], 0)

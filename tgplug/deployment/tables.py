@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -46,9 +46,10 @@ def read_first(
     from tgplug.datasets import LinkDataset
 
     if isinstance(source, LinkDataset):
-        if options:
-            raise SettingError(f"A LinkDataset is read already, so leave out {', '.join(options)}.")
-        return source
+        # The encoding is also that of the attributes and of later tables.
+        if needless := ", ".join(name for name in options if name != "encoding"):
+            raise SettingError(f"A LinkDataset is read already, so leave out {needless}.")
+        return replace(source, read_options={**source.read_options, **options})
     found = read(source, options)
     if not allow_time_jump:
         refuse_time_jump(found)

@@ -1,22 +1,39 @@
 """Reads a table of node attributes into a matrix of features."""
 
+import re
+import unicodedata
 import warnings
+import zlib
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
 from tgplug._common import require_count
 from tgplug.errors import DataError
 from tgplug.io.id_map import IdMap, Role
-from tgplug.io.parse.attribute_columns import ColumnSchema, encode_column, fit_column, parse_column
+from tgplug.io.parse import cells, column_names
 from tgplug.io.parse.formats import Source
 from tgplug.io.parse.keyed import KeyedTable, read_keyed
 from tgplug.io.parse.table import Column, ReadOptions
+from tgplug.io.parse.times import parse_times
+
+ColumnSchema = dict[str, Any]
+"""The `column`, its `kind`, and what was learned of it. Stored by users, so keys only get added."""
+_CODE_WORDS = frozenset(
+    "id code category class type brand genre group zip zipcode postcode label".split()  # noqa: SIM905
+)
+_WORDS = r"[\W_]+"
+_LARGEST_Z = 5.0
+_SPARE_FEATURES = 4
+_ROWS_TO_JUDGE = 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,9 +117,9 @@ def read_attributes(
     )
     table = read_keyed(file_or_frame, ids, role, options, all_new=schema is not None)
     if schema is None:
-        schema = _fit(table, columns, max_width, options)
+        schema = _fit_schema(table, columns, max_width, options)
     given = [(_cells(table, part), dict(part), options) for part in schema]
-    x = np.hstack([encode_column(*column) for column in given])
+    x = np.hstack([_encode_column(*column) for column in given])
     codes, nodes = pd.factorize(table.nodes)
     first = np.unique(codes, return_index=True)[1]
     if len(first) < len(x) and len(differing := np.flatnonzero((x != x[first[codes]]).any(axis=1))):
@@ -110,22 +127,23 @@ def read_attributes(
             f"The id {table.ids.decode(table.nodes[differing[:1]])[0]!r} has two different rows "
             "of attributes. Keep one, and write several values in one cell, as in 'a|b'."
         )
-    parsed = {name: cells for column in given for name, cells in parse_column(*column).items()}
+    parsed = {name: cells for column in given for name, cells in _parse_column(*column).items()}
     frame = pd.DataFrame(parsed, index=table.nodes).iloc[first]
     return Attributes(
         torch.tensor(nodes), torch.tensor(x[first]), frame, schema, table.role, table.ids
     )
 
 
-def _fit(
+def _fit_schema(
     table: KeyedTable, columns: Sequence[Column] | None, max_width: int, options: ReadOptions
 ) -> list[ColumnSchema]:
     finder = table.finder
     listed = [columns] if isinstance(columns, str) else columns
     chosen = [finder.position(column, "columns", options) for column in listed or ()]
-    schema, unused = [], []
+    schema = []
+    unused = []
     for column in finder.all[1:] if columns is None else chosen:
-        part = fit_column(table.rows.columns[column], finder.label(column), max_width, options)
+        part = _fit_column(table.rows.columns[column], finder.label(column), max_width, options)
         schema += [part] if part else []
         unused += [] if part else [repr(finder.label(column))]
     reason = "empty, or holds a different name in every row"
@@ -144,3 +162,155 @@ def _cells(table: KeyedTable, part: ColumnSchema) -> pa.Array:
             f"The earlier attributes had the column {part['column']!r}, and this table lacks it. "
             "Add it, with empty cells where there is no value."
         ) from None
+
+
+def _fit_column(
+    values: pa.Array, column: Column, max_width: int, options: ReadOptions
+) -> ColumnSchema | None:
+    """How to encode `values`, or None if they say nothing about a node."""
+    is_list = cells.is_list(values)
+    text = cells.as_text(values.flatten() if is_list else values).to_pylist()
+    filled = [cell for cell in text if cell.lower() not in cells.MISSING]
+    if not filled:
+        return None
+    sample = filled[:: 1 + len(filled) // 500]
+    width = cells.feature_width(values)
+    # Whole numbers are codes if the name says so, or if they come in lists of any length.
+    coded = _CODE_WORDS.intersection(column_names.words(str(column))[-1:]) or (
+        is_list and len(pc.unique(pc.list_value_length(values).drop_null())) > 1
+    )
+    for kind, test in (("number", cells.is_amount), ("date", cells.is_date)):
+        share = 0 if coded else sum(map(test, sample)) / len(sample)
+        if 0.5 <= share < 0.9:
+            odd = next(cell for cell in sample if not test(cell))
+            warnings.warn(
+                f"Column {column!r} was read as categories, since {odd[:60]!r} is no {kind}. "
+                f"If it should hold {kind}s, correct or empty such cells.",
+                stacklevel=4,
+            )
+        elif share >= 0.9:
+            part: ColumnSchema = {"column": column, "kind": kind, "width": width}
+            part |= {"decimal": options.decimal, "dayfirst": options.dayfirst}
+            return part | _fit_scale(_numbers(values, part, options))
+    return _fit_categories(values, filled, column, max_width)
+
+
+def _encode_column(values: pa.Array, part: ColumnSchema, options: ReadOptions) -> np.ndarray:
+    """The float32 features `[rows, F]` of a column. An empty cell gives zeros."""
+    if part["kind"] == "categories":
+        return _encode_categories(values, part)
+    numbers = _numbers(values, part, options)
+    scaled = ((_signed_log(numbers) if part["log"] else numbers) - part["mean"]) / part["scale"]
+    features = [np.nan_to_num(scaled).clip(-_LARGEST_Z, _LARGEST_Z)]
+    if part["gaps"]:
+        features.append(~np.isnan(numbers[:, :1]))
+    return np.hstack(features, dtype=np.float32)
+
+
+def _parse_column(values: pa.Array, part: ColumnSchema, options: ReadOptions) -> dict[Column, Any]:
+    """A column as floats with NaN, or as tuples of categories; a list of numbers as several."""
+    name = part["column"]
+    if part["kind"] == "categories":
+        return {name: [tuple(sorted(cell)) or None for cell in _values_of(values, part["split"])]}
+    numbers = _numbers(values, part, options).T
+    return {f"{name}_{n}" if part["width"] > 1 else name: row for n, row in enumerate(numbers)}
+
+
+def _numbers(values: pa.Array, part: ColumnSchema, options: ReadOptions) -> np.ndarray:
+    """`[rows, width]` with NaN for an empty cell. Notes in `part` what spelling the cells prove."""
+    text = None if cells.is_list(values) else cells.as_text(values)
+    if text is None:
+        numbers = cells.as_features(values, None, part["width"]).astype(np.float64)
+        empty = np.asarray(pc.list_value_length(values).fill_null(0)) == 0
+    else:
+        empty = np.asarray(cells.are_missing(text))
+        numbers = np.full((len(text), part["width"]), np.nan)
+        if part["kind"] == "date":
+            dayfirst = part["dayfirst"] if options.dayfirst is None else options.dayfirst
+            spelling = ReadOptions(time_format="date", dayfirst=dayfirst)
+            times = parse_times(pa.chunked_array([text]), spelling, None)
+            numbers[times.valid, 0] = times.values[times.valid]
+            part["dayfirst"] = times.dayfirst
+        elif not cells.is_text(values):
+            numbers[:, 0] = cells.as_floats(values, None)
+        else:
+            marked = text.filter(pc.match_substring_regex(text, "[.,]"))[:200].to_pylist()
+            decimal = options.decimal or cells.find_decimal_mark(marked, part["decimal"])
+            numbers[:, 0] = cells.as_floats(text, decimal)
+            part["decimal"] = part["decimal"] or decimal
+    if len(wrong := np.flatnonzero(~empty & ~np.isfinite(numbers).all(axis=1))):
+        wanted = f"a {part['kind']}" if part["width"] == 1 else f"{part['width']} numbers"
+        raise DataError(
+            f"{str(values[wrong[0]].as_py())[:60]!r} in the attribute column {part['column']!r} is "
+            f"not {wanted}, unlike the rest. Correct it, or leave the cell empty."
+        )
+    return numbers
+
+
+def _fit_scale(numbers: np.ndarray) -> ColumnSchema:
+    present = numbers[~np.isnan(numbers)]
+    part = {"gaps": len(present) < numbers.size, "log": False, "mean": 0.0, "scale": 1.0}
+    # Flags, shares and embeddings are fine as they are.
+    if np.abs(present).max() <= 1:
+        return part
+    if np.abs(present - present.mean()).max() > _LARGEST_Z * present.std():
+        part["log"] = True
+        present = _signed_log(present)
+    scale = present.std() or np.abs(present).max()
+    return part | {"mean": float(present.mean()), "scale": float(scale)}
+
+
+def _signed_log(numbers: np.ndarray) -> np.ndarray:
+    return np.asarray(np.sign(numbers) * np.log1p(np.abs(numbers)))
+
+
+def _fit_categories(
+    values: pa.Array, filled: list[str], column: Column, max_width: int
+) -> ColumnSchema | None:
+    def counted(split: str) -> Counter[str]:
+        return Counter(value for cell in _values_of(values, split) for value in cell)
+
+    split = r"\|"
+    counts = counted(split)
+    # A comma or a semicolon separates values only if that leaves fewer distinct ones.
+    if any("," in cell or ";" in cell for cell in filled) and len(counted("[|;,]")) < len(counts):
+        split = "[|;,]"
+        counts = counted(split)
+    if len(filled) >= _ROWS_TO_JUDGE and len(counts) > 0.9 * counts.total():
+        split = _WORDS
+        counts = counted(split)
+        if len(counts) > 0.9 * counts.total() or not any(" " in cell for cell in filled):
+            return None
+    commonest = sorted(counts, key=lambda value: (-counts[value], value))
+    spare = min(_SPARE_FEATURES, max_width // 2)
+    own = commonest if len(counts) + spare <= max_width else commonest[: max_width // 2]
+    shared = spare if len(own) == len(counts) else max_width - len(own)
+    return {"column": column, "kind": "categories", "split": split, "values": own, "shared": shared}
+
+
+def _values_of(values: pa.Array, split: str) -> list[set[str]]:
+    """Each cell's values, without the differences in spelling that saving a file makes."""
+    if cells.is_list(values):
+        texts = ["|".join(map(str, cell or ())) for cell in values.to_pylist()]
+    else:
+        texts = cells.as_text(values).to_pylist()
+    parsed = {}
+    for text in set(texts):
+        plain = unicodedata.normalize("NFKC", text).casefold()
+        parts = (part.strip(" .[]'\"") for part in re.split(split, plain))
+        parsed[text] = {re.sub(r"^(\d+)\.0$", r"\1", part) for part in parts if part}
+    return [parsed[text] for text in texts]
+
+
+def _encode_categories(values: pa.Array, part: ColumnSchema) -> np.ndarray:
+    own = {value: place for place, value in enumerate(part["values"])}
+    features = np.zeros((len(values), len(own) + part["shared"]), dtype=np.float32)
+    for row, cell in enumerate(_values_of(values, part["split"])):
+        for value in sorted(cell):
+            if value in own:
+                features[row, own[value]] += 1 / len(cell) ** 0.5
+            else:
+                # With random signs, values that share a feature cancel out on average.
+                code, odd = divmod(zlib.crc32(value.encode()), 2)
+                features[row, len(own) + code % part["shared"]] += (2 * odd - 1) / len(cell) ** 0.5
+    return features

@@ -14,11 +14,9 @@ from torch_geometric.data import TemporalData
 from tgplug.errors import DataError, SettingError
 from tgplug.io.id_map import IdMap
 from tgplug.io.parse import column_names
-from tgplug.io.parse.columns import ColumnFinder, Roles
+from tgplug.io.parse.columns import ColumnFinder, Roles, is_unix_time
 from tgplug.io.parse.formats import Source, read_source
-from tgplug.io.parse.id_columns import IdColumn, may_be_two_kinds, number_nodes
-from tgplug.io.parse.profile import is_unix_time
-from tgplug.io.parse.rows import Rows, without_blank_rows
+from tgplug.io.parse.rows import IdColumn, Rows, may_be_two_kinds, number_nodes, without_blank_rows
 from tgplug.io.parse.table import Column, ReadOptions, Table, option
 from tgplug.io.parse.times import Times
 
@@ -82,7 +80,7 @@ def read_events(
         decimal: The decimal mark, `"."` or `","`. Needed only if no number in the file tells.
         separator: The text between cells.
         header: Whether a text table has a row of names.
-        encoding: The text encoding, if it is neither Unicode nor Windows-1252.
+        encoding: The text encoding, if it is not UTF-8 and no byte-order mark tells it.
         skip_bad_rows: Leave out broken rows, with a warning that counts them, instead of raising.
         ids: The map of earlier events. Its ids keep their numbers in the map that is returned.
 
@@ -134,9 +132,9 @@ def read_table(source: Source, options: ReadOptions, *, ids: IdMap | None = None
             f"ids must be an IdMap, not {type(ids).__name__}. It is the second result of an "
             "earlier call: `events, ids = read_events(file)`."
         )
-    if ids is not None and options.features is None and ids._feature_columns is not None:
+    if ids is not None and options.features is None and ids.feature_columns is not None:
         inherited = (*options.inherited, "features")
-        options = replace(options, features=ids._feature_columns, inherited=inherited)
+        options = replace(options, features=ids.feature_columns, inherited=inherited)
     if ids is not None and options.bipartite not in (None, ids.bipartite):
         raise SettingError(
             f"bipartite={options.bipartite} contradicts the earlier ids, which have "
@@ -164,12 +162,12 @@ def _read(table: Table, options: ReadOptions, ids: IdMap | None) -> Reading:
     times = rows.times()
     t, order = _in_time_order(times.values, rows.usable())
     ends = [replace(end, codes=end.codes[order]) for end in ends]
-    doubts = finder.warnings + list(_placeholders(finder, roles, ends))
+    doubts = finder.warnings + list(_placeholder_warnings(finder, roles, ends))
     if ids is None:
         if not len(order):
             raise DataError("No row is a whole event. Read it without skipping to see why.")
         if options.time is None and len(t) > 2 and t[0] == t[-1]:
-            doubts.append(_one_time(finder, roles.time[0], times))
+            doubts.append(_constant_time_warning(finder, roles.time[0], times))
         said = (options.bipartite, table.bipartite, roles.bipartite)
         bipartite = next((answer for answer in said if answer is not None), None)
         ids, src, dst = number_nodes(IdMap(bipartite=bool(bipartite)), *ends)
@@ -203,8 +201,8 @@ def _read(table: Table, options: ReadOptions, ids: IdMap | None) -> Reading:
     unused = [column for column in finder.all if column not in used]
     return Reading(
         TemporalData(**{name: torch.from_numpy(value) for name, value in fields.items()}),
-        ids._remembering(features),
-        _lasting(understood),
+        ids.with_feature_columns(features),
+        _options_to_store(understood),
         table.description,
         {finder.label(c): finder.no_feature(c) or "not among the features" for c in unused},
         rows.skipped,
@@ -213,7 +211,9 @@ def _read(table: Table, options: ReadOptions, ids: IdMap | None) -> Reading:
     )
 
 
-def _placeholders(finder: ColumnFinder, roles: Roles, ends: list[IdColumn]) -> Iterator[str]:
+def _placeholder_warnings(
+    finder: ColumnFinder, roles: Roles, ends: list[IdColumn]
+) -> Iterator[str]:
     for role, end in zip(("src", "dst"), ends, strict=True):
         if found := end.placeholder():
             yield (
@@ -223,7 +223,7 @@ def _placeholders(finder: ColumnFinder, roles: Roles, ends: list[IdColumn]) -> I
             )
 
 
-def _one_time(finder: ColumnFinder, column: int, times: Times) -> str:
+def _constant_time_warning(finder: ColumnFinder, column: int, times: Times) -> str:
     """The warning about a time column that never changes. Raises if nothing says it is one."""
     cause = f"Column {finder.label(column)!r} has the same value in every row"
     if finder.names or times.time_format == "date" or is_unix_time(str(times.values[0])):
@@ -242,10 +242,10 @@ def _no_events(table: Table, options: ReadOptions, ids: IdMap | None) -> Reading
         events.msg = torch.zeros(0, len(options.features))
     if options.weight is not None:
         events.weight = torch.zeros(0)
-    return Reading(events, ids, _lasting(options), table.description, {}, 0)
+    return Reading(events, ids, _options_to_store(options), table.description, {}, 0)
 
 
-def _lasting(options: ReadOptions) -> dict[str, Any]:
+def _options_to_store(options: ReadOptions) -> dict[str, Any]:
     # Leaving rows out is a choice to make for each file.
     passing = ("skip_bad_rows", "inherited")
     return {name: value for name, value in asdict(options).items() if name not in passing}
@@ -260,7 +260,8 @@ def _in_time_order(t: np.ndarray, rows: np.ndarray | None) -> tuple[np.ndarray, 
     order = np.arange(len(t))
     if not (t[1:] < t[:-1]).any():
         return t.copy(), order
-    bits, first = len(t).bit_length(), t.min()
+    bits = len(t).bit_length()
+    first = t.min()
     if t.dtype.kind == "f" or (int(t.max()) - int(first)).bit_length() + bits > 63:
         order = np.argsort(t, kind="stable")
         return t[order], order

@@ -51,6 +51,11 @@ class IdMap:
         """Whether sources and destinations are separate id spaces."""
         return self._bipartite
 
+    @property
+    def feature_columns(self) -> list[str] | None:
+        """The names of the feature columns that the map was first read with, if it knows them."""
+        return self._feature_columns
+
     def __len__(self) -> int:
         return len(self._names)
 
@@ -87,7 +92,7 @@ class IdMap:
             DataError: An id is unknown.
         """
         require_choice("role", role, ("source", "destination"))
-        lookup = self._lookup(role)
+        lookup = self.numbers(role)
         listed = names.tolist() if hasattr(names, "tolist") else names
         texts = list(map(composed, [listed] if isinstance(listed, str | int) else listed))
         if not allow_unknown:
@@ -121,6 +126,53 @@ class IdMap:
         nested: list[Any] = names.reshape(numbers.shape).tolist()
         return nested
 
+    def nodes(self, role: Role) -> np.ndarray:
+        """The numbers of all sources or of all destinations; if they share their ids, of both."""
+        return np.flatnonzero(self._in_destination_space == self._space(role))
+
+    _nodes = nodes
+
+    def numbers(self, role: Role) -> Mapping[str, int]:
+        """The node number of each id that `role` has."""
+        space = self._space(role)
+        if space not in self._lookups:
+            nodes = self.nodes(role)
+            known = self._names.take(nodes).to_pylist()
+            self._lookups[space] = dict(zip(map(composed, known), nodes.tolist(), strict=True))
+            self._lookups[space].pop("", None)
+        return self._lookups[space]
+
+    def holds_any(self, names: pa.Array) -> bool:
+        """Whether one of `names` is an id, in either role."""
+        return bool(pc.any(pc.is_in(self._names, names.cast(pa.large_string()))).as_py())
+
+    def extended(self, names: pa.Array, role: Role) -> tuple["IdMap", np.ndarray]:
+        """A copy that also holds the distinct `names`, and their node numbers."""
+        names = names.cast(pa.large_string())
+        known = self.nodes(role)
+        numbers = np.full(len(names), -1)
+        if len(known):
+            # The new names are the ones hashed, since a daily file is far smaller than the map.
+            places = pc.index_in(self._names.take(known), names).fill_null(-1).to_numpy()
+            numbers[places[places >= 0]] = known[places >= 0]
+        new = np.flatnonzero(numbers < 0)
+        numbers[new] = len(self) + np.arange(len(new))
+        grown = IdMap(bipartite=self.bipartite)
+        grown._feature_columns = self._feature_columns
+        grown._names = pa.concat_arrays([self._names, names.take(new) if len(known) else names])
+        spaces = np.full(len(new), self._space(role))
+        grown._in_destination_space = np.concatenate([self._in_destination_space, spaces])
+        return grown, numbers
+
+    def with_feature_columns(self, features: Sequence[str | int]) -> "IdMap":
+        """The map with these feature columns, if they all have names and it has none yet."""
+        names = [name for name in features if isinstance(name, str)]
+        if self._feature_columns is not None or len(names) < len(features):
+            return self
+        ids = copy.copy(self)
+        ids._feature_columns = names
+        return ids
+
     def without(self, nodes: Tensor | Iterable[int]) -> "IdMap":
         """A copy from which the ids of `nodes` are erased. All node numbers stay as they are.
 
@@ -133,7 +185,8 @@ class IdMap:
         self.decode(listed)
         ids = copy.copy(self)
         erased = pa.array(np.isin(np.arange(len(self)), listed))
-        ids._names, ids._lookups = pc.if_else(erased, _ERASED, self._names), {}
+        ids._names = pc.if_else(erased, _ERASED, self._names)
+        ids._lookups = {}
         return ids
 
     def check(self, events: Any) -> None:
@@ -195,21 +248,9 @@ class IdMap:
     def _space(self, role: Role) -> bool:
         return self.bipartite and role == "destination"
 
-    def _nodes(self, role: Role) -> np.ndarray:
-        return np.flatnonzero(self._in_destination_space == self._space(role))
-
-    def _lookup(self, role: Role) -> dict[str, int]:
-        space = self._space(role)
-        if space not in self._lookups:
-            nodes = self._nodes(role)
-            known = self._names.take(nodes).to_pylist()
-            self._lookups[space] = dict(zip(map(composed, known), nodes.tolist(), strict=True))
-            self._lookups[space].pop("", None)
-        return self._lookups[space]
-
     def _unknown(self, name: str, role: Role) -> DataError:
         other: Role = "destination" if role == "source" else "source"
-        if name in self._lookup(other):
+        if name in self.numbers(other):
             cure = f'It is a {other} id: pass role="{other}".'
         else:
             cure = (
@@ -217,42 +258,6 @@ class IdMap:
                 "newcomer, pass allow_unknown=True."
             )
         return DataError(f"The {role} id {name!r} is not in the data. {cure}")
-
-    def _remembering(self, features: Sequence[str | int]) -> "IdMap":
-        """The map with these feature columns, if they all have names and it has none yet."""
-        names = [name for name in features if isinstance(name, str)]
-        if self._feature_columns is not None or len(names) < len(features):
-            return self
-        ids = copy.copy(self)
-        ids._feature_columns = names
-        return ids
-
-    def _holds_any(self, names: pa.Array) -> bool:
-        return bool(pc.any(pc.is_in(self._names, names.cast(pa.large_string()))).as_py())
-
-    def _extended(self, names: pa.Array, role: Role) -> tuple["IdMap", np.ndarray]:
-        """A copy that also holds the distinct `names`, and their node numbers."""
-        names = names.cast(pa.large_string())
-        known = self._nodes(role)
-        numbers = np.full(len(names), -1)
-        if len(known):
-            # The new names are the ones hashed, since a daily file is far smaller than the map.
-            places = pc.index_in(self._names.take(known), names).fill_null(-1).to_numpy()
-            numbers[places[places >= 0]] = known[places >= 0]
-        new = np.flatnonzero(numbers < 0)
-        numbers[new] = len(self) + np.arange(len(new))
-        grown = IdMap(bipartite=self.bipartite)
-        grown._feature_columns = self._feature_columns
-        grown._names = pa.concat_arrays([self._names, names.take(new) if len(known) else names])
-        spaces = np.full(len(new), self._space(role))
-        grown._in_destination_space = np.concatenate([self._in_destination_space, spaces])
-        return grown, numbers
-
-
-def map_of(sources: pa.Array, destinations: pa.Array | None = None) -> IdMap:
-    """The map that numbers these distinct ids in order; with `destinations`, a bipartite one."""
-    ids, _ = IdMap(bipartite=destinations is not None)._extended(sources, "source")
-    return ids if destinations is None else ids._extended(destinations, "destination")[0]
 
 
 def composed(name: object) -> str:

@@ -13,9 +13,8 @@ from tgplug.errors import DataError
 from tgplug.io.id_map import IdMap, Role
 from tgplug.io.parse import cells, column_names
 from tgplug.io.parse.formats import Source
-from tgplug.io.parse.id_columns import tidy_ids
 from tgplug.io.parse.keyed import KeyedTable, read_keyed
-from tgplug.io.parse.rows import decimal_mark
+from tgplug.io.parse.rows import decimal_mark, tidy_ids
 from tgplug.io.parse.table import Column, ReadOptions, option
 from tgplug.io.parse.times import parse_times
 

@@ -1,4 +1,4 @@
-"""Writes a data set in TGB's layout."""
+"""Writes a data set in TGB's layout, and hands it to py-tgb's own data set classes."""
 
 import io
 import json
@@ -13,18 +13,19 @@ import numpy as np
 import pandas as pd
 import torch
 from tgb.linkproppred.negative_generator import NegativeEdgeGenerator
+from tgb.utils import info
 from torch_geometric.data import TemporalData
 
 from tgplug._common import require_choice, require_count
 from tgplug.datasets.links import LinkDataset
 from tgplug.datasets.open_graph import OpenTemporalGraph
-from tgplug.datasets.tgb.folder import MANIFEST, NODE_FEATURES
-from tgplug.datasets.tgb.handover import STAND_IN
-from tgplug.datasets.tgb.load import split_masks
-from tgplug.datasets.tgb.parse import PARSERS
+from tgplug.datasets.tgb.folder import MANIFEST, NODE_FEATURES, PARSERS, TgbFolder
+from tgplug.datasets.tgb.load import load_tgb, split_masks
 from tgplug.errors import DataError, SettingError
 from tgplug.io.id_map import IdMap
 
+# TGB's parser for this name keeps any node numbers, times and features as they are written.
+_STAND_IN = "tgbl-uci"
 # TGB treats any name that contains one of these as another kind of graph.
 _SPECIAL_PARTS = ("tkg", "thg", "yago")
 
@@ -84,7 +85,7 @@ def export_tgb(
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         draft = Path(scratch)
         _write_negatives(draft, name, events, masks, num_negatives, strategy, seed)
-        _write_events(draft, name, events)
+        _edge_list(events).to_csv(draft / f"{name}_edgelist.csv", index=False)
         manifest = {"ticks_per_time_unit": ticks_per_unit, "ids": names}
         (draft / MANIFEST).write_text(json.dumps(manifest), "utf-8")
         if dataset.x is not None:
@@ -92,7 +93,7 @@ def export_tgb(
         # The edge list goes first and comes last, so that half an export never loads.
         for stale in (f"{name}_edgelist.csv", NODE_FEATURES, f"ml_{name}.pkl"):
             (folder / stale).unlink(missing_ok=True)
-        shutil.rmtree(folder / STAND_IN.replace("-", "_"), ignore_errors=True)
+        shutil.rmtree(folder / _STAND_IN.replace("-", "_"), ignore_errors=True)
         for file in sorted(draft.iterdir(), key=lambda file: file.suffix == ".csv"):
             file.replace(folder / file.name)
     return folder
@@ -149,11 +150,10 @@ def _whole_times(t: np.ndarray) -> tuple[np.ndarray, int | None]:
     return ordered or (np.concatenate([[0], np.cumsum(rises)]), None)
 
 
-def _write_events(folder: Path, name: str, events: TemporalData) -> None:
+def _edge_list(events: TemporalData) -> pd.DataFrame:
     table = pd.DataFrame({"u": events.src.numpy(), "i": events.dst.numpy(), "ts": events.t.numpy()})
     msg = events.msg.numpy() if "msg" in events else np.zeros((len(table), 0), np.float32)
-    features = pd.DataFrame(msg).add_prefix("feature_")
-    table.join(features).to_csv(folder / f"{name}_edgelist.csv", index=False)
+    return table.join(pd.DataFrame(msg).add_prefix("feature_"))
 
 
 def _write_negatives(
@@ -182,3 +182,60 @@ def _write_negatives(
                 generator.generate_negative_samples(events[masks[split]], split, str(folder))
     finally:
         np.random.set_state(state)
+
+
+def tgb_arguments(folder: str | os.PathLike[str]) -> dict[str, str]:
+    """The `name` and `root` with which py-tgb's classes open `folder`. py-tgb is left as it is.
+
+    py-tgb takes only the names that it knows, so an export is copied into the layout of
+    `tgbl-uci`, inside its own folder, and goes by that name there.
+
+    Args:
+        folder: A folder that `export_tgb` wrote, or one of TGB's own. py-tgb unpickles its files
+            without restriction, so it must be one that you trust.
+
+    Returns:
+        Keyword arguments, as in `PyGLinkPropPredDataset(**tgb_arguments(folder))`.
+
+    Raises:
+        DataError: The folder is not in TGB's layout, or py-tgb cannot reach it.
+
+    Example:
+        >>> from tgb.linkproppred.dataset_pyg import PyGLinkPropPredDataset
+        >>> from tgplug.datasets import export_tgb, synthetic_open_graph
+        >>> graph = synthetic_open_graph(num_tasks=2, nodes_per_class=4)
+        >>> with tempfile.TemporaryDirectory() as root:
+        ...     arguments = tgb_arguments(export_tgb(graph, root))
+        ...     PyGLinkPropPredDataset(**arguments, download=False).eval_metric
+        'mrr'
+    """
+    files = TgbFolder.at(folder)
+    if files.name in PARSERS:
+        return _arguments(files.name, files.path)
+    copy = files.path / _STAND_IN.replace("-", "_")
+    if not copy.is_dir():
+        events = load_tgb(files.path).events
+        table = _edge_list(events)
+        # The parser adds this number to the destinations, and passes over a column of labels.
+        table["i"] -= table["u"].max() + 1
+        table.insert(3, "label", 0)
+        if "msg" not in events:
+            table["feature_0"] = 0.0  # TGB's models need at least one.
+        with tempfile.TemporaryDirectory(dir=files.path) as scratch:
+            (draft := Path(scratch) / copy.name).mkdir()
+            table.to_csv(draft / f"{_STAND_IN}_edgelist.csv", index=False)
+            for split in ("val", "test"):
+                shutil.copyfile(files.negatives(split), draft / f"{_STAND_IN}_{split}_ns.pkl")
+            draft.replace(copy)
+    return _arguments(_STAND_IN, copy)
+
+
+def _arguments(name: str, folder: Path) -> dict[str, str]:
+    path = folder.resolve()
+    if path.name != name.replace("-", "_"):
+        raise DataError(f"TGB looks for a folder called {name.replace('-', '_')}. Rename {path}.")
+    try:
+        # TGB appends `root` to its own folder, so the way out of it has to be spelled.
+        return {"name": name, "root": os.path.relpath(path.parent, Path(info.PROJ_DIR).resolve())}
+    except ValueError:
+        raise DataError(f"TGB can only read from its own drive. Move {path} there.") from None

@@ -6,6 +6,7 @@ beside the data.
 
 import csv
 import os
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 import numpy as np
@@ -13,12 +14,10 @@ import torch
 from torch import Tensor
 from torch_geometric.data import TemporalData
 
-from tgplug.datasets.links import LinkDataset
-from tgplug.datasets.tgb.affinities import affinities_of
-from tgplug.datasets.tgb.cache import cached
-from tgplug.datasets.tgb.folder import TgbFolder
+from tgplug.datasets.files import cached
+from tgplug.datasets.links import Affinities, LinkDataset
+from tgplug.datasets.tgb.folder import RECIPE, TgbFolder, parse
 from tgplug.datasets.tgb.negatives import read_negatives
-from tgplug.datasets.tgb.parse import parse
 from tgplug.errors import DataError
 from tgplug.io.id_map import IdMap
 from tgplug.storage import section
@@ -57,7 +56,7 @@ def load_tgb(folder: str | os.PathLike[str]) -> LinkDataset:
         raise DataError(f"{files.node_file} is missing. Take it from the same download.")
     try:
         sources = [file for file in (files.edge_list, files.node_file) if file]
-        arrays = cached(sources, partial(parse, files))
+        arrays = cached(sources, RECIPE, partial(parse, files))
     except DataError:
         raise
     except (ValueError, LookupError, TypeError, csv.Error) as error:
@@ -80,7 +79,7 @@ def load_tgb(folder: str | os.PathLike[str]) -> LinkDataset:
         val_mask=masks["val"],
         test_mask=masks["test"],
         _read_negatives=None if labels else partial(read_negatives, files, events, masks, len(ids)),
-        _read_affinities=partial(affinities_of, labels, events.t, masks) if labels else None,
+        _read_affinities=partial(_affinities, labels, events.t, masks) if labels else None,
     )
 
 
@@ -90,3 +89,18 @@ def split_masks(t: Tensor, held_out: float = 0.15) -> dict[str, Tensor]:
     cuts = np.quantile(times, [1 - held_out - held_out, 1 - held_out])
     after = [torch.from_numpy(times > cut) for cut in cuts]
     return {"train": ~after[0], "val": after[0] & ~after[1], "test": after[1]}
+
+
+def _affinities(
+    labels: Mapping[str, Tensor], t: Tensor, masks: Mapping[str, Tensor], split: str
+) -> Iterator[Affinities]:
+    """A split's labels. As in TGB's scripts, a label is due at the first event after its time."""
+    times, counts = labels["t"].unique_consecutive(return_counts=True)
+    due = torch.searchsorted(t, times, right=True)
+    belongs = torch.cat([masks[split], torch.tensor([False])])[due]
+    stops = counts.cumsum(0)
+    for time, start, stop in torch.stack([times, stops - counts, stops], 1)[belongs].tolist():
+        nodes, row = labels["node"][start:stop].long().unique(return_inverse=True)
+        y = torch.zeros(len(nodes), int(labels["width"]))
+        y[row, labels["destination"][start:stop].long()] = labels["affinity"][start:stop]
+        yield Affinities(time, nodes, y)

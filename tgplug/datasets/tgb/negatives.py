@@ -1,11 +1,18 @@
-"""TGB's official negatives, packed into one array."""
+"""TGB's official negatives, streamed from their pickles into one packed array.
 
+Nothing in a pickle is run. Not even NumPy's own constructors are exposed, since a forged dtype can
+make them treat bytes as pointers. Inert stand-ins take their place.
+"""
+
+import pickle
+import re
 from array import array
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 import torch
@@ -13,12 +20,13 @@ from tgb.utils.info import DATA_NS_STRATEGY_DICT
 from torch import Tensor
 from torch_geometric.data import TemporalData
 
-from tgplug.datasets.tgb.cache import Arrays, cached
-from tgplug.datasets.tgb.folder import TgbFolder
-from tgplug.datasets.tgb.safe_pickle import read_entries
+from tgplug.datasets.files import Arrays, cached
+from tgplug.datasets.tgb.folder import RECIPE, TgbFolder
 from tgplug.errors import DataError
 
 _CURE = "Take the edge list and the negatives from the same download or export."
+Sink = TypeVar("Sink")
+_ALWAYS_REMEMBERED = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,24 +48,11 @@ class Negatives(Sequence[Tensor]):
         return len(self.spans)
 
     def __getitem__(self, index: Any) -> Any:
-        if (spans := self.spans[index if isinstance(index, int) else _plain(index)]).ndim > 1:
+        spans = self.spans[index.numpy(force=True) if isinstance(index, Tensor) else index]
+        if spans.ndim > 1:
             return replace(self, spans=spans)
         nodes = self.nodes[spans[0] : spans[1]].astype(np.int64)
         return torch.from_numpy(nodes if self.all_but is None else np.delete(self.all_but, nodes))
-
-    def __add__(self, other: Sequence[Tensor]) -> list[Tensor]:
-        return [*self, *other]
-
-    @classmethod
-    def __torch_function__(
-        cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        """Lets `torch.cat` and `torch.stack` take this as they take a list."""
-        return function(*(list(a) if isinstance(a, cls) else a for a in args), **(kwargs or {}))
-
-
-def _plain(index: Any) -> Any:
-    return index.numpy(force=True) if isinstance(index, Tensor) else index
 
 
 def read_negatives(
@@ -72,23 +67,19 @@ def read_negatives(
         wanted = torch.stack([events[field][masks[split]] for field in fields], dim=1)
         return _match(file, wanted.numpy(), num_nodes)
 
-    arrays = cached([file, folder.edge_list], matched)
+    arrays = cached([file, folder.edge_list], RECIPE, matched)
     if DATA_NS_STRATEGY_DICT.get(folder.name) == "time-filtered":
         # These files list each query's true answers, and every other node is a negative.
         return Negatives(**arrays, all_but=np.arange(num_nodes))
-    negatives = Negatives(**arrays)
-    try:
-        torch.cat(negatives[:1])
-    except TypeError:  # An older PyTorch insists on a list, which programs have been given so far.
-        return list(negatives)
-    return negatives
+    return Negatives(**arrays)
 
 
 def _match(file: Path, wanted: np.ndarray, num_nodes: int) -> Arrays:
     """The file's negatives, and the span of them for each of the keys `wanted` `[E, 3]`."""
-    packed = read_entries(file, partial(_Packer, file, num_nodes))
+    packed = read_pickled_dict(file, partial(_Packer, file, num_nodes))
     # As strings of bytes, keys of three numbers can be sorted and searched in one step.
-    keys, asked = np.frombuffer(packed.keys, "S24"), wanted.view("S24").ravel()
+    keys = np.frombuffer(packed.keys, "S24")
+    asked = wanted.view("S24").ravel()
     order = keys.argsort()
     places = np.searchsorted(keys, asked, sorter=order)
     rows = order[places.clip(max=len(keys) - 1)] if len(keys) else places
@@ -102,8 +93,10 @@ class _Packer:
     """Takes the entries of TGB's dictionary one by one, and keeps only their numbers."""
 
     def __init__(self, file: Path, num_nodes: int) -> None:
-        self._file, self._num_nodes = file, num_nodes
-        self.keys, self.stops = array("q"), array("q", [0])
+        self._file = file
+        self._num_nodes = num_nodes
+        self.keys = array("q")
+        self.stops = array("q", [0])
         self.nodes = array("H" if num_nodes <= 1 << 16 else "i")
 
     def __setstate__(self, state: object) -> None:
@@ -119,3 +112,101 @@ class _Packer:
         self.keys.extend((first, second, third))
         self.nodes.frombytes(nodes.astype(self.nodes.typecode).tobytes())
         self.stops.append(len(self.nodes))
+
+
+class _Dtype:
+    def __init__(self, code: str, *flags: object) -> None:
+        if not re.fullmatch(r"[iuf][1248]", code):
+            raise pickle.UnpicklingError(f"it holds an array of type {code!r}, not of numbers")
+        self._code = code
+        self._type = np.dtype(code)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self._type = np.dtype((">" if state[1] == ">" else "<") + self._code)
+
+    def read(self, data: bytes) -> np.ndarray:
+        return np.frombuffer(data, self._type)
+
+
+class _Array:
+    def __init__(self, *ignored: object) -> None:
+        self.values = np.zeros(0)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        *_, dtype, _, data = state
+        self.values = dtype.read(data)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.values, dtype)
+
+
+_STAND_INS: dict[tuple[str, str], Any] = {
+    ("numpy", "dtype"): _Dtype,
+    ("numpy", "ndarray"): _Array,
+    ("numpy.core.multiarray", "_reconstruct"): _Array,
+    ("numpy.core.multiarray", "scalar"): lambda dtype, data: dtype.read(data).item(),
+    ("numpy.core.numeric", "_frombuffer"): lambda data, dtype, *layout: dtype.read(data),
+    # How protocol 2 spells bytes.
+    ("_codecs", "encode"): lambda text, encoding: text.encode("latin-1"),
+    ("__builtin__", "bytes"): lambda: b"",
+}
+
+
+class _Forgotten(Exception):
+    """The pickle refers back to an object that was let go."""
+
+
+class _ShortMemo(dict[int, Any]):
+    """Holds the first objects, and types. The usual memo would keep the whole file alive."""
+
+    _count = 0
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __setitem__(self, index: int, value: Any) -> None:
+        self._count += 1
+        if index < _ALWAYS_REMEMBERED or type(value) in (_Dtype, str) or callable(value):
+            super().__setitem__(index, value)
+
+    def __missing__(self, index: int) -> None:
+        raise _Forgotten
+
+
+# The unpickler written in C offers no way to replace its memo or its dictionaries.
+class _Unpickler(pickle._Unpickler):
+    def __init__(self, stream: BinaryIO, sink: Any, memo: dict[int, Any]) -> None:
+        super().__init__(stream)
+        self.memo = memo
+        start = {pickle.EMPTY_DICT[0]: lambda unpickler: unpickler.append(sink)}
+        self.dispatch = self.dispatch | start  # type: ignore[misc]
+
+    def find_class(self, module: str, name: str) -> Any:
+        try:
+            return _STAND_INS[module.replace("._core.", ".core."), name]
+        except KeyError:
+            raise pickle.UnpicklingError(f"it asks to run {module + '.' + name!r}") from None
+
+
+def read_pickled_dict(path: Path, new_sink: Callable[[], Sink]) -> Sink:
+    """A sink that was given each entry of the pickled dictionary, as `sink[key] = value`.
+
+    Arrays come flat, as objects that `np.asarray` accepts.
+    """
+    try:
+        with suppress(_Forgotten):
+            return _fill(new_sink(), path, _ShortMemo())
+        return _fill(new_sink(), path, {})
+    except DataError:
+        raise
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        raise DataError(
+            f"{path} is not a pickle of arrays and plain containers: {error}. "
+            "Nothing in it was run. Get the file again from its publisher."
+        ) from error
+
+
+def _fill(sink: Sink, path: Path, memo: dict[int, Any]) -> Sink:
+    with path.open("rb") as stream:
+        _Unpickler(stream, sink, memo).load()
+    return sink

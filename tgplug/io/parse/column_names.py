@@ -4,6 +4,22 @@ import re
 
 from tgplug.io.parse.table import ReadOptions
 
+TIME = frozenset(
+    "t ts time timestamp timestamps date datetime unixtime unixtimestamp epoch when "  # noqa: SIM905
+    "eventtime eventdate eventts eventtimestamp created createdat createdutc occurredat sentat "
+    "unixreviewtime".split()
+)
+_TYPE = r"(?i:: ?(token|float|double|u?int|long|str|string|text|date|time|num)\w*$)"
+_TIME_WORDS = frozenset({"time", "timestamp", "ts", "date", "datetime", "at", "utc", "day", "year"})
+_NO_FEATURE_WORDS = frozenset(
+    "label labels class category id idx index row line key unnamed split fold "  # noqa: SIM905
+    "mask".split()
+)
+_NO_FEATURE_NAMES = frozenset(
+    "y target truth groundtruth outcome fraud isfraud extroll no nr n num number seq "  # noqa: SIM905
+    "sequence counter rownum rownumber rowid eid eventid edgeid level0".split()
+)
+
 
 def _ids(words: str) -> frozenset[str]:
     endings = ("", "id", "ids", "idx", "name", "node", "nodeid", "user", "userid", "address")
@@ -20,21 +36,6 @@ ITEM = _ids(
     "item product business movie page article track song artist video book game hashtag tag "
     "subreddit asin parentasin sku venue poi ad post course"
 ) | {"iid"}
-TIME = frozenset(
-    "t ts time timestamp timestamps date datetime unixtime unixtimestamp epoch when "  # noqa: SIM905
-    "eventtime eventdate eventts eventtimestamp created createdat createdutc occurredat sentat "
-    "unixreviewtime".split()
-)
-_TYPE = r"(?i:: ?(token|float|double|u?int|long|str|string|text|date|time|num)\w*$)"
-_TIME_WORDS = frozenset({"time", "timestamp", "ts", "date", "datetime", "at", "utc", "day", "year"})
-_NO_FEATURE_WORDS = frozenset(
-    "label labels class category id idx index row line key unnamed split fold "  # noqa: SIM905
-    "mask".split()
-)
-_NO_FEATURE_NAMES = frozenset(
-    "y target truth groundtruth outcome fraud isfraud extroll no nr n num number seq "  # noqa: SIM905
-    "sequence counter rownum rownumber rowid eid eventid edgeid level0".split()
-)
 
 
 def key(name: object) -> str:

@@ -5,16 +5,20 @@ is taken with a warning, or the table is refused if the values speak against tha
 """
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import takewhile
 from numbers import Integral
 from typing import Any, NoReturn
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from tgplug.errors import DataError
 from tgplug.io.parse import cells
 from tgplug.io.parse import column_names as usual
-from tgplug.io.parse.profile import Profile, is_unix_time
 from tgplug.io.parse.table import Block, Column, ReadOptions, option
 from tgplug.io.parse.times import COMPACT_DATE
 
@@ -33,6 +37,10 @@ _DOUBTFUL = {
     "mostly empty": "To use it as a feature, fill it in",
     "numbers with units": "To use it as a feature, convert it to one unit and remove that",
 }
+_SAMPLE_ROWS = 200
+_SPREAD_ROWS = 5000
+_GROUPED = re.compile(r"\d{1,3}([.,\s']\d{3}){2}")
+_FRACTION = re.compile(r"[-+]?\d*[.,]\d*[1-9]\d*")
 
 
 @dataclass
@@ -51,13 +59,61 @@ class Roles:
     """None where the ids themselves must tell."""
 
 
+class ColumnValues:
+    """A column, judged by its first rows and by some from all over the first block."""
+
+    def __init__(self, column: pa.Array) -> None:
+        spread = np.arange(_SAMPLE_ROWS, len(column), 1 + len(column) // _SPREAD_ROWS)
+        first = column[:_SAMPLE_ROWS]
+        parts = [first.flatten()] if cells.is_list(column) else [first, column.take(spread)]
+        text = pa.concat_arrays(list(map(cells.as_text, parts)))
+        self._filled = text.filter(pc.invert(cells.are_missing(text)))
+        self.sample: list[str] = self._filled[:_SAMPLE_ROWS].to_pylist()
+        self.is_sparse = 2 * len(self._filled) < len(text)
+
+    def mostly(self, test: Callable[[str], object]) -> bool:
+        return bool(self.sample) and 2 * sum(bool(test(c)) for c in self.sample) >= len(self.sample)
+
+    @cached_property
+    def distinct(self) -> set[str]:
+        return set(pc.unique(self._filled).to_pylist())
+
+    @cached_property
+    def fractions(self) -> list[str]:
+        """The sample's numbers that are not whole, if it holds nothing but numbers."""
+        numeric = all(map(cells.is_number, self.sample))
+        return list(filter(_FRACTION.fullmatch, self.sample)) if numeric else []
+
+    @cached_property
+    def steps(self) -> np.ndarray:
+        """The differences between neighbouring numbers; NaN beside text."""
+        return np.diff(cells.as_floats(self._filled, None))
+
+    @property
+    def is_sorted(self) -> bool:
+        return bool((self.steps >= 0).all() and self.steps.any())
+
+    @property
+    def rises_like_a_clock(self) -> bool:
+        """Whether the numbers rise by multiples of one step above 1, as a sensor's clock does."""
+        rises = self.steps[self.steps > 0]
+        return len(rises) > 3 and rises.min() > 1 and not (rises % rises.min()).any()
+
+    def counts_rows(self, *, least: int) -> bool:
+        return len(self.sample) >= least and bool((self.steps[: _SAMPLE_ROWS - 1] == 1).all())
+
+    def overlap(self, other: "ColumnValues") -> float:
+        """The share of the two columns' distinct values that both have."""
+        return len(self.distinct & other.distinct) / max(len(self.distinct | other.distinct), 1)
+
+
 class ColumnFinder:
     """Finds the roles from a table's names and its first rows, and notes each doubt."""
 
     def __init__(self, names: list[str] | None, head: Block) -> None:
         self.names = names
         self.all = range(len(head.columns))
-        self.values = list(map(Profile, head.columns))
+        self.values = list(map(ColumnValues, head.columns))
         self.warnings: list[str] = []
 
     def label(self, column: int) -> Column:
@@ -108,7 +164,8 @@ class ColumnFinder:
 
     def no_feature(self, column: int) -> str | None:
         """Why the column is not a feature by default, or None if it is."""
-        values, name = self.values[column], self.names[column] if self.names else None
+        values = self.values[column]
+        name = self.names[column] if self.names else None
         if not values.sample:
             return "empty"
         units = {unit for cell in values.sample for unit in cells.UNIT.findall(cell)}
@@ -179,7 +236,8 @@ class ColumnFinder:
         usual_place = [column for column in alike if column >= 2 or dates] or alike
         if len(usual_place) != 1:
             self._refuse("time", alike)
-        time, evident = usual_place[0], alike[0] in dates + unix
+        time = usual_place[0]
+        evident = alike[0] in dates + unix
         in_order = [column for column in alike if self.values[column].is_sorted]
         if in_order == [time] or time in dates:
             return time
@@ -190,7 +248,9 @@ class ColumnFinder:
             # A column that shares its values with an end is the other end, and a clock ticks.
             end = self.values[self._others(time, rival)[0]]
             mine, theirs = (self.values[column].overlap(end) for column in (time, rival))
-            if mine > max(2 * theirs, 0.1) or (self.values[rival].ticks and theirs < 0.1):
+            if mine > max(2 * theirs, 0.1) or (
+                self.values[rival].rises_like_a_clock and theirs < 0.1
+            ):
                 self._refuse("time", [rival, time])
         if not evident or (len(alike) > 1 and time not in in_order):
             why = f"it is column {rivals[0]} that is in order" if rivals else "no header says so"
@@ -280,3 +340,13 @@ class ColumnFinder:
             return f"There is no header, so columns go by position, 0 to {len(self.all) - 1}."
         more = ", ..." if len(self.names) > 12 else "."
         return f"The columns are {', '.join(repr(name[:40]) for name in self.names[:12])}{more}"
+
+
+def is_unix_time(cell: str) -> bool:
+    """Whether this is a time from 1973 to 2100, in seconds or a finer unit."""
+    digits = re.sub(r"(?<=\d)[.,\s'](?=\d{3}(\D|$))", "", cell) if _GROUPED.match(cell) else cell
+    try:
+        value = float(digits.replace(",", "."))
+    except ValueError:
+        return False
+    return any(1e8 <= value / 1000**unit <= 4.1e9 for unit in range(4))

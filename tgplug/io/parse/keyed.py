@@ -15,10 +15,9 @@ from tgplug.io.id_map import IdMap, Role
 from tgplug.io.parse import cells, column_names
 from tgplug.io.parse.columns import ColumnFinder
 from tgplug.io.parse.formats import Source, read_source
-from tgplug.io.parse.id_columns import tidy_ids
-from tgplug.io.parse.rows import ROUNDED_ID, without_blank_rows
+from tgplug.io.parse.rows import ROUNDED_ID, tidy_ids, without_blank_rows
 from tgplug.io.parse.table import Block, ReadOptions, Table, option
-from tgplug.io.parse.text_layout import Layout, content, is_value, split_head, trimmed
+from tgplug.io.parse.text import Layout, content_rows, is_value, split_head, trimmed
 
 _ROLES: tuple[Role, Role] = ("source", "destination")
 _SOURCE_NAMES = column_names.USER | column_names.SOURCE
@@ -48,7 +47,7 @@ def read_keyed(
     require_choice("role", role, (None, *_ROLES))
 
     def read(table: Table) -> KeyedTable:
-        rows = _whole(table)
+        rows = _all_rows(table)
         finder = ColumnFinder(table.names, rows)
         keys = tidy_ids(cells.as_ids(rows.columns[0], str(finder.label(0))), ids)
         if (gap := pc.index(keys, "").as_py()) >= 0:
@@ -59,7 +58,7 @@ def read_keyed(
             raise DataError(f"A spreadsheet rounded the id {rounded!r}. Export the ids as text.")
         coded = keys.dictionary_encode()
         side = role or _role_of(finder.label(0), coded.dictionary, ids)
-        extended, nodes = ids._extended(_spelled_like(coded.dictionary, ids, side), side)
+        extended, nodes = ids.extended(_spelled_like(coded.dictionary, ids, side), side)
         if len(ids) and len(nodes) and nodes.min() >= len(ids) and not all_new:
             raise DataError(
                 f"No id in the first column, such as {keys[0].as_py()!r}, is among the events' "
@@ -70,7 +69,7 @@ def read_keyed(
     return read_source(source, options, read, partial(_find_layout, ids=ids))
 
 
-def _whole(table: Table) -> Block:
+def _all_rows(table: Table) -> Block:
     blocks = list(map(without_blank_rows, table.blocks))
     for line, fault in (broken for block in blocks for broken in block.broken):
         raise DataError(f"In {table.row_word} {line}, {fault}. Correct it.")
@@ -79,7 +78,8 @@ def _whole(table: Table) -> Block:
     if table.names and len(columns) > 2 and column_names.key(table.names[0]) in ("", "unnamed0"):
         counts = cells.as_text(columns[0]).to_pylist() == list(map(str, range(len(columns[0]))))
         if counts and _names_ids(table.names[1:]):
-            table.names, columns = table.names[1:], columns[1:]
+            table.names = table.names[1:]
+            columns = columns[1:]
     if len(columns) < 2:
         raise DataError("The table needs a column of ids and at least one more.")
     return Block(columns, [line for block in blocks for line in block.lines])
@@ -96,7 +96,7 @@ def _names_ids(row: list[str]) -> bool:
 
 def _find_layout(lines: list[str], options: ReadOptions, *, ids: IdMap) -> Layout:
     separator, rows, above = split_head(lines, options, 2, _names_ids)
-    used = [index for index, row in enumerate(rows) if content([row], 2)]
+    used = [index for index, row in enumerate(rows) if content_rows([row], 2)]
     filled = [index for index in used if any(rows[index][1:])]
     if not filled:
         raise DataError(
@@ -105,7 +105,7 @@ def _find_layout(lines: list[str], options: ReadOptions, *, ids: IdMap) -> Layou
         )
     width = Counter(len(rows[index]) for index in reversed(filled)).most_common(1)[0][0]
     # What stands above the first known id may be a title or a header.
-    known = (index for index in used if any(rows[index][0] in ids._lookup(r) for r in _ROLES))
+    known = (index for index in used if any(rows[index][0] in ids.numbers(r) for r in _ROLES))
     first_known = next(known, len(rows))
     top = [index for index in filled[:_ROWS_ABOVE_DATA] if index < first_known]
     wide = [index for index in filled if len(rows[index]) >= width]
@@ -120,7 +120,8 @@ def _find_layout(lines: list[str], options: ReadOptions, *, ids: IdMap) -> Layou
 
 def _holds_names(rows: list[list[str]], index: int, first: int) -> bool:
     """Whether this row is unlike the data: it has no number, and no cell that recurs below."""
-    row, below = rows[index], [other for other in rows[index + 1 :] if any(other)]
+    row = rows[index]
+    below = [other for other in rows[index + 1 :] if any(other)]
     numbers = [cell for cell in row if is_value(cell)]
     if is_value(row[0]) or numbers != list(map(str, range(len(numbers)))) or numbers == ["0"]:
         return False
@@ -137,7 +138,7 @@ def _role_of(column: str | int, names: pa.Array, ids: IdMap) -> Role:
     by_name = [column_names.key(column) in usual for usual in (_SOURCE_NAMES, _DESTINATION_NAMES)]
     known = [_count_known(_spelled_like(names, ids, role), ids, role) for role in _ROLES]
     by_count = [count > 2 * min(known) or min(known) < count == len(names) for count in known]
-    by_cover = [count == len(ids._nodes(role)) for count, role in zip(known, _ROLES, strict=True)]
+    by_cover = [count == len(ids.nodes(role)) for count, role in zip(known, _ROLES, strict=True)]
     for fits in (by_name, by_count, by_cover):
         if sum(fits) == 1:
             return _ROLES[fits.index(True)]
@@ -148,7 +149,7 @@ def _role_of(column: str | int, names: pa.Array, ids: IdMap) -> Role:
 
 
 def _count_known(names: pa.Array, ids: IdMap, role: Role) -> int:
-    return sum(map(ids._lookup(role).__contains__, names.to_pylist()))
+    return sum(map(ids.numbers(role).__contains__, names.to_pylist()))
 
 
 def _spelled_like(names: pa.Array, ids: IdMap, role: Role) -> pa.Array:
@@ -156,8 +157,8 @@ def _spelled_like(names: pa.Array, ids: IdMap, role: Role) -> pa.Array:
     if _count_known(names, ids, role) == len(names):
         return names
     as_number = partial(re.compile(r"^0*(\d+?)(\.0*)?$").sub, r"\1")
-    spellings = {as_number(name): name for name in ids._lookup(role)}
+    spellings = {as_number(name): name for name in ids.numbers(role)}
     given = {as_number(name): name for name in names.to_pylist()}
-    if len(spellings) < len(ids._lookup(role)) or len(given) < len(names):
+    if len(spellings) < len(ids.numbers(role)) or len(given) < len(names):
         return names  # the spelling tells ids apart here
     return pa.array([spellings.get(number, name) for number, name in given.items()], pa.string())

@@ -1,22 +1,62 @@
-"""Gathers the cells in use from a table's blocks, and keeps account of the broken rows."""
+"""Gathers a table's rows from its blocks, numbers their ids, and keeps account of broken rows."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tgplug.errors import DataError
-from tgplug.io.id_map import IdMap
+from tgplug.io.id_map import IdMap, composed
 from tgplug.io.parse import cells
 from tgplug.io.parse.columns import ColumnFinder, Roles
-from tgplug.io.parse.id_columns import IdColumn
 from tgplug.io.parse.table import Block, ReadOptions, option
 from tgplug.io.parse.times import Times, as_integers, joined_date, parse_times
 
 # Like 1.23457E+18, which may stand for several ids.
 ROUNDED_ID = r"^\d([.,]\d+)?[eE]\+\d\d$"
+_PLACEHOLDERS = cells.MISSING | {"-1", "unknown", "anonymous", "guest", "[deleted]", "undefined"}
+_EVENTS_TO_JUDGE = 200_000
+
+
+@dataclass(frozen=True)
+class IdColumn:
+    """Row `r` has the id `names[codes[r]]`. The names are distinct; some may have no row."""
+
+    names: pa.Array
+    codes: np.ndarray
+
+    @classmethod
+    def of(cls, *parts: pa.Array) -> "IdColumn":
+        coded = pa.chunked_array(part.cast(pa.large_string()) for part in parts).dictionary_encode()
+        whole = coded.combine_chunks()
+        return cls(whole.dictionary, whole.indices.to_numpy())
+
+    def tidied(self, earlier: IdMap | None) -> "IdColumn":
+        """The column without the differences between ids that saving a file makes."""
+        names = tidy_ids(self.names, earlier)
+        if names.equals(self.names):
+            return self
+        merged = IdColumn.of(names)
+        return IdColumn(merged.names, merged.codes[self.codes])
+
+    def rows_like(self, pattern: str) -> np.ndarray:
+        """The positions of the rows whose id matches a regular expression."""
+        matches = np.asarray(pc.match_substring_regex(self.names, pattern))
+        return np.flatnonzero(matches[self.codes]) if matches.any() else np.arange(0)
+
+    def placeholder(self) -> tuple[str, int] | None:
+        """The commonest id and its number of rows, if it seems to stand for "unknown"."""
+        counts = np.bincount(self.codes, minlength=1)
+        if (count := int(counts.max())) < 2:
+            return None
+        name = self.names[counts.argmax()].as_py()
+        odd = len(counts) > 10 or (count > 2 and len(counts) > 1 and set(name) in ({"0"}, {"9"}))
+        suspect = name.lower() in _PLACEHOLDERS or (odd and 2 * count > len(self.codes))
+        return (name, count) if suspect else None
 
 
 class _Fault(NamedTuple):
@@ -37,7 +77,10 @@ class Rows:
         numeric = sorted({*roles.features, *roles.weight})
         self.skipped = 0
         self.decimal = options.decimal or decimal_mark(head, [*roles.time, *numeric])
-        self._finder, self._roles, self._options, self._row_word = finder, roles, options, row_word
+        self._finder = finder
+        self._roles = roles
+        self._options = options
+        self._row_word = row_word
         self._widths = {column: cells.feature_width(head.columns[column]) for column in numeric}
         self._parts: dict[int, list[pa.Array]] = {roles.src: [], roles.dst: []}
         self._times: list[pa.Array] = []
@@ -64,7 +107,8 @@ class Rows:
         column = getattr(self._roles, role)
         ids = IdColumn.of(*self._parts.pop(column)).tidied(earlier)
         if len(rows := ids.rows_like(f"^$|{ROUNDED_ID}")):
-            name, place = ids.names[ids.codes[rows[0]]].as_py(), self._place(column)
+            name = ids.names[ids.codes[rows[0]]].as_py()
+            place = self._place(column)
             rounded = f"a spreadsheet rounded the id {name!r} in {place}. Export that as text"
             missing = f"the id in {place} is missing. Fill it in, or choose with {option(role)}"
             tolerated = 0 if name else 0.5 if self._finder.names else 0.05
@@ -74,8 +118,10 @@ class Rows:
     def times(self) -> Times:
         if len({part.type for part in self._times}) > 1:
             self._times = list(map(cells.as_text, self._times))
-        column, self._times = pa.chunked_array(self._times), []
-        times, time = parse_times(column, self._options, self.decimal), self._roles.time[0]
+        column = pa.chunked_array(self._times)
+        self._times = []
+        times = parse_times(column, self._options, self.decimal)
+        time = self._roles.time[0]
         if len(rows := np.flatnonzero(~times.valid)):
             cause = (
                 f"{_quoted(column[rows[0]])} in {self._place(time)} is not a time. Correct it, "
@@ -89,14 +135,17 @@ class Rows:
 
     def places(self, order: np.ndarray) -> Callable[[int], str]:
         """Tells where the event at a position of `order` stands in the table."""
-        word, lines = self._row_word, self._lines
+        # Not `self`, which would keep every cell alive.
+        word = self._row_word
+        lines = self._lines
         return lambda event: f"{word} {_line_of(int(order[event]), lines)}"
 
     def usable(self) -> np.ndarray | None:
         """The positions of the whole rows, or None for all. Raises unless asked to skip."""
         if not self._faults:
             return None
-        whole, total = np.ones(self._count, dtype=bool), self._count + self.skipped
+        whole = np.ones(self._count, dtype=bool)
+        total = self._count + self.skipped
         for rows in self._broken_rows:
             whole[rows] = False
         self.skipped += int(np.count_nonzero(~whole))
@@ -185,3 +234,52 @@ def decimal_mark(head: Block, columns: list[int]) -> str | None:
     text = [head.columns[column] for column in columns if cells.is_text(head.columns[column])]
     marked = (column.filter(pc.match_substring_regex(column, "[.,]"))[:200] for column in text)
     return cells.find_decimal_mark(cell.strip() for part in marked for cell in part.to_pylist())
+
+
+def tidy_ids(names: pa.Array, earlier: IdMap | None) -> pa.Array:
+    names = pc.utf8_trim_whitespace(names)
+    accented = pc.invert(pc.string_is_ascii(names))
+    if pc.any(accented).as_py():
+        respelled = pa.array(map(composed, names.filter(accented).to_pylist()), names.type)
+        names = pc.replace_with_mask(names, accented, respelled)
+    # A column that is all "7.0", "12.0" and so on held whole numbers before it was saved.
+    floats = (pc.match_substring_regex(part, r"^(\d+\.0)?$") for part in (names[:100], names))
+    if all(pc.all(part).as_py() for part in floats) and not (earlier and earlier.holds_any(names)):
+        return pc.utf8_slice_codeunits(names, 0, -2)
+    return names
+
+
+def number_nodes(
+    ids: IdMap, sources: IdColumn, destinations: IdColumn
+) -> tuple[IdMap, np.ndarray, np.ndarray]:
+    """Extend `ids` in order of first appearance; in a bipartite map, by the sources first."""
+    if ids.bipartite:
+        (src, first_src), (dst, first_dst) = map(pd.factorize, (sources.codes, destinations.codes))
+        ids, source_numbers = ids.extended(sources.names.take(first_src), "source")
+        ids, numbers = ids.extended(destinations.names.take(first_dst), "destination")
+        return ids, source_numbers[src], numbers[dst]
+    both = IdColumn.of(sources.names, destinations.names)
+    pairs = both.codes[sources.codes], both.codes[len(sources.names) + destinations.codes]
+    ranks, firsts = pd.factorize(np.stack(pairs, axis=1).ravel())
+    ids, numbers = ids.extended(both.names.take(firsts), "source")
+    return ids, numbers[ranks[0::2]], numbers[ranks[1::2]]
+
+
+def may_be_two_kinds(ids: IdMap, src: np.ndarray, dst: np.ndarray) -> bool:
+    """Whether the ids that both ends have could be user 7 and item 7, equal by accident.
+
+    Among nodes of one kind, pairs are returned more often than chance has it, or nodes avoid
+    themselves.
+    """
+    shared = np.flatnonzero(np.isin(np.arange(len(ids)), src) & np.isin(np.arange(len(ids)), dst))
+    if not any(map(str.isdecimal, ids.decode(shared[:100]))):
+        return False
+    src, dst = np.divmod(pd.unique((src * len(ids) + dst)[:_EVENTS_TO_JUDGE]), len(ids))
+
+    def loops_and_returns(dst: np.ndarray) -> tuple[int, int]:
+        returned = np.isin(dst * len(ids) + src, src * len(ids) + dst) & (src != dst)
+        return int((src == dst).sum()), int(returned.sum())
+
+    loops, returns = loops_and_returns(dst)
+    chance_loops, chance_returns = loops_and_returns(np.random.default_rng(0).permutation(dst))
+    return returns < 2 * chance_returns + 20 and (loops > 0 or chance_loops < 10)

@@ -37,7 +37,8 @@ class Times:
 
 
 def parse_times(column: pa.ChunkedArray, options: ReadOptions, decimal: str | None) -> Times:
-    time_format, dayfirst = options.time_format, options.dayfirst
+    time_format = options.time_format
+    dayfirst = options.dayfirst
     if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
         return Times(*_seconds(_nanoseconds(column.to_pandas())), time_format or "date", dayfirst)
     if pa.types.is_duration(column.type):

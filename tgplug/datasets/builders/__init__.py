@@ -1,1 +1,0 @@
-"""Builds class-incremental graphs from logs of who touched what."""
