@@ -1,23 +1,22 @@
-"""TGOnline's baselines, written on tgplug's public names alone."""
+"""TGOnline's baselines, written on tgplug's public names alone.
+
+GAE, GAT and GIN use PyG's layers, and a test holds LightGCN to PyG's model. The others were read
+against their authors' code, and each class says how it differs. SPMF is MF with the preset `spmf`,
+read against the version in SML's code.
+
+TGAT is the built-in `tgat`. Unlike the authors', it uses PyG's `TransformerConv` with no layer norm
+or MLP after it, scores by a dot product, and encodes the logarithm of a time gap at fixed
+frequencies.
+"""
 
 import torch
 from torch_geometric.data import TemporalData
 
-from benchmarks.rivals.baselines.dida import DIDA
-from benchmarks.rivals.baselines.dysat import DySAT
-from benchmarks.rivals.baselines.euler import Euler
-from benchmarks.rivals.baselines.evolvegcn import EvolveGCN
-from benchmarks.rivals.baselines.gae import GAE
-from benchmarks.rivals.baselines.gat import GAT
-from benchmarks.rivals.baselines.gin import GIN
-from benchmarks.rivals.baselines.gru4rec import GRU4Rec
-from benchmarks.rivals.baselines.igc import IGC
-from benchmarks.rivals.baselines.jodie import JODIE
-from benchmarks.rivals.baselines.lightgcn import LightGCN
+from benchmarks.rivals.baselines.incremental import IGC, SML
 from benchmarks.rivals.baselines.metadygnn import MetaDyGNN
-from benchmarks.rivals.baselines.mf import MF
-from benchmarks.rivals.baselines.sml import SML
-from benchmarks.rivals.baselines.vgrnn import VGRNN
+from benchmarks.rivals.baselines.recurrent import JODIE, GRU4Rec
+from benchmarks.rivals.baselines.snapshots import DIDA, VGRNN, DySAT, Euler, EvolveGCN
+from benchmarks.rivals.baselines.static import GAE, GAT, GIN, MF, LightGCN
 from tgplug import TemporalModel
 from tgplug.models import build_model
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.func import grad, vmap
 from torch.nn.functional import softplus
 
-from benchmarks.rivals.baselines.graphs import DIM
+from benchmarks.rivals.baselines.bases import DIM
 from tgplug.core import ModelWrapper, TemporalModel
 
 INTERVALS, SHOTS, INNER_LR = 2, 6, 0.025

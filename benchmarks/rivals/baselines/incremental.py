@@ -1,9 +1,4 @@
-"""SML (Zhang et al., SIGIR 2020): MF whose vectors a small CNN makes of the old and the new.
-
-On each period the CNN learns first, from how well it predicted that period. Its output becomes the
-old vectors, and the new ones then learn the period through the fixed CNN. They go on from the last
-period's new ones, where the authors start them from the old, and there is one round a period.
-"""
+"""The baselines that make each period's vectors from those of the period before."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,12 +7,15 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.functional import normalize
+from torch_geometric.nn import LGConv
+from torch_geometric.utils import degree
 
-from benchmarks.rivals.baselines.graphs import DIM, dots
-from benchmarks.rivals.baselines.periods import Period, PeriodModel
+from benchmarks.rivals.baselines.bases import DIM, Period, PeriodModel, dots
 from tgplug.core import TrainingStage
 
-SOURCE, DESTINATION = 0, 1
+SOURCE = 0
+DESTINATION = 1
+LAYERS = 3
 
 
 class Transfer(nn.Module):
@@ -33,6 +31,14 @@ class Transfer(nn.Module):
 
 
 class SML(PeriodModel):
+    """SML (Zhang et al., SIGIR 2020): MF whose vectors a small CNN makes of the old and the new.
+
+    On each period the CNN learns first, from how well it predicted that period. Its output becomes
+    the old vectors, and the new ones then learn the period through the fixed CNN. They go on from
+    the last period's new ones, where the authors start them from the old, and there is one round a
+    period.
+    """
+
     def __init__(self, num_nodes: int) -> None:
         super().__init__(num_nodes)
         self.transfers = nn.ModuleList([Transfer(), Transfer()])
@@ -81,3 +87,44 @@ class SML(PeriodModel):
 def products(vectors: Callable[[int, Tensor], Tensor], src: Tensor, dst: Tensor) -> Tensor:
     candidates, column = (dst if dst.stride(0) else dst[:1]).unique(return_inverse=True)
     return dots(vectors(SOURCE, src), vectors(DESTINATION, candidates), column)
+
+
+class IGC(PeriodModel):
+    """Incremental graph convolution (Ding et al., TNNLS 2022), without that paper's distillation.
+
+    It is LightGCN over the newest period's pairs alone. Each layer adds the layer stored from the
+    period before, and degrees add up, with a learned weight on the old.
+    """
+
+    def __init__(self, num_nodes: int) -> None:
+        super().__init__(num_nodes)
+        self.conv = LGConv(normalize=False)
+        self.old_degree_weights = nn.Parameter(torch.ones(2))
+        self.mixes = nn.Parameter(torch.ones(LAYERS, 2))
+
+    def blank(self) -> Period:
+        zeros = self.ids.weight.new_zeros
+        return {"layers": zeros(LAYERS, self.num_nodes, DIM), "degrees": zeros(self.num_nodes)}
+
+    def carried(self, period: Period, end: int) -> Period:
+        layers, degrees = self.convolve(period, end, torch.arange(self.num_nodes))
+        return {"layers": layers, "degrees": degrees}
+
+    def convolve(self, period: Period, end: int, nodes: Tensor) -> tuple[Tensor, Tensor]:
+        """Layers [LAYERS, n, DIM] and degrees of `nodes` [n], with `period` up to event `end`."""
+        graph = self.graph(int(period["start"]), end)
+        used, place = torch.cat([nodes, graph.flatten()]).unique(return_inverse=True)
+        asked, edges = place[: len(nodes)], place[len(nodes) :].view(2, -1)
+        old, new = period["degrees"][used], degree(edges[0], len(used))
+        in_total, in_scale = self.old_degree_weights.relu()
+        norm = (in_total * old + new).clamp(min=1e-6).rsqrt()
+        scale = ((in_scale * old).clamp(min=1e-12).sqrt() * norm)[asked].unsqueeze(1)
+        x, layers = self.ids(used), []
+        for stored, (of_old, of_new) in zip(period["layers"], self.mixes, strict=True):
+            x = self.conv(x, edges, norm[edges[0]] * norm[edges[1]])
+            layers.append(of_old * scale * stored[nodes] + of_new * x.index_select(0, asked))
+        return torch.stack(layers), (old + new)[asked]
+
+    def embeddings(self, nodes: Tensor, seen: int) -> Tensor:
+        layers, _ = self.convolve(self.period(seen), seen, nodes)
+        return (self.ids(nodes) + layers.sum(0)) / (LAYERS + 1)

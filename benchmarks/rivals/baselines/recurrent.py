@@ -1,22 +1,43 @@
-"""JODIE (Kumar et al., KDD 2019): at each event, two RNNs move its ends' states by each other.
-
-A source's state, projected in time, predicts its next destination's state and id. Learned ids
-stand for the authors' one-hot vectors, whose weights grow with sources times destinations.
-"""
+"""The baselines that run a recurrent network over single events."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import mse_loss, normalize
 
-from benchmarks.rivals.baselines.graphs import DIM, dots
-from benchmarks.rivals.baselines.periods import Period, PeriodModel
+from benchmarks.rivals.baselines.bases import DIM, IdModel, Period, PeriodModel, dots
 from tgplug.core import TrainingStage
 
+LENGTH = 10
 DRIFT_EVENTS = 256
 
 
+class GRU4Rec(IdModel):
+    """GRU4Rec (Hidasi et al., ICLR 2016), with one item table for input and output.
+
+    A session is a source's last `LENGTH` events. The source's own id plays no part.
+    """
+
+    def __init__(self, num_nodes: int) -> None:
+        super().__init__(num_nodes)
+        self.cell, self.bias = nn.GRUCell(DIM, DIM), nn.Embedding(num_nodes, 1)
+        nn.init.zeros_(self.bias.weight)
+
+    def score_rows(self, src: Tensor, dst: Tensor, t: Tensor) -> Tensor:
+        session = self.history.neighbors(src, t, LENGTH)
+        items, state = self.ids(session.n_id), self.ids.weight.new_zeros(len(src), DIM)
+        for step in reversed(range(LENGTH)):
+            state = self.cell(items[:, step], state).where(session.mask[:, step, None], state)
+        return torch.einsum("bd,bkd->bk", state, self.ids(dst)) + self.bias(dst).squeeze(2)
+
+
 class JODIE(PeriodModel):
-    """Events have `features` numbers each, and gaps are measured in units of `span`."""
+    """JODIE (Kumar et al., KDD 2019): at each event, two RNNs move its ends' states by each other.
+
+    A source's state, projected in time, predicts its next destination's state and id. Learned ids
+    stand for the authors' one-hot vectors, whose weights grow with sources times destinations.
+
+    Events have `features` numbers each, and gaps are measured in units of `span`.
+    """
 
     def __init__(self, num_nodes: int, features: int, span: float) -> None:
         super().__init__(num_nodes)
