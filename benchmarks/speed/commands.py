@@ -1,43 +1,35 @@
-"""Whole commands as a user runs them: their wall time and peak memory, beside the first release."""
+"""Whole commands as a user runs them: their wall time and peak memory."""
 
 import json
 import os
 import subprocess
 import sys
-import tempfile
 import time
-from pathlib import Path
 
 from benchmarks.record import data_file, record
-from benchmarks.release import ROOT, first_release
 
-BESIDE_THE_RELEASE = ("online", "online beauty/events.csv.gz")
+COMMANDS = ("online", "online beauty/events.csv.gz")
 RETRAINING = "online wikipedia.csv --model attentive --no-prior --strategy retrain,tgonline"
 
 
-def run(command: str, code: Path = ROOT) -> tuple[dict, float, float]:
+def run(command: str) -> tuple[dict, float, float]:
     """What it prints, its seconds and its peak memory in GB."""
-    words = [str(data_file(word).resolve()) if ".csv" in word else word for word in command.split()]
-    began, env = time.perf_counter(), os.environ | {"PYTHONPATH": str(code)}
+    words = [str(data_file(word)) if ".csv" in word else word for word in command.split()]
+    began = time.perf_counter()
     with subprocess.Popen(
-        [sys.executable, "-m", "tgplug", *words, "--json"],
-        stdout=subprocess.PIPE,
-        cwd=code,
-        env=env,
+        [sys.executable, "-m", "tgplug", *words, "--json"], stdout=subprocess.PIPE
     ) as child:
         result = json.load(child.stdout)
         _, _, usage = os.wait4(child.pid, 0)
     return result, time.perf_counter() - began, usage.ru_maxrss / 2**20
 
 
-def beside(command: str, old_code: Path) -> dict:
-    (_, seconds, peak), (_, old_seconds, old_peak) = run(command), run(command, old_code)
+def cost(command: str) -> dict:
+    _, seconds, peak = run(command)
     return {
         "Command": f"`tgplug {command}`",
         "Seconds": round(seconds),
-        "First release": round(old_seconds),
-        "Speed-up": round(old_seconds / seconds, 2),
-        "Peak (GB), now / then": f"{peak:.2f} / {old_peak:.2f}",
+        "Peak (GB)": round(peak, 2),
     }
 
 
@@ -57,12 +49,6 @@ def against_retraining() -> list[dict]:
     ]
 
 
-def main() -> None:
-    record("command_retraining", against_retraining(), seeds=[0])
-    with tempfile.TemporaryDirectory() as folder:
-        old_code = first_release(Path(folder))
-        record("commands", [beside(command, old_code) for command in BESIDE_THE_RELEASE], seeds=[0])
-
-
 if __name__ == "__main__":
-    main()
+    record("command_retraining", against_retraining(), seeds=[0])
+    record("commands", [cost(command) for command in COMMANDS], seeds=[0])

@@ -27,7 +27,6 @@ import pandas as pd
 import torch
 
 from benchmarks.record import record
-from benchmarks.release import ROOT, first_release
 from benchmarks.timing import timed
 from tgplug.deployment import Deployment
 from tgplug.storage import MANIFEST, Store
@@ -36,18 +35,12 @@ EVENTS, LATER, UPDATES, READERS = 1_000_000, 20_000, 20, 4
 KILLS = {"update": 18, "rollback": 24, "forget": 9}
 STAGES = ("before writing", "while writing", "from the commit on")
 REPEATED = 2
-# Training changes no size and no waiting time, so the models learn only in their updates.
-OLD_FIT = """
-import sys, tgplug, tgplug.cli
-tgplug.OnlineMetaWrapper.__init__.__kwdefaults__["meta_steps"] = 0
-tgplug.cli.app(["fit", sys.argv[1], "--out", sys.argv[2], "--epochs", "0"])
-"""
 LOAD = """
-import statistics, sys, timeit, tgplug, tgplug.cli
-tgplug.OnlineMetaWrapper, tgplug.RecencyPrior, tgplug.datasets
-for path in sys.argv[1:]:
-    load = lambda: tgplug.cli.load_fitted(path)
-    print(statistics.median(timeit.repeat(load, "import gc; gc.enable()", number=1, repeat=3)))
+import statistics, sys, timeit, tgplug
+tgplug.OnlineMetaWrapper, tgplug.RecencyPrior
+from tgplug.deployment import load_wrapper
+load = lambda: load_wrapper(sys.argv[1])
+print(statistics.median(timeit.repeat(load, "import gc; gc.enable()", number=1, repeat=3)))
 """
 
 
@@ -59,12 +52,9 @@ def stream(size: int) -> pd.DataFrame:
     return pd.DataFrame({"user": draw.integers(nodes, size=count), "item": items, "time": times})
 
 
-def python(*arguments: object, code: Path = ROOT) -> str:
+def python(*arguments: object) -> str:
     command = [sys.executable, *map(str, arguments)]
-    env = os.environ | {"PYTHONPATH": str(code)}
-    return subprocess.run(
-        command, cwd=code, env=env, check=True, capture_output=True
-    ).stdout.decode()
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 
 def copy(folder: Path) -> Path:
@@ -222,11 +212,8 @@ def disk(folder: Path, new: pd.DataFrame) -> list[dict]:
 
 
 def speed(folder: Path, new: pd.DataFrame) -> list[dict]:
-    old_code, old = first_release(folder.parent), folder.with_name("old")
     day = folder.with_name("day.csv")
-    python("-c", OLD_FIT, folder.with_name("history.csv"), old, code=old_code)
-    before = float(python("-c", LOAD, old, code=old_code))
-    now, migrating = map(float, python("-c", LOAD, folder, old).split())
+    loading = float(python("-c", LOAD, folder))
 
     def command(*words: object) -> float:
         return timed(lambda: python("-m", "tgplug", *words))[0]
@@ -235,17 +222,15 @@ def speed(folder: Path, new: pd.DataFrame) -> list[dict]:
     path = copy(folder)
     start_up, _ = timed(lambda: python("-c", "from tgplug.deployment import Deployment"))
     update = command("update", path, day)
-    needed = start_up + now + Deployment(path).status()["updates"][-1]["seconds"]
+    needed = start_up + loading + Deployment(path).status()["updates"][-1]["seconds"]
     forget = command("forget", path, "--source", new["user"].iloc[0])
     rows = [
-        ("Loading", now, "the first release", before),
-        ("Loading a folder of the first release", migrating, "the first release", before),
         ("`tgplug update`, 100 events", update, "start-up, loading and learning alone", needed),
         ("`tgplug forget`, 2 versions", forget, "start-up with torch", start_up),
         ("`tgplug status`", command("status", path), "start-up with torch", start_up),
         ("`tgplug rollback`", command("rollback", path), "start-up with torch", start_up),
     ]
-    return [
+    return [{"Work": "Loading", "Seconds": round(loading, 2)}] + [
         {"Work": work, "Seconds": round(ours, 2), "Beside": beside, "Its seconds": round(theirs, 2)}
         for work, ours, beside, theirs in rows
     ]
@@ -263,6 +248,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as place:
         events, history = stream(asked.events), Path(place) / "history.csv"
         events[: asked.events].to_csv(history, index=False)
+        # Training changes no size and no waiting time, so the model learns only in its updates.
         folder = Deployment.fit(history, history.with_name("run"), epochs=0, meta_steps=0).folder
         for name in asked.parts or parts:
             rows = parts[name](folder, events[asked.events :])

@@ -101,7 +101,7 @@ def rows_for(events, layers, neighbors):
 if __name__ == "__main__":
     sys.path.insert(0, sys.argv[1])
     sys.argv[1] = "DYGLIB_FOLDER"
-    events = tgplug.datasets.read_events(data_file("wikipedia.csv"))[0][
+    events = tgplug.io.read_events(data_file("wikipedia.csv"))[0][
         : TRAINED + (UPDATES + 1) * PERIOD
     ].clone()
     events.src, events.dst = events.src + 1, events.dst + 1  # DyGLib keeps id 0 for padding.
