@@ -36,7 +36,8 @@ plugins:
           options:
             extensions: [docs/hooks/docstrings.py]
             heading_level: 3
-            show_root_heading: true
+            show_root_heading: false
+            show_root_toc_entry: false
             show_root_full_path: false
             show_source: false
             show_bases: false

@@ -1,6 +1,7 @@
 """Draws the charts in `docs/assets/charts` from the files in `benchmarks/results`."""
 
 import json
+import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -8,7 +9,8 @@ import matplotlib.style
 import pandas as pd
 from matplotlib.figure import Figure
 
-from benchmarks.tables import ROOT, load
+from benchmarks.results import load
+from benchmarks.tables import ROOT
 
 FOLDER = ROOT / "docs" / "assets" / "charts"
 
@@ -20,6 +22,7 @@ class Chart:
     label: str
     values: dict[str, dict[str, float]]
     digits: int = 2
+    sideways: bool = False
 
     @property
     def description(self) -> str:
@@ -29,10 +32,14 @@ class Chart:
     def draw(self) -> Figure:
         figure = Figure()
         axes = figure.subplots()
-        pd.DataFrame(self.values).plot.bar(ax=axes, rot=0, width=0.85, legend=False)
+        frame = pd.DataFrame(self.values)
+        if self.sideways:
+            figure.set_figheight(1 + 0.13 * frame.size)
+            frame.plot.barh(ax=axes, width=0.85, legend=False, xlabel=self.label).invert_yaxis()
+        else:
+            frame.plot.bar(ax=axes, rot=0, width=0.85, legend=False, ylabel=self.label)
         for bars in axes.containers:
             axes.bar_label(bars, fmt=f"%.{self.digits}f", fontsize=8, padding=1)
-        axes.set_ylabel(self.label)
         figure.legend(loc="outside upper center", ncols=3 if len(self.values) == 3 else 2)
         return figure
 
@@ -62,12 +69,24 @@ def rivals() -> Chart:
     return Chart("Recall@20", {name: shortened(model) for model, name in names.items()})
 
 
-def update_cost() -> Chart:
-    rows = [row for row in load("update_cost")["rows"] if row["Work"].endswith("defaults")]
-    named = {row["Work"].removeprefix("Update of ").partition(",")[0]: row for row in rows}
-    sides = {"one update": "Ours (s)", "retraining": "Theirs (s)"}
-    bars = {side: {name: row[key] for name, row in named.items()} for side, key in sides.items()}
-    return Chart("Seconds on Wikipedia", bars, digits=1)
+def baselines() -> Chart:
+    def column(results: str, key: str) -> dict[str, float]:
+        return {row["baseline"]: float(row[key]) for row in load(results)["rows"]}
+
+    bars = {
+        "published": column("baselines", "Published Recall@20"),
+        "ours": column("baselines", "Recall@20"),
+    }
+    return Chart("Recall@20 on Wikipedia", bars, sideways=True)
+
+
+def new_nodes() -> Chart:
+    rows = load("links_new_nodes")["rows"]
+    bars = {
+        kind: {textwrap.fill(row["model"], 26): float(row[f"AP, {kind}"]) for row in rows}
+        for kind in ("random", "historical", "inductive")
+    }
+    return Chart("AP on the links of new nodes", bars, sideways=True)
 
 
 def classes() -> Chart:
@@ -86,8 +105,9 @@ def classes() -> Chart:
 CHARTS: dict[str, Callable[[], Chart]] = {
     "headline": headline,
     "rivals": rivals,
+    "baselines": baselines,
+    "new-nodes": new_nodes,
     "classes": classes,
-    "update-cost": update_cost,
 }
 
 if __name__ == "__main__":

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 
 import tgplug
-
-RESULTS = Path(__file__).parent / "results"
+from benchmarks import results
 
 
 def data_file(name: str) -> Path:
@@ -34,7 +33,7 @@ def record(name: str, rows: list[dict[str, Any]], *, seeds: list[int]) -> None:
         "seeds": seeds,
         "rows": rows,
     }
-    (RESULTS / f"{name}.json").write_text(json.dumps(report, indent=1) + "\n")
+    results.path(name).write_text(json.dumps(report, indent=1) + "\n")
 
 
 def _cpu() -> str:

@@ -1,25 +1,33 @@
-"""Rewrites the tables between `<!-- table NAME -->` and `<!-- end -->` in the docs.
+"""Rewrites the tables between `<!-- table NAME -->` and `<!-- end -->` from the results.
 
 python -m benchmarks tables [PAGE ...]
 """
 
-import json
 import re
+import statistics
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
+from benchmarks import results
+from benchmarks.results import find, load
+
 ROOT = Path(__file__).parents[1]
-PAGES = [p for p in sorted(ROOT.glob("docs/**/*.md")) if "<!-- table " in p.read_text("utf-8")]
+GRIDS = results.FOLDER / "README.md"
+PAGES = [
+    page
+    for page in (ROOT / "README.md", GRIDS, *sorted(ROOT.glob("docs/**/*.md")))
+    if "<!-- table " in page.read_text("utf-8")
+]
 _REGION = re.compile(r"(<!-- table (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _MAIN = {"recall@20": "Recall@20", "ndcg@20": "NDCG@20"}
 _GROUPS = {f"{g.lower()}/recall@20": g for g in ("Repeat", "Novel", "Q1", "Q2", "Q3", "Q4")}
 
+Rows = list[dict]
+Layout = Callable[[Rows], Rows]
 
-def load(name: str) -> dict:
-    return json.loads((ROOT / "benchmarks" / "results" / f"{name}.json").read_text("utf-8"))
 
-
-def markdown(rows: list[dict]) -> str:
+def markdown(rows: Rows) -> str:
     def cell(value: object) -> str:
         return f"{round(value, 4):g}" if isinstance(value, float) else str(value)
 
@@ -30,46 +38,71 @@ def markdown(rows: list[dict]) -> str:
 
 
 def with_spread(mean: float, deviation: float | None = None) -> str:
-    return f"{mean:.3f} (one seed)" if deviation is None else f"{mean:.3f} ± {deviation:.3f}"
+    return f"{mean:.3f}" if deviation is None else f"{mean:.3f} ± {deviation:.3f}"
 
 
-def by_data_set(rows: list[dict], label: str) -> str:
-    """One table for each data set, of means ± standard deviations over seeds."""
-    tables = []
-    for data in dict.fromkeys(row["data"] for row in rows):
-        shown = [
-            {data: row[label]} | {t: with_spread(*row[k]) for k, t in _MAIN.items()}
-            for row in rows
-            if row["data"] == data
-        ]
-        tables.append(markdown(shown))
-    return "\n".join(tables)
+def scores(rows: Rows, label: str) -> Rows:
+    return [
+        {"data": row["data"], label: row[label]}
+        | {title: with_spread(*row[key]) for key, title in _MAIN.items()}
+        for row in rows
+    ]
 
 
-def groups(rows: list[dict]) -> str:
-    return markdown(
-        [
-            {"model": row["model"]}
-            | {title: f"{row[key][0]:.3f}" for key, title in _GROUPS.items()}
-            for row in rows
-            if row["data"] == "Wikipedia"
-        ]
-    )
+def recalls(label: str, *shown: str) -> Layout:
+    """Recall@20, with a row for each of `shown` and a column for each data set."""
+    return lambda rows: [
+        {label: f"`{name}`"}
+        | {row["data"]: with_spread(*row["recall@20"]) for row in rows if row[label] == name}
+        for name in shown
+    ]
 
 
-def classes(rows: list[dict]) -> str:
+def groups(rows: Rows) -> Rows:
+    return [
+        {"model": row["model"]} | {title: f"{row[key][0]:.3f}" for key, title in _GROUPS.items()}
+        for row in rows
+        if row["data"] == "Wikipedia"
+    ]
+
+
+def baselines_headline(rows: Rows) -> Rows:
+    with_prior = load("baselines_with_prior")["rows"]
+    # MF's one published figure stands in two rows, so the range would count it twice.
+    once = [row for row in rows if row["baseline"] != "MF, retrained"]
+    columns = {
+        "Published": [row["Published Recall@20"] for row in once],
+        "Ours": [row["Recall@20"] for row in once],
+        "Ours, with the prior": [row["Recall@20"] for row in with_prior],
+    }
+    summaries = {"Lowest": min, "Median": statistics.median, "Highest": max}
+    return [
+        {f"Recall@20 of {len(once)} baselines": name}
+        | {title: f"{summary(map(float, values)):.3f}" for title, summary in summaries.items()}
+        for name, values in columns.items()
+    ]
+
+
+def without(*columns: str) -> Layout:
+    """The layout that leaves out each column whose name starts with one of these."""
+    return lambda rows: [{k: row[k] for k in row if not k.startswith(columns)} for row in rows]
+
+
+def default_updates(rows: Rows) -> Rows:
+    return without("Speed-up")([row for row in rows if row["Work"].endswith("defaults")])
+
+
+def classes(rows: Rows) -> Rows:
     shown = "Model", "Strategy", "AP", "AF", "BWT", "Just learned", "Task-aware AP"
-    return markdown(
-        [
-            {name: row[name] for name in shown}
-            | {"AP": f"{row['AP']} ± {row['AP, standard deviation']}"}
-            | {"CPU s": row["CPU seconds, one thread"], "Stored kB": row["Stored bytes"] // 1000}
-            for row in rows
-        ]
-    )
+    return [
+        {name: row[name] for name in shown}
+        | {"AP": f"{row['AP']} ± {row['AP, standard deviation']}"}
+        | {"CPU s": row["CPU seconds, one thread"], "Stored kB": row["Stored bytes"] // 1000}
+        for row in rows
+    ]
 
 
-def reader(rows: list[dict]) -> str:
+def reader(rows: Rows) -> Rows:
     titles = {
         "rows": "Rows",
         "tgplug_seconds": "`read_events` (s)",
@@ -78,32 +111,87 @@ def reader(rows: list[dict]) -> str:
         "pandas_numbered_sorted_seconds": "`read_csv`, numbering and sorting (s)",
         "tgplug_peak_gb": "Peak (GB)",
     }
-    return markdown([{title: row[key] for key, title in titles.items()} for row in rows])
+    return [{title: row[key] for key, title in titles.items()} for row in rows]
 
 
-LAYOUTS = {
+def front_page() -> Rows:
+    """The README's table, which draws on several benchmarks."""
+
+    def recall(data: str, model: str) -> str:
+        return with_spread(*find("rivals", data=data, model=model)["recall@20"])
+
+    def mrr(options: str) -> str:
+        row = find("tgb", Command=f"`tgplug tgb wikipedia.csv {options}`")
+        return with_spread(*map(float, row["Test MRR"].split(" ± ")))
+
+    beauty = "Beauty with its item table"
+    cost = find("update_cost", Work="Update of PyG TGN, defaults")
+    rows = [
+        (
+            "Links on Wikipedia, Recall@20",
+            recall("Wikipedia", "default"),
+            f"{recall('Wikipedia', 'boosted')} for a boosted ranker",
+        ),
+        (
+            "Links on Amazon Beauty with item attributes, Recall@20",
+            recall(beauty, "default"),
+            f"{recall(beauty, 'boosted')} for a boosted ranker, which is a tie",
+        ),
+        (
+            "Wikipedia under TGB's protocol with batches of 1, test MRR",
+            mrr("--batch-size 1"),
+            f"{mrr('--model recency --batch-size 1')} for a recency rule with the same batches",
+        ),
+        (
+            "One update of PyG's TGN on Wikipedia, without the prior",
+            f"{cost['Ours (s)']:.1f} s",
+            f"{cost['Theirs (s)']:.0f} s for {cost['Beside'].partition(' (')[0]}",
+        ),
+    ]
+    return [dict(zip(("Test", "Ours", "Beside"), row, strict=True)) for row in rows]
+
+
+# A table's name, the result that it shows, and how. Any other name shows that result as it is.
+LAYOUTS: dict[str, tuple[str, Layout]] = {
     "continual": ("continual", classes),
     "reader": ("reader", reader),
-    "ablation": ("ablation", lambda rows: by_data_set(rows, "strategy")),
-    "backbones": ("backbones", lambda rows: by_data_set(rows, "model")),
-    "rivals": ("rivals", lambda rows: by_data_set(rows, "model")),
+    "ablation": ("ablation", lambda rows: scores(rows, "strategy")),
+    "backbones": ("backbones", lambda rows: scores(rows, "model")),
+    "rivals": ("rivals", lambda rows: scores(rows, "model")),
     "groups": ("backbones", groups),
+    "ablation_headline": (
+        "ablation",
+        recalls("strategy", "frozen", "retrain", "finetune", "tgonline", "tgonline-paper"),
+    ),
+    "baselines_headline": ("baselines", baselines_headline),
+    "links_headline": ("links_all", without("AUC")),
+    "update_cost_headline": ("update_cost", default_updates),
+    "acceleration_headline": ("acceleration", without("Accuracy", "Speed-up")),
+    "rivals_headline": ("rivals", recalls("model", "boosted", "default")),
 }
 
 
 def table(name: str) -> str:
-    source, layout = LAYOUTS.get(name, (name, markdown))
+    if name == "front_page":
+        return f"\n{markdown(front_page())}\n"
+    source, layout = LAYOUTS.get(name, (name, list))
     report = load(source)
-    hardware, seeds = report["hardware"], ", ".join(map(str, report["seeds"]))
+    hardware = report["hardware"]
     method = (
-        f"`{report['command']}` · seeds {seeds} · {hardware['cpu']}, {hardware['threads']} of "
-        f"{hardware['cores']} threads · torch {report['versions']['torch']}"
+        f"`{report['command']}` · seeds {', '.join(map(str, report['seeds']))} · "
+        f"{hardware['cpu']}, {hardware['threads']} of {hardware['cores']} threads · "
+        f"torch {report['versions']['torch']}"
     )
-    return f"\n{layout(report['rows'])}\n<small>{method}</small>\n\n"
+    return f"\n{markdown(layout(report['rows']))}\n<small>{method}</small>\n\n"
 
 
 def rewritten(page: Path) -> str:
-    return _REGION.sub(lambda m: m[1] + table(m[2]) + m[3], page.read_text("utf-8"))
+    text = page.read_text("utf-8")
+    if page.resolve() == GRIDS.resolve():
+        for name in results.names():
+            if f"<!-- table {name} -->" not in text:
+                text += f"\n## {name}\n\n<!-- table {name} -->\n<!-- end -->\n"
+    return _REGION.sub(lambda region: region[1] + table(region[2]) + region[3], text)
 
 
 if __name__ == "__main__":

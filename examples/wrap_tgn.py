@@ -1,4 +1,4 @@
-"""Wrap a stock PyG TGN, and run TGOnline's protocol on it."""
+"""Wrap a stock PyG TGN, and run a short form of TGOnline's protocol on it."""
 
 import torch
 from torch_geometric.nn import TGNMemory, TransformerConv
@@ -6,7 +6,7 @@ from torch_geometric.nn.models.tgn import IdentityMessage, LastAggregator, LastN
 
 import tgplug
 
-events = tgplug.datasets.load("collegemsg").events[:8000]
+events = tgplug.datasets.load("collegemsg").events[:2000]
 torch.manual_seed(0)
 dim = 32
 
@@ -42,7 +42,8 @@ model = tgplug.from_tgn(
     memory, gnn, link_pred, neighbor_loader, time_origin=events.t[0], time_unit=3600
 )
 tgplug.check_model(model, events)
+short = {"periods": 8, "offline": 5, "validation": 1, "epochs": 1, "steps": 8, "meta_steps": 2}
 for name, candidate in (("TGN", model), ("TGN + prior", tgplug.RecencyPrior(model))):
-    result = tgplug.evaluation.evaluate_online(candidate, events, epochs=2, negatives=64, steps=8)
+    result = tgplug.evaluation.evaluate_online(candidate, events, negatives=64, **short)
     print(f"{name}: Recall@20 {result.test['recall@20']:.3f}")
 # --8<-- [end:wrap]

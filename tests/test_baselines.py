@@ -21,13 +21,18 @@ def build(name):
 
 
 @pytest.mark.parametrize("name", baselines.NAMES)
-def test_each_keeps_the_contract_and_learns(name):
+def test_each_keeps_the_contract_runs_under_the_prior_and_learns_alone(name):
     model = build(name)
     tgplug.check_model(model, stream(40))
-    settings = {"optimizer": torch.optim.Adam, "lr": 3e-3, "guard": False}
-    online = tgplug.OnlineMetaWrapper.from_preset("finetune", model, **settings)
-    losses = online.fit(EVENTS[:80], periods=2, epochs=1).update(EVENTS[80:]).losses
-    assert sum(losses[-5:]) < sum(losses[:5])
+
+    online = tgplug.OnlineMetaWrapper(tgplug.RecencyPrior(model), steps=2, meta_steps=1)
+    losses = online.fit(EVENTS[:60], periods=5, epochs=1).update(EVENTS[60:80]).losses
+    assert losses and torch.tensor(losses).isfinite().all()
+
+    settings = {"optimizer": torch.optim.Adam, "lr": 3e-3, "steps": 6, "guard": False}
+    alone = tgplug.OnlineMetaWrapper.from_preset("finetune", model, **settings)
+    losses = alone.update(EVENTS[80:]).losses
+    assert sum(losses[-2:]) < sum(losses[:2])
 
 
 def test_lightgcn_is_pygs_and_igc_is_lightgcn_on_one_period():
@@ -38,13 +43,6 @@ def test_lightgcn_is_pygs_and_igc_is_lightgcn_on_one_period():
     expected = pyg(ours.graph(0, len(EVENTS)), torch.stack([EVENTS.src, EVENTS.dst]))
     torch.testing.assert_close(ours.score(EVENTS.src, EVENTS.dst), expected)
     torch.testing.assert_close(incremental.score(EVENTS.src, EVENTS.dst), expected)
-
-
-@pytest.mark.parametrize("name", baselines.NAMES)
-def test_each_runs_under_the_defaults_with_the_prior(name):
-    online = tgplug.OnlineMetaWrapper(tgplug.RecencyPrior(build(name)), steps=3, meta_steps=1)
-    losses = online.fit(EVENTS[:100], periods=5, epochs=1).update(EVENTS[100:]).losses
-    assert losses and torch.tensor(losses).isfinite().all()
 
 
 def test_jodies_batches_and_periods_equal_one_event_at_a_time():

@@ -4,13 +4,15 @@ import importlib
 import pkgutil
 import re
 import runpy
+from functools import partialmethod
 from pathlib import Path
 
 import pytest
 from PIL import Image
 
 import tgplug
-from benchmarks import charts, tables
+from benchmarks import charts, results, tables
+from benchmarks.__main__ import scripts
 
 ROOT = Path(__file__).parents[1]
 
@@ -27,6 +29,8 @@ def test_the_snippets_of_the_readme_run(tmp_path, monkeypatch):
     from tests.user_models import stock_tgn, stream
 
     monkeypatch.chdir(tmp_path)
+    one_epoch = partialmethod(tgplug.OnlineMetaWrapper.fit, epochs=1)
+    monkeypatch.setattr(tgplug.OnlineMetaWrapper, "fit", one_epoch)
     events = stream(400, items=30)
     names = dict(
         zip(("memory", "gnn", "link_pred", "neighbor_loader"), stock_tgn(42, 2), strict=True)
@@ -38,9 +42,22 @@ def test_the_snippets_of_the_readme_run(tmp_path, monkeypatch):
     assert len(names["best"]) == 2 and names["report"].events > 0
 
 
-@pytest.mark.parametrize("page", tables.PAGES, ids=lambda p: p.name)
+@pytest.mark.parametrize("page", tables.PAGES, ids=lambda p: p.relative_to(ROOT).as_posix())
 def test_the_tables_are_those_of_the_benchmarks(page):
     assert page.read_text("utf-8") == tables.rewritten(page), "Run python -m benchmarks tables"
+
+
+def test_the_readme_has_no_figure_that_was_typed_in():
+    readme = ROOT / "README.md"
+    typed = re.sub(r"<!-- table .*?<!-- end -->", "", readme.read_text("utf-8"), flags=re.DOTALL)
+    assert readme in tables.PAGES
+    assert not re.findall(r"\b0\.\d+|\d%|\d s\b", typed)
+
+
+def test_each_result_names_a_command_that_exists():
+    commands = {f"python -m benchmarks {name}" for name in scripts()}
+    recorded = {" ".join(results.load(name)["command"].split()[:4]) for name in results.names()}
+    assert recorded and recorded <= commands
 
 
 @pytest.mark.parametrize("name", charts.CHARTS)

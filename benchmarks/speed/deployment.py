@@ -37,9 +37,8 @@ STAGES = ("before writing", "while writing", "from the commit on")
 REPEATED = 2
 LOAD = """
 import statistics, sys, timeit, tgplug
-tgplug.OnlineMetaWrapper, tgplug.RecencyPrior
-from tgplug.deployment import load_wrapper
-load = lambda: load_wrapper(sys.argv[1])
+tgplug.OnlineMetaWrapper, tgplug.RecencyPrior, tgplug.Deployment
+load = lambda: tgplug.Deployment(sys.argv[1]).load_wrapper()
 print(statistics.median(timeit.repeat(load, "import gc; gc.enable()", number=1, repeat=3)))
 """
 
