@@ -10,7 +10,8 @@ import pytest
 
 from tests.cli.support import run, write_events
 from tests.user_models import stream
-from tgplug.cli import app, load_fitted
+from tgplug import Deployment
+from tgplug.cli import app
 from tgplug.storage import Store
 
 EVENTS = stream(300, ties=False)
@@ -93,7 +94,7 @@ def test_update_explains_in_the_files_own_terms(capsys, dated, tmp_path):
 
 
 def test_python_opens_the_folder_and_hands_it_back(capsys, folder, tmp_path):
-    online = load_fitted(str(folder))
+    online = Deployment.open(folder).load_wrapper()
     best, _ = online.recommend(online.ids.encode(["u3"]), k=2)
     rows = run(capsys, "recommend", folder, "--source", "u3", "-k", 2)["recommendations"]
     assert online.ids.decode(best) == [[row["destination"] for row in rows]]

@@ -7,7 +7,7 @@ import typer
 from tests.cli.support import run, write_events
 from tests.user_models import stream
 from tgplug import RecencyPrior, __version__
-from tgplug.cli import app, online
+from tgplug.cli import app, measure
 from tgplug.evaluation import evaluate_online
 from tgplug.graph import Events, as_events
 from tgplug.graph.events import split_periods
@@ -97,7 +97,7 @@ def test_tables_come_with_their_legends(capsys, file, tmp_path):
     plot = tmp_path / "result.svg"
     out, err = printed(capsys, "online", file, "--periods", 8, "--model", "recency", "--plot", plot)
     assert explained(out) >= {"recency", "popularity", "repeats", "novel", "update s"}
-    assert set(online._ROW_MEANINGS) == {*PRESETS, *HEURISTICS}
+    assert set(measure._ROW_MEANINGS) == {*PRESETS, *HEURISTICS}
     assert f"Wrote {plot}" in err
     out, _ = printed(capsys, "tgb", file, "--model", "recency")
     assert explained(out) >= {"events", "model", "weights", "negatives"}

@@ -5,7 +5,7 @@ from torch_geometric.data import TemporalData
 
 from tests.deployment.support import DAYS
 from tgplug import OnlineMetaWrapper
-from tgplug.deployment.links import rivals
+from tgplug.deployment.links import rules
 from tgplug.deployment.monitoring import compared, leads, overall_leads
 from tgplug.evaluation.ranking import rank_sources
 from tgplug.graph import as_events
@@ -24,7 +24,7 @@ def test_one_updates_interval_is_that_of_a_paired_t_test(cases):
     low, high = stats.ttest_rel(scores["model"]["hit"], scores["rule"]["hit"]).confidence_interval()
     lead = leads(logged)["rule"]
     assert lead["mean"] == pytest.approx((low + high) / 2)
-    assert lead["margin"] == pytest.approx((high - low) / 2, rel=0.005)
+    assert lead["margin"] == pytest.approx((high - low) / 2, rel=1e-6)
 
 
 @pytest.mark.parametrize("daily_swing", [0.0, 0.1])
@@ -46,8 +46,8 @@ def test_one_case_has_no_interval_and_none_no_lead():
 
 def test_a_large_update_is_scored_on_a_sample_of_its_sources(rule, monkeypatch):
     assert rule.update(DAYS[0], dry_run=True)["scored"] == DAYS[0]["user"].nunique()
-    monkeypatch.setattr(rivals, "_MOST_PAIRS", 5 * 8)
-    monkeypatch.setattr(rivals, "_LEAST_SOURCES", 1)
+    monkeypatch.setattr(rules, "_MOST_PAIRS", 5 * 8)
+    monkeypatch.setattr(rules, "_LEAST_SOURCES", 1)
     result = rule.update(DAYS[0])
     assert (result["scored"], result["new_events"]) == (5, 40)
 
@@ -65,5 +65,5 @@ def test_the_rules_score_as_the_built_in_ones_without_observing_the_history(weig
         expected[name] = {key: float(values.double().mean()) for key, values in scores.items()}
     online = OnlineMetaWrapper(build_model("edgebank", past)).fit(past)
     monkeypatch.delattr(type(online.history_model.history), "append")
-    found = rivals.score_before(online, new)["before"]
+    found = rules.score_before(online, new)["before"]
     assert all(found[name] == pytest.approx(scores) for name, scores in expected.items())

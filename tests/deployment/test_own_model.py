@@ -5,9 +5,9 @@ from tests.deployment.support import DAYS, PAST, QUICK, answers
 from tests.user_models import stock_tgat
 from tests.zoo import Counting, assert_same, everything, user_tgat, user_tgn
 from tgplug import OnlineMetaWrapper, from_gnn
-from tgplug.datasets import read_events
 from tgplug.deployment import Deployment
 from tgplug.errors import CheckpointError, ModelError
+from tgplug.io import read_events
 
 
 def squared(logits, target):
@@ -60,15 +60,6 @@ def test_a_function_that_wraps_the_same_modules_still_serves_a_copy(tmp_path):
     assert answers(run) == before
 
 
-def test_a_model_that_cannot_be_copied_is_refused(tmp_path):
-    gnn, link_pred, ids = stock_tgat(20, 2)
-    model = from_gnn(gnn, link_pred, x=ids, call=lambda _, *inputs: gnn(*inputs))
-    with pytest.raises(ModelError, match="uses `gnn` from outside"):
-        Deployment.fit(PAST, tmp_path, model=model)
-    with pytest.raises(ModelError, match="from_gnn"):
-        Deployment.fit(PAST, tmp_path, model=gnn)
-
-
 def test_a_preset_is_stored(tmp_path):
     Deployment.fit(PAST, tmp_path, model="attentive", preset="roland", periods=2, epochs=0)
     assert Deployment.open(tmp_path).status()["settings"]["restart"] == "average"
@@ -84,3 +75,31 @@ def test_each_version_keeps_its_own_objects_through_rollback_and_forget(tmp_path
         run.rollback(to=version)
         online = run.load_wrapper()
         assert (online.loss, online.optimizer is torch.optim.Adam) == (loss, adam)
+
+
+@pytest.mark.parametrize("indirect", [False, True])
+def test_a_model_whose_copy_would_use_the_originals_modules_is_refused(indirect, tmp_path):
+    gnn, link_pred, ids = stock_tgat(20, 2)
+
+    def directly(_, *inputs):
+        return gnn(*inputs)
+
+    call = (lambda *inputs: directly(*inputs)) if indirect else directly
+    model = from_gnn(gnn, link_pred, x=ids, call=call)
+    with pytest.raises(ModelError, match=r"still uses the original's `gnn\..*without arguments"):
+        Deployment.fit(PAST, tmp_path, model=model)
+    with pytest.raises(ModelError, match="still uses the original's"):
+        Deployment.open(tmp_path, model=model)
+    with pytest.raises(ModelError, match="from_gnn"):
+        Deployment.fit(PAST, tmp_path, model=gnn)
+
+
+def test_a_module_from_outside_that_only_observe_uses_is_refused(tmp_path):
+    class Remembering(Counting):
+        def observe(self, events):
+            super().observe(events)
+            self.last = original.ids(events.dst)
+
+    original = Remembering(20)
+    with pytest.raises(ModelError, match=r"original's `ids\.weight`"):
+        Deployment.fit(PAST, tmp_path, model=original)

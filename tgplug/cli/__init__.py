@@ -1,35 +1,15 @@
 """The `tgplug` command. Each command imports torch only when it runs, so that help is quick."""
 
 import io
-import os
 import sys
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from tgplug import __version__
-from tgplug.cli import (
-    classify,
-    continual,
-    fit,
-    inspect,
-    links,
-    maintain,
-    online,
-    recommend,
-    status,
-    tgb,
-    update,
-)
+from tgplug.cli import classify, continual, deploy, inspect, measure, operate
 from tgplug.cli.terminal import printable
 from tgplug.errors import TgplugError
-
-if TYPE_CHECKING:
-    import torch
-
-    from tgplug.online import OnlineMetaWrapper
-
-__all__ = ["load_fitted"]
 
 app = typer.Typer(
     help="Keep a temporal graph model accurate after deployment.",
@@ -55,31 +35,21 @@ def _options(
     pass
 
 
-app.command()(online.online)
+app.command()(measure.online)
 app.command()(continual.continual)
-app.command()(links.links)
-app.command()(tgb.tgb)
+app.command()(measure.links)
+app.command()(measure.tgb)
 app.command()(inspect.inspect)
-app.command()(fit.fit)
-app.command()(update.update)
-app.command()(recommend.recommend)
-app.command()(recommend.similar)
-app.command()(recommend.embeddings)
+app.command()(deploy.fit)
+app.command()(deploy.update)
+app.command()(deploy.recommend)
+app.command()(deploy.similar)
+app.command()(deploy.embeddings)
 app.add_typer(classify.app, name="classify")
-app.command()(status.status)
-app.command()(status.rollback)
-app.command()(maintain.configure)
-app.command()(maintain.forget)
-
-
-def load_fitted(
-    folder: str | os.PathLike[str], *, device: "str | torch.device" = "cpu"
-) -> "OnlineMetaWrapper":
-    """Open a folder that `tgplug fit` made, with its model rebuilt and its id map as `.ids`."""
-    from tgplug.deployment.links.builder import Builder
-    from tgplug.deployment.links.deployment import Deployment
-
-    return Deployment(folder, Builder(device=device)).load_wrapper()
+app.command()(operate.status)
+app.command()(operate.rollback)
+app.command()(operate.configure)
+app.command()(operate.forget)
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ import typer
 
 from tgplug._defaults import KEEP
 from tgplug.cli import class_options, options
-from tgplug.cli.spreadsheet import write_csv
+from tgplug.cli.options import write_csv
 from tgplug.cli.table_options import TableOptions, with_table_options
 from tgplug.cli.terminal import plain_warnings, print_json, print_table, progress_bars
 

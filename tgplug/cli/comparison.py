@@ -1,4 +1,4 @@
-"""The runs behind `tgplug online`."""
+"""The runs behind `tgplug online`, apart from the command because they import torch."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -12,13 +12,15 @@ from tgplug._common import Progress
 from tgplug.cli.terminal import within
 from tgplug.core import TemporalModel
 from tgplug.datasets import LinkDataset
-from tgplug.deployment.links.recipe import BASELINES, Recipe
+from tgplug.deployment.links.builder import Recipe
 from tgplug.evaluation.online import OnlineResult, evaluate_online, split_for_protocol
 from tgplug.graph import Events, as_events
 from tgplug.io import read_attributes
 from tgplug.models import NodeAttributes, build_model
 from tgplug.online import OnlineMetaWrapper
 from tgplug.online.settings import PRESETS
+
+_RULES = ("recency", "popularity")
 
 
 class Comparison:
@@ -32,18 +34,21 @@ class Comparison:
         epochs: int,
         device: torch.device,
     ) -> None:
-        self.events, self._x = as_events(dataset.events), dataset.x
-        self._epochs, self._device = epochs, device
+        self.events = as_events(dataset.events)
+        self._epochs = epochs
+        self._device = device
         self.split = {"periods": periods, "offline": periods * 3 // 4, "validation": periods // 20}
         parts = split_for_protocol(self.events, **self.split)
         self._offline = Events.cat(parts[: self.split["offline"]])
+        encoding = dataset.read_options.get("encoding")
         frames = {}
         for role, file in tables.items():
             if file is not None:
-                read = read_attributes(file, dataset.ids, role=role)
+                read = read_attributes(file, dataset.ids, role=role, encoding=encoding)
                 # A node that no event names is never ranked.
                 frames[f"{role}s"] = read.frame[read.frame.index < len(dataset.ids)]
-        self._attributes = NodeAttributes(**frames) if frames else None
+        attributes = NodeAttributes(**frames) if frames else None
+        self._nodes = {"num_nodes": self.events.num_nodes, "x": dataset.x, "attributes": attributes}
 
     def of_strategies(
         self, recipe: Recipe, names: Sequence[str], seed: int, progress: Progress
@@ -51,8 +56,9 @@ class Comparison:
         """Ordinary training is the same for all the strategies that update, so it runs once."""
         if not recipe.learns:
             return []
-        size, attributes = self.events.num_nodes, copy.deepcopy(self._attributes)
-        blank = recipe.build(self._offline, size, self._x, seed, attributes).to(self._device)
+        blank = recipe.build(self._offline, seed=seed, **copy.deepcopy(self._nodes)).to(
+            self._device
+        )
         trained = copy.deepcopy(blank)
         if not all(PRESETS[name].refits for name in names):
             OnlineMetaWrapper(trained, meta_steps=0, seed=seed).fit(
@@ -62,7 +68,7 @@ class Comparison:
         return [self._run(n, n, *starts[PRESETS[n].refits], seed, progress) for n in names]
 
     def of_rules(self, recipe: Recipe, progress: Progress) -> list[OnlineResult]:
-        names = dict.fromkeys(BASELINES if recipe.learns else (recipe.model, *BASELINES))
+        names = dict.fromkeys(_RULES if recipe.learns else (recipe.model, *_RULES))
         rules = {name: build_model(name, self.events).to(self._device) for name in names}
         return [self._run(name, "frozen", rule, 0, 0, progress) for name, rule in rules.items()]
 

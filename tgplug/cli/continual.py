@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 import typer
 
 from tgplug.cli import class_options, options
-from tgplug.cli.seeds import Seeds
+from tgplug.cli.options import Seeds
 from tgplug.cli.table_options import TableOptions, read_file, with_table_options
 from tgplug.cli.terminal import plain_warnings, print_json, print_legend, print_table, progress_bars
 from tgplug.errors import DataError, SettingError

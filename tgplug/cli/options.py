@@ -1,6 +1,7 @@
-"""Options that several commands share."""
+"""Options that several commands share, and the files that `--out` and `--plot` name."""
 
 import io
+import re
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
@@ -14,13 +15,15 @@ from tgplug.errors import SettingError
 from tgplug.storage.files import write_whole
 
 if TYPE_CHECKING:
+    import pandas as pd
     import torch
     from matplotlib.figure import Figure
 
-    from tgplug.deployment import Deployment
-
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 Seed = Annotated[int, typer.Option(help="Seed of every random draw.")]
+Seeds = Annotated[
+    int, typer.Option(min=1, help="Runs, from --seed up. Shows their mean and standard deviation.")
+]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 Data = Annotated[
     str, typer.Argument(help="A table of events, a data set's name or a folder in TGB's layout.")
@@ -54,12 +57,18 @@ AllowTimeJump = Annotated[
     typer.Option("--allow-time-jump", help="Accept a time that is far ahead of all the others."),
 ]
 
+_SHORT_NUMBER = re.compile(r"0|[1-9][0-9]{0,10}")
+_LOOKS_LIKE_A_VALUE = re.compile(
+    r"(true|false)$|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[-/ ]?\d", re.IGNORECASE
+)
+
 
 def parse_settings(given: Iterable[str]) -> dict[str, Any]:
     """`assignments`, all of which must be settings of a link model."""
     from tgplug.online.settings import NAMES
 
-    settings, known = assignments(given), [name for name in (*NAMES, "keep") if name != "callbacks"]
+    settings = assignments(given)
+    known = [name for name in (*NAMES, "keep") if name != "callbacks"]
     for name in (name for name in settings if name not in known):
         raise SettingError(f"There is no setting {name!r}. There are: {', '.join(known)}.")
     return settings
@@ -81,14 +90,6 @@ def _value(text: str) -> Any:
         with suppress(ValueError):
             return number(text)
     return {"true": True, "false": False, "none": None, "null": None}.get(text.lower(), text)
-
-
-def deployment_at(folder: Path, device: str) -> "Deployment":
-    """The deployment in `folder`, which loads only once it is used."""
-    from tgplug.deployment.links.builder import Builder
-    from tgplug.deployment.links.deployment import Deployment
-
-    return Deployment(folder, Builder(device=pick_device(device)))
 
 
 def pick_device(name: str) -> "torch.device":
@@ -121,3 +122,16 @@ def save_plot(figure: "Figure", path: Path) -> None:
     figure.savefig(image, format=path.suffix[1:].lower())
     write_whole(path, image.getvalue())
     print(f"Wrote {printable(path)}.", file=sys.stderr)
+
+
+def write_csv(path: Path, table: "pd.DataFrame") -> None:
+    """Write `table` so that a spreadsheet neither runs nor converts a user's text."""
+    texts = {name: table[name].map(_text) for name in table.select_dtypes(exclude="number")}
+    csv = table.assign(**texts).to_csv(index=False, lineterminator="\r\n")
+    write_whole(path, csv.encode("utf-8-sig"))
+
+
+def _text(name: str) -> str:
+    """`name`, behind an apostrophe if a spreadsheet would run it, or read it as another value."""
+    is_word = name[:1].isalpha() and not _LOOKS_LIKE_A_VALUE.match(name)
+    return name if is_word or _SHORT_NUMBER.fullmatch(name) else f"'{name}"

@@ -57,6 +57,13 @@ def print_json(result: Mapping[str, Any]) -> None:
     print(json.dumps(without_nan(result), allow_nan=False))
 
 
+def print_result(result: Mapping[str, Any], sentence: str, *, as_json: bool) -> None:
+    if as_json:
+        print_json(result)
+    else:
+        print(printable(sentence))
+
+
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     table = Table()
     for index, name in enumerate(header):
@@ -69,10 +76,11 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[objec
 
 def print_legend(meanings: Mapping[str, str]) -> None:
     """What a table's terms mean, one to a line."""
-    indent, width = max(map(len, meanings)) + 2, Console().width
+    indent = max(map(len, meanings)) + 2
+    width = max(Console().width, 2 * indent)
     for term, meaning in meanings.items():
         line = f"{term:{indent}}{meaning}"
-        print(textwrap.fill(line, max(width, 2 * indent), subsequent_indent=" " * indent))
+        print(textwrap.fill(line, width, subsequent_indent=" " * indent))
 
 
 def shown_time(t: float, *, is_date: bool) -> str:

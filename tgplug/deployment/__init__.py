@@ -1,15 +1,6 @@
 """A model in a folder of versions, spoken to in the user's own ids."""
 
-from typing import TYPE_CHECKING
+import lazy_loader
 
-from tgplug._lazy import lazy_names
-
-if TYPE_CHECKING:
-    from tgplug.deployment.classes.deployment import ClassifierDeployment
-    from tgplug.deployment.links.deployment import Deployment
-
-__all__ = ["ClassifierDeployment", "Deployment"]
-
-__getattr__, __dir__ = lazy_names(
-    __name__, {"ClassifierDeployment": "classes.deployment", "Deployment": "links.deployment"}
-)
+# On first use, so that `tgplug status` reads a folder without waiting for torch.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

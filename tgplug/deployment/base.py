@@ -12,8 +12,8 @@ import torch
 
 from tgplug._common import require_count, seeded
 from tgplug._defaults import KEEP
-from tgplug.deployment.answers import HasIds, Ids, ids_of, to_forget
 from tgplug.deployment.folder import Folder
+from tgplug.deployment.ids import HasIds, Ids, ids_of, to_forget
 from tgplug.errors import CheckpointError, SettingError
 from tgplug.storage import StrPath
 from tgplug.storage.store import Checkpoint
@@ -155,10 +155,12 @@ class Versioned(ABC, Generic[State]):
     @contextmanager
     def _reading(self) -> Iterator[State]:
         """The newest version. The block must leave it as it is."""
-        store, served = self._folder.store, self._served
+        store = self._folder.store
+        served = self._served
         if served is None or served.stamp != store.stamp():
             with self._swap:
-                served, stamp = self._served, store.stamp()
+                served = self._served
+                stamp = store.stamp()
                 if served is None or served.stamp != stamp:
                     served = self._served = _Served(stamp, self._load())
         with served.turn:

@@ -16,7 +16,7 @@ from tgplug.storage import Store, StrPath
 from tgplug.storage.files import write_whole
 from tgplug.storage.manifest import Version
 
-LOG = "log.jsonl"
+_LOG = "log.jsonl"
 UNFINISHED_FIT = "unfinished-fit"
 
 
@@ -101,7 +101,9 @@ class Folder:
             json.dumps(without_nan(entry)) + "\n" for entry in _log(self.store.manifest().newest)
         )
         with suppress(OSError):  # The change itself is made, and the next one copies again.
-            write_whole(self.path / LOG, "".join(lines).encode(), draft=self.path / f"{LOG}.draft")
+            write_whole(
+                self.path / _LOG, "".join(lines).encode(), draft=self.path / f"{_LOG}.draft"
+            )
 
 
 def without_nan(value: Any) -> Any:

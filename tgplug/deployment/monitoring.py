@@ -6,13 +6,11 @@ watch is the difference, taken source by source.
 
 import math
 from collections.abc import Mapping, Sequence
-from statistics import NormalDist
 from typing import Any
 
-RECENT_UPDATES = 30
-_Z = NormalDist().inv_cdf(0.975)
-# Student's t at 97.5% for 1 to 7 degrees of freedom, where the series below is too narrow.
-_T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365)
+from tgplug.storage.migrations import cases_scored
+
+_RECENT_UPDATES = 30
 
 
 def compared(scores: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
@@ -40,11 +38,11 @@ def compared(scores: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
 
 def leads(entry: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """By rule: the `mean` lead in one update, and the `margin` of its 95% interval if known."""
-    before, errors = entry.get("before") or {}, entry.get("lead_error", {})
+    before = entry.get("before") or {}
     found = {}
     for rule in (name for name in before if name != "model"):
         metric, own = next(iter(before["model"].items()))
-        error = errors.get(rule)
+        error = entry.get("lead_error", {}).get(rule)
         margin = None if error is None else error * _quantile(entry["scored"] - 1)
         found[rule] = {"metric": metric, "mean": own - before[rule][metric], "margin": margin}
     return found
@@ -52,11 +50,10 @@ def leads(entry: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 
 def overall_leads(log: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
     """As `leads`, over the newest updates together, each weighted by its number of cases."""
-    scored = [(entry, leads(entry)) for entry in log if entry.get("before")][-RECENT_UPDATES:]
+    scored = [(entry, leads(entry)) for entry in log if entry.get("before")][-_RECENT_UPDATES:]
     found = {}
     for rule, newest in scored[-1][1].items() if scored else ():
-        # The first release logged no number of sources, so its events stand in for them.
-        rows = [(e.get("scored", e["new_events"]), by[rule]) for e, by in scored if rule in by]
+        rows = [(cases_scored(entry), by[rule]) for entry, by in scored if rule in by]
         total = sum(count for count, _ in rows)
         mean = sum(count * lead["mean"] for count, lead in rows) / total
         margins = []
@@ -75,7 +72,7 @@ def overall_leads(log: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, Any]]
 
 
 def _quantile(freedom: int) -> float:
-    """Student's t at 97.5%, to within 0.4%. SciPy's would take longer to import than all else."""
-    if freedom <= len(_T):
-        return _T[freedom - 1]
-    return _Z + (_Z**3 + _Z) / (4 * freedom) + (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / (96 * freedom**2)
+    """Student's t at 97.5%."""
+    from scipy.special import stdtrit  # Here, so that `--help` and `rollback` do not wait for it.
+
+    return float(stdtrit(freedom, 0.975))

@@ -11,7 +11,9 @@ from tgplug.io.events import Reading
 
 _DAY = 86_400
 # Pauses in a dated stream that need no explanation. Within a table, one mistyped year is too long.
-_WITHIN_A_TABLE, _BETWEEN_TABLES, _INTO_THE_FUTURE = 300 * _DAY, 3 * 365 * _DAY, 7 * _DAY
+_WITHIN_A_TABLE = 300 * _DAY
+_BETWEEN_TABLES = 3 * 365 * _DAY
+_INTO_THE_FUTURE = 7 * _DAY
 _SPANS_IN_UNKNOWN_UNITS = 10
 
 
@@ -26,7 +28,7 @@ def refuse_time_jump(reading: Reading, past: Tensor | None = None) -> None:
         first = int(np.searchsorted(t, newest, side="right"))
     elif len(t) > 2:
         first = len(t) // 2 + 1
-        start, newest = t[0], t[first - 1]
+        start, newest = t[[0, first - 1]]
     else:
         return
     later = t[first:]

@@ -1,7 +1,10 @@
 """The forgetting matrix: the accuracy on each task after learning each task."""
 
+from __future__ import annotations
+
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -10,18 +13,20 @@ from matplotlib.image import AxesImage
 from matplotlib.ticker import MaxNLocator
 
 from tgplug.errors import SettingError
-from tgplug.evaluation.continual import ContinualResult
 
-PANELS_A_ROW = 4
-MOST_TASKS_WITH_NUMBERS = 8
+if TYPE_CHECKING:
+    from tgplug.evaluation import ContinualResult
+
+_PANELS_A_ROW = 4
+_MOST_TASKS_WITH_NUMBERS = 8
 
 
 def forgetting_matrix(results: ContinualResult | Sequence[ContinualResult]) -> Figure:
     """One panel a strategy. A column that fades from top to bottom is a task being forgotten."""
-    results = [results] if isinstance(results, ContinualResult) else list(results)
+    results = list(results) if isinstance(results, Iterable) else [results]
     if not results:
         raise SettingError("There is nothing to draw. Pass results of evaluate_continual.")
-    rows = math.ceil(len(results) / PANELS_A_ROW)
+    rows = math.ceil(len(results) / _PANELS_A_ROW)
     columns = math.ceil(len(results) / rows)
     figure = Figure(figsize=(2.6 * columns + 1.2, 2.7 * rows + 0.3), dpi=150, layout="constrained")
     panels = [figure.add_subplot(rows, columns, index + 1) for index in range(len(results))]
@@ -43,8 +48,8 @@ def _draw(panel: Axes, result: ContinualResult) -> AxesImage:
     panel.set_xlabel("Tested on task")
     panel.spines[["top", "right"]].set_visible(False)
     for axis in (panel.xaxis, panel.yaxis):
-        axis.set_major_locator(MaxNLocator(MOST_TASKS_WITH_NUMBERS, integer=True, min_n_ticks=1))
-    if count <= MOST_TASKS_WITH_NUMBERS:
+        axis.set_major_locator(MaxNLocator(_MOST_TASKS_WITH_NUMBERS, integer=True, min_n_ticks=1))
+    if count <= _MOST_TASKS_WITH_NUMBERS:
         for row, column in np.argwhere(~np.isnan(result.accuracy)):
             value = result.accuracy[row, column]
             ink = "white" if value > 60 else "black"

@@ -1,9 +1,11 @@
 """Figures of the online protocol."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import cycle
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -12,12 +14,15 @@ from matplotlib.gridspec import SubplotSpec
 from matplotlib.ticker import MaxNLocator
 
 from tgplug.errors import SettingError
-from tgplug.evaluation import OnlineResult
 
-Results = Sequence[OnlineResult]
+if TYPE_CHECKING:
+    from tgplug.evaluation import OnlineResult
+
+Results = Sequence["OnlineResult"]
 _Panel = Callable[[Axes, Results], None]
 _Range = tuple[float, float]
-_METRIC, _LABEL = "recall@20", "Recall@20"
+_METRIC = "recall@20"
+_LABEL = "Recall@20"
 _COLORS = ("#0072b2", "#d55e00", "#009e73", "#000000", "#cc79a7", "#e69f00", "#56b4e9", "#777777")
 
 

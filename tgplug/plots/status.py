@@ -59,7 +59,8 @@ def lead_over_time(status: Mapping[str, Any]) -> Figure:
         lower.fill_between(numbers, mean - margin, mean + margin, color=colour, alpha=0.15)
     # An interval from two or three updates can be so wide that it would flatten all else.
     dots = np.concatenate([[0], *(scores("model") - scores(rule) for rule in pooled[-1])])
-    low, high = np.nanmin(dots), np.nanmax(dots)
+    low = np.nanmin(dots)
+    high = np.nanmax(dots)
     room = max((high - low) / 2, 0.05)
     lower.set_ylim(low - room, high + room)
     upper.set(title="On each update's events, before learning them", ylabel=metric.capitalize())

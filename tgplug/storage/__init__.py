@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from tgplug.storage.files import MANIFEST as MANIFEST
 from tgplug.storage.files import StrPath as StrPath
-from tgplug.storage.manifest import MANIFEST as MANIFEST
 from tgplug.storage.store import Store as Store
 
 if TYPE_CHECKING:

@@ -1,4 +1,4 @@
-"""Writes that replace a file whole or not at all."""
+"""The names of a checkpoint's files, and writes that replace a file whole or not at all."""
 
 import glob
 import os
@@ -6,14 +6,24 @@ import shutil
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import TypeVar
 
 StrPath = str | os.PathLike[str]
 T = TypeVar("T")
 
+MANIFEST = "checkpoint.json"
 _PATIENCE = 5.0 if os.name == "nt" else 0.0
 _ABANDONED_AFTER = 600.0
+
+
+def tensor_file(folder: Path, checksum: str) -> Path:
+    return folder / f"tensors-{checksum[:16]}.safetensors"
+
+
+def utc_text(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, timezone.utc).isoformat(timespec="seconds")
 
 
 def write_whole(path: Path, data: bytes, *, draft: Path | None = None) -> None:

@@ -1,4 +1,4 @@
-"""The JSON file that lists a folder's versions, and the migration from its first format."""
+"""The JSON file that lists a folder's versions."""
 
 from __future__ import annotations
 
@@ -6,15 +6,14 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
 from tgplug.errors import CheckpointError
-from tgplug.storage.files import patiently
+from tgplug.storage import migrations
+from tgplug.storage.files import MANIFEST, patiently
 
 FORMAT_VERSION = 2
-MANIFEST = "checkpoint.json"
 
 
 @dataclass(frozen=True)
@@ -57,18 +56,9 @@ class Manifest:
         body = _checked_body(folder)
         if kind not in (None, body["kind"]):
             raise CheckpointError(f"{folder} holds a checkpoint of {body['kind']}, not of {kind}.")
-        if body["format"] == 1:
-            return _from_format_1(folder, body)
+        body = migrations.upgraded_manifest(folder, body)
         body["versions"] = [Version(**entry) for entry in body["versions"]]
         return Manifest(**body)
-
-
-def tensor_file(folder: Path, checksum: str) -> Path:
-    return folder / f"tensors-{checksum[:16]}.safetensors"
-
-
-def utc_text(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds, timezone.utc).isoformat(timespec="seconds")
 
 
 def missing(folder: Path) -> CheckpointError:
@@ -96,22 +86,6 @@ def _checked_body(folder: Path) -> dict[str, Any]:
     if body.pop("sha256", None) != _checksum(body):
         raise damaged(file, "its checksum is wrong, so it was altered")
     return body
-
-
-def _from_format_1(folder: Path, body: Mapping[str, Any]) -> Manifest:
-    """Format 1 had one whole tensor file. It becomes version 1, and stays as it is."""
-    from safetensors import SafetensorError, safe_open
-
-    checksum, lengths = body["tensors_sha256"], {}
-    try:
-        with safe_open(tensor_file(folder, checksum), "numpy") as file:
-            shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
-        lengths = {name: shape[0] for name, shape in shapes.items() if shape}
-    except (OSError, SafetensorError):
-        pass  # Reading the tensors names the damage.
-    saved_at = utc_text((folder / MANIFEST).stat().st_mtime)
-    version = Version(1, "save", saved_at, [checksum], lengths, body["meta"])
-    return Manifest(body["kind"], keep=None, last_number=1, versions=[version], format=1)
 
 
 def _checksum(body: Mapping[str, Any]) -> str:

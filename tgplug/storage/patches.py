@@ -26,7 +26,8 @@ def difference(old: Tensors, new: Tensors) -> dict[str, Tensor]:
 
 def patched(base: Tensors, patches: Sequence[Tensors]) -> dict[str, Tensor]:
     """`base` after each of `patches` in turn. Their tensors may be written to."""
-    buffers, lengths = dict(base), dict[str, int]()
+    buffers = dict(base)
+    lengths: dict[str, int] = {}
     for patch in patches:
         for key, value in patch.items():
             part, _, name = key.partition("/")
@@ -36,7 +37,9 @@ def patched(base: Tensors, patches: Sequence[Tensors]) -> dict[str, Tensor]:
             if part == "gone":
                 del buffers[name]
             if part == "length":
-                length, buffer, tail = int(value), buffers[name], patch[f"tail/{name}"]
+                length = int(value)
+                buffer = buffers[name]
+                tail = patch[f"tail/{name}"]
                 if length > len(buffer):  # Once for all patches, since a log can be large.
                     room = max(int(later.get(key, 0)) for later in patches)
                     buffers[name] = buffer.new_empty(room, *buffer.shape[1:])

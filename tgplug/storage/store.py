@@ -8,7 +8,6 @@ of them whole. Writers take turns, and readers take no lock.
 from __future__ import annotations
 
 import hashlib
-import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -19,16 +18,9 @@ from typing import TYPE_CHECKING, Any
 from filelock import FileLock
 
 from tgplug.errors import CheckpointError
-from tgplug.storage.files import StrPath, patiently, write_whole
-from tgplug.storage.manifest import (
-    MANIFEST,
-    Manifest,
-    Version,
-    damaged,
-    missing,
-    tensor_file,
-    utc_text,
-)
+from tgplug.storage import migrations
+from tgplug.storage.files import MANIFEST, StrPath, patiently, tensor_file, utc_text, write_whole
+from tgplug.storage.manifest import Manifest, Version, damaged, missing
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -88,19 +80,18 @@ class Store:
         """
         self.create()
         with self._writing():
-            earlier, files, kept = Manifest(kind, None, 0, []), [], []
+            earlier = Manifest(kind, keep=None, last_number=0, versions=[])
+            files = []
             with suppress(CheckpointError):
                 earlier = earlier if fresh else self.manifest(kind)
-                if (keep or earlier.keep or 1) > 1 and earlier.versions:
-                    files = self._stack(
-                        earlier.newest.files, self._tensors(earlier.newest), tensors
-                    )
-                    kept = earlier.versions
-            if earlier.format == 1 and kept:  # Its tensors were readable by their owner alone.
-                with suppress(OSError):
-                    shutil.copymode(self.folder / MANIFEST, tensor_file(self.folder, files[0]))
-            number, keep = earlier.last_number + 1, keep or earlier.keep
+                keep = keep or earlier.keep
+                if (keep or 1) > 1 and earlier.versions:
+                    newest = earlier.newest
+                    files = self._stack(newest.files, self._tensors(newest), tensors)
+                    migrations.carry_over(tensor_file(self.folder, files[0]), earlier.format)
+            kept = earlier.versions if files else []
             files = files or [self._put(tensors)]
+            number = earlier.last_number + 1
             new = Version(number, action, utc_text(time.time()), files, _lengths(tensors), {**meta})
             versions = self._compacted([*kept, new][-(keep or 1) :])
             manifest = Manifest(kind, keep, number, versions)
@@ -166,8 +157,7 @@ class Store:
         except CheckpointError:
             return  # Without a sound manifest, there is no telling which files matter.
         patterns = [f"tensors-{'?' * 16}.safetensors", _DRAFT]
-        if manifest and manifest.format == 1:
-            patterns.append(f".tmp{'?' * 6}")  # Its writer let safetensors make a draft.
+        patterns += migrations.leftovers(manifest.format) if manifest else []
         found = {file for pattern in patterns for file in self.folder.glob(pattern)}
         needed = manifest.newest.files if manifest else []
         for file in found - {tensor_file(self.folder, checksum) for checksum in needed}:

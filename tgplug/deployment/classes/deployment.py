@@ -14,12 +14,13 @@ from tgplug.continual import ContinualClassifier, Strategy
 from tgplug.continual.catalog import DEFAULT_STRATEGY, build_strategy
 from tgplug.continual.known_labels import KnownLabels
 from tgplug.continual.reading import batches
-from tgplug.deployment import answers, tables
-from tgplug.deployment.answers import Ids
+from tgplug.deployment import ids as answers
+from tgplug.deployment import tables
 from tgplug.deployment.base import Versioned
 from tgplug.deployment.classes import tables as class_tables
 from tgplug.deployment.classes.state import Classifier, build_encoder
 from tgplug.deployment.classes.tables import AttributeTables
+from tgplug.deployment.ids import Ids
 from tgplug.deployment.time_jumps import refuse_time_jump
 from tgplug.errors import SettingError
 from tgplug.graph import as_events

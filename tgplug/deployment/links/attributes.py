@@ -14,8 +14,10 @@ from tgplug.io.parse.formats import Source
 from tgplug.models.catalog import HEURISTICS
 from tgplug.online import OnlineMetaWrapper
 
+AttributeTables = Mapping[Role, Source | None]
 
-class Described(NamedTuple):
+
+class NewAttributes(NamedTuple):
     """The tables that hold something new, by role; the map with their ids; and what to note."""
 
     frames: dict[Role, pd.DataFrame]
@@ -24,21 +26,24 @@ class Described(NamedTuple):
 
     @staticmethod
     def read(
-        sources: Source | None, destinations: Source | None, ids: IdMap, earlier: Mapping[str, Any]
-    ) -> "Described":
+        tables: AttributeTables, ids: IdMap, earlier: Mapping[str, Any], encoding: str | None
+    ) -> "NewAttributes":
         """Read each table as the `earlier` one of its role was read."""
-        given: dict[Role, Source | None] = {"source": sources, "destination": destinations}
-        frames, notes = {}, dict(earlier)
-        for role, table in given.items():
+        frames = {}
+        notes = dict(earlier)
+        for role, table in tables.items():
             if table is None:
                 continue
             before = earlier.get(role, {})
-            found = read_attributes(table, ids, role=role, schema=before.get("schema"))
+            found = read_attributes(
+                table, ids, role=role, schema=before.get("schema"), encoding=encoding
+            )
             checksum = hashlib.sha256(found.frame.to_csv().encode()).hexdigest()
             if checksum != before.get("checksum"):
-                ids, frames[role] = found.ids, found.frame
+                ids = found.ids
+                frames[role] = found.frame
                 notes[role] = {"schema": list(map(_anonymous, found.schema)), "checksum": checksum}
-        return Described(frames, ids, notes)
+        return NewAttributes(frames, ids, notes)
 
     def give_to(self, online: OnlineMetaWrapper) -> int:
         """Set the attributes, and say of how many nodes."""
@@ -53,7 +58,8 @@ class Described(NamedTuple):
                 "(--source-features) or destination_features= (--destination-features), and, if "
                 "it is your own, with prior=True."
             )
-        online.ids, online.notes["attributes"] = self.ids, self.notes
+        online.ids = self.ids
+        online.notes["attributes"] = self.notes
         online.set_attributes(**{f"{role}s": frame for role, frame in self.frames.items()})
         return sum(map(len, self.frames.values()))
 

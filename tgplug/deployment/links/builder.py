@@ -1,24 +1,27 @@
-"""Makes the wrapper of a deployment: the first one, and one for each version that is loaded."""
+"""Makes a deployment's wrappers: the first, and an independent one for each loaded version."""
 
 from __future__ import annotations
 
+import copy
+import inspect
 import uuid
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
-from tgplug._common import require_count, seeded
+from tgplug._common import require_choice, require_count, seeded
 from tgplug.core import TemporalModel
-from tgplug.deployment.copies import Factory, factory_of
-from tgplug.deployment.links.attributes import Described
-from tgplug.deployment.links.recipe import Recipe
-from tgplug.errors import CheckpointError, SettingError
+from tgplug.deployment.links.attributes import NewAttributes
+from tgplug.errors import CheckpointError, ModelError, SettingError
 from tgplug.graph import Events, as_events
-from tgplug.models import NodeAttributes, RecencyPrior
+from tgplug.models import NodeAttributes, RecencyPrior, build_model
+from tgplug.models.catalog import HEURISTICS, LEARNED
 from tgplug.online import OnlineMetaWrapper
 from tgplug.online.settings import NAMES
 
@@ -26,43 +29,79 @@ if TYPE_CHECKING:
     from tgplug.datasets import LinkDataset
 
 Device = str | torch.device | None
+Factory = Callable[[], TemporalModel]
 _OWN = "your own model"
+_CURE = "Pass as model= a function without arguments that builds it anew, modules and all."
 
 
 @dataclass(frozen=True)
-class Builder:
-    """What a folder cannot store: the user's `model` and `objects`, and the `device`."""
+class Recipe:
+    """The built-in model that a command's or a deployment's options ask for."""
 
-    model: Factory | None = None
-    device: Device = None
-    objects: Mapping[str, Any] = field(default_factory=dict)
-    configured: dict[str, Mapping[str, Any]] = field(default_factory=dict)
-    """The objects after each `configure` that changed them, by the key in its versions' notes."""
+    model: str
+    prior: bool
 
     @staticmethod
+    def of(model: str | None, prior: bool | None) -> Recipe:
+        """The default model has the prior; one that is asked for by name has it on request."""
+        name = model or "attentive"
+        require_choice("model (--model)", name, [*LEARNED, *HEURISTICS])
+        if prior and name in HEURISTICS:
+            raise SettingError(f"--prior needs a learned model, and {name} is a fixed rule.")
+        return Recipe(name, model is None if prior is None else prior)
+
+    @property
+    def learns(self) -> bool:
+        return self.model in LEARNED
+
+    def __str__(self) -> str:
+        return self.model + (" + prior" if self.prior else "")
+
+    def build(self, events: Events, **options: Any) -> TemporalModel:
+        model = build_model(self.model, events, **options)
+        return RecencyPrior(model) if self.prior else model
+
+
+class Builder:
+    """Holds what a folder cannot store: the user's `model` and `objects`, and the `device`."""
+
+    def __init__(self, model: Factory | None, device: Device, objects: Mapping[str, Any]) -> None:
+        _require_settings(objects)
+        self.model = model
+        self.device = device
+        # `freeze` is stored by name. The modules given here are not those of the model's copies.
+        self._objects = {name: value for name, value in objects.items() if name != "freeze"}
+        # The objects after each `configure` that changed them, by the key in its versions' notes.
+        self._configured: dict[str, Mapping[str, Any]] = {}
+
     def first(
+        self,
         data: LinkDataset,
-        described: Described,
+        described: NewAttributes,
         model: str | TemporalModel | Factory | None,
         prior: bool | None,
         preset: str | None,
-        device: Device,
         settings: Mapping[str, Any],
-    ) -> tuple[Builder, OnlineMetaWrapper]:
-        """The builder of a new deployment, and its untrained wrapper."""
+    ) -> OnlineMetaWrapper:
+        """The untrained wrapper of a new deployment. Later ones get the same model and objects."""
         _require_settings(settings)
-        events, seed = as_events(data.events), settings.get("seed", 0)
+        events = as_events(data.events)
+        seed = settings.get("seed", 0)
         require_count("seed", seed, least=0)
+        self._objects = _code_among(settings)
         attributes = NodeAttributes() if described.frames else None
         if model is None or isinstance(model, str):
-            recipe, factory = Recipe.of(model, prior), None
-            built = recipe.build(events, len(described.ids), data.x, seed, attributes)
+            recipe = Recipe.of(model, prior)
+            built = recipe.build(
+                events, num_nodes=len(described.ids), x=data.x, attributes=attributes, seed=seed
+            )
         else:
-            recipe, factory = Recipe(_OWN, bool(prior)), factory_of(model)
+            recipe = Recipe(_OWN, bool(prior))
+            self.model = factory_of(model, sample=events[:2])
             with seeded(torch.device("cpu"), seed, "build"):
-                built = model if isinstance(model, TemporalModel) else factory()
+                built = model if isinstance(model, TemporalModel) else self.model()
             built = _with_prior(built, attributes) if prior else built
-        online = OnlineMetaWrapper.from_preset(preset or {}, _placed(built, device), **settings)
+        online = OnlineMetaWrapper.from_preset(preset or {}, self._placed(built), **settings)
         online.ids = data.ids
         online.notes = {
             "recipe": asdict(recipe),
@@ -73,22 +112,12 @@ class Builder:
             "log": [],
         }
         described.give_to(online)
-        return Builder(factory, device, _objects(settings)), online
-
-    @staticmethod
-    def again(
-        model: TemporalModel | Factory | None, device: Device, objects: Mapping[str, Any]
-    ) -> Builder:
-        """The builder of a deployment that exists."""
-        _require_settings(objects)
-        # `freeze` is stored by name. The modules given here are not those of the model's copies.
-        given = {name: value for name, value in objects.items() if name != "freeze"}
-        return Builder(None if model is None else factory_of(model), device, given)
+        return online
 
     def load(
         self, folder: Path, meta: dict[str, Any], tensors: dict[str, Tensor]
     ) -> OnlineMetaWrapper:
-        model = _placed(self._blank_model(folder, meta["notes"]), self.device)
+        model = self._placed(self._blank_model(folder, meta["notes"]))
         return OnlineMetaWrapper._from_state(
             meta, tensors, model, **self._objects_of(meta["notes"])
         )
@@ -98,13 +127,17 @@ class Builder:
         _require_settings(settings)
         for name, value in settings.items():
             setattr(online, name, value)
-        before, new = self._objects_of(online.notes), _objects(settings)
+        before = self._objects_of(online.notes)
+        new = _code_among(settings)
         if new or before.keys() & settings.keys():
             key = online.notes["configured"] = uuid.uuid4().hex
-            self.configured[key] = {k: v for k, v in before.items() if k not in settings} | new
+            self._configured[key] = {k: v for k, v in before.items() if k not in settings} | new
+
+    def _placed(self, model: TemporalModel) -> TemporalModel:
+        return model if self.device is None else model.to(self.device)
 
     def _objects_of(self, notes: Mapping[str, Any]) -> Mapping[str, Any]:
-        return self.configured.get(notes.get("configured", ""), self.objects)
+        return self._configured.get(notes.get("configured", ""), self._objects)
 
     def _blank_model(self, folder: Path, notes: Mapping[str, Any]) -> TemporalModel:
         if "recipe" not in notes:
@@ -123,10 +156,70 @@ class Builder:
             )
         if self.model is not None:
             raise CheckpointError(f"{folder} holds the built-in {recipe}, so leave out model=.")
-        none, width = torch.zeros(0, dtype=torch.long), notes["node_features"]
+        none = torch.zeros(0, dtype=torch.long)
         blank = Events(none, none, none, torch.zeros(0, notes["edge_features"]))
-        x = None if width is None else torch.zeros(1, width)
-        return recipe.build(blank, 1, x, 0, attributes)
+        x = None if notes["node_features"] is None else torch.zeros(1, notes["node_features"])
+        return recipe.build(blank, x=x, attributes=attributes)
+
+
+def factory_of(model: TemporalModel | Factory, sample: Events | None = None) -> Factory:
+    """A function whose every call gives a model that shares no weight with any other.
+
+    So one model can be served while another is trained. A copy is tried on the `sample`.
+    """
+    if isinstance(model, nn.Module) or not callable(model):
+        template = _copy(_checked(model))
+        # A function that the model holds is not copied, and may reach for the original's modules.
+        trial = OnlineMetaWrapper(_copy(template))
+        with seeded(torch.device("cpu"), "trial", wait=False), _RefuseWeightsOf(model):
+            trial.history_model.reset()
+            if sample is not None:
+                trial.observe(sample)
+            trial.score([0], [0])
+        return lambda: _copy(template)
+    try:
+        inspect.signature(model).bind()
+    except TypeError as error:
+        raise ModelError(f"The function given as model= fails: {error}. {_CURE}") from None
+    with seeded(torch.device("cpu"), "trial", wait=False):
+        first, second = (_checked(model()) for _ in range(2))
+    wraps_the_same = first is second or set(first.parameters()) & set(second.parameters())
+    return factory_of(first, sample) if wraps_the_same else model
+
+
+class _RefuseWeightsOf(TorchFunctionMode):
+    """Raises as soon as this thread computes with a weight of `model`."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.names = {id(weight): name for name, weight in model.named_parameters()}
+
+    def __torch_function__(self, call: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for value in tree_leaves((args, kwargs)):
+            if name := self.names.get(id(value)):
+                raise ModelError(
+                    f"The model cannot be copied, since a copy still uses the original's `{name}`, "
+                    f"as a function does that reaches for a module from outside. {_CURE}"
+                )
+        return call(*args, **kwargs or {})
+
+
+def _checked(model: Any) -> TemporalModel:
+    if not isinstance(model, TemporalModel):
+        raise ModelError(
+            f"model must be a TemporalModel, not {type(model).__name__}. "
+            "Wrap your modules with tgplug.from_tgn or tgplug.from_gnn first."
+        )
+    return model
+
+
+def _copy(model: TemporalModel) -> TemporalModel:
+    held = [value for part in model.modules() for value in (*vars(part).values(), *part.buffers())]
+    # torch refuses to copy tensors that autograd computed, which a model may keep as its state.
+    detached = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and t.grad_fn}
+    try:
+        return copy.deepcopy(model, detached)
+    except (TypeError, RuntimeError) as error:
+        raise ModelError(f"The model cannot be copied: {error}. {_CURE}") from error
 
 
 def _with_prior(model: TemporalModel, attributes: NodeAttributes | None) -> TemporalModel:
@@ -134,11 +227,7 @@ def _with_prior(model: TemporalModel, attributes: NodeAttributes | None) -> Temp
     return RecencyPrior(model, attributes=None if has_its_own else attributes)
 
 
-def _placed(model: TemporalModel, device: Device) -> TemporalModel:
-    return model if device is None else model.to(device)
-
-
-def _objects(settings: Mapping[str, Any]) -> dict[str, Any]:
+def _code_among(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that are code, which a checkpoint does not hold."""
     code = {name for name, value in settings.items() if callable(value) or name == "callbacks"}
     return {name: settings[name] for name in code - {"freeze"}}

@@ -8,21 +8,24 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 import torch
 
-from tgplug._common import Progress, silent
+from tgplug._common import Progress, require_choice, silent
 from tgplug._defaults import EPOCHS, KEEP
 from tgplug.core import TemporalModel
-from tgplug.deployment import answers, tables
-from tgplug.deployment.answers import Among, Ids
+from tgplug.deployment import tables
 from tgplug.deployment.base import Versioned
 from tgplug.deployment.folder import UNFINISHED_FIT
-from tgplug.deployment.links.attributes import Described
-from tgplug.deployment.links.builder import Builder
-from tgplug.deployment.links.intake import Intake
+from tgplug.deployment.ids import Ids, ids_of
+from tgplug.deployment.links import answers, intake
+from tgplug.deployment.links.answers import Among
+from tgplug.deployment.links.attributes import AttributeTables, NewAttributes
+from tgplug.deployment.links.builder import Builder, factory_of
+from tgplug.errors import SettingError
 from tgplug.graph import as_events
 from tgplug.io.id_map import Role
 from tgplug.io.parse.formats import Source
 from tgplug.online import OnlineMetaWrapper
 from tgplug.online.checkpoint import KIND
+from tgplug.online.settings import LATE_POLICIES
 from tgplug.storage import StrPath
 from tgplug.storage.store import Checkpoint
 
@@ -56,9 +59,9 @@ class Deployment(Versioned[OnlineMetaWrapper]):
 
     KIND = KIND
 
-    def __init__(self, folder: StrPath, builder: Builder | None = None) -> None:
+    def __init__(self, folder: StrPath, *, device: str | torch.device | None = None) -> None:
         super().__init__(folder)
-        self._builder = builder or Builder()
+        self._builder = Builder(None, device, {})
 
     @classmethod
     def fit(
@@ -110,9 +113,11 @@ class Deployment(Versioned[OnlineMetaWrapper]):
         """
         table = {name: options.pop(name) for name in options.keys() & tables.READ_OPTIONS}
         data = tables.read_first(events, table, allow_time_jump=allow_time_jump)
-        described = Described.read(source_features, destination_features, data.ids, {})
-        builder, online = Builder.first(data, described, model, prior, preset, device, options)
-        run, history = cls(folder, builder), as_events(data.events)
+        features: AttributeTables = {"source": source_features, "destination": destination_features}
+        described = NewAttributes.read(features, data.ids, {}, data.read_options.get("encoding"))
+        run = cls(folder, device=device)
+        online = run._builder.first(data, described, model, prior, preset, options)
+        history = as_events(data.events)
         with run._creating(overwrite=overwrite, keep=keep):
             online.fit(
                 history,
@@ -121,7 +126,7 @@ class Deployment(Versioned[OnlineMetaWrapper]):
                 checkpoint=run.folder / UNFINISHED_FIT,
                 progress=progress,
             )
-            run._commit(online, "fit", fresh=True, keep=keep, serve=builder.model is None)
+            run._commit(online, "fit", fresh=True, keep=keep, serve=run._builder.model is None)
         return run
 
     @classmethod
@@ -145,7 +150,8 @@ class Deployment(Versioned[OnlineMetaWrapper]):
         Raises:
             CheckpointError: The folder is missing or damaged, or the model or an object is.
         """
-        run = cls(folder, Builder.again(model, device, objects))
+        run = cls(folder)
+        run._builder = Builder(None if model is None else factory_of(model), device, objects)
         with run._reading():
             return run
 
@@ -182,9 +188,29 @@ class Deployment(Versioned[OnlineMetaWrapper]):
             DataError: The table is missing, broken or ambiguous.
             EventError: Events are late or jump ahead, or `"drop"` would lose all of them.
         """
-        intake = Intake(events, source_features, destination_features, late, allow_time_jump)
+        if late is not None:
+            require_choice("late (--late)", late, LATE_POLICIES)
+        if all(table is None for table in (events, source_features, destination_features)):
+            raise SettingError("An update needs a table of events or of attributes.")
+        features: AttributeTables = {"source": source_features, "destination": destination_features}
+        result: dict[str, Any] = {"new_events": 0, "already_learned": False, "dry_run": dry_run}
         with self._changing() as online:
-            result = intake.into(online, options) | {"dry_run": dry_run}
+            layout = online.notes["read_options"]
+            if events is not None:
+                reading = tables.read(events, options, layout, online.ids)
+                online.ids = reading.ids
+            encoding = options.get("encoding") or layout.get("encoding")
+            earlier = online.notes.get("attributes", {})
+            described = NewAttributes.read(features, ids_of(online), earlier, encoding)
+            result["described"] = described.give_to(online)
+            if events is not None:
+                result |= intake.learn(
+                    online,
+                    reading,
+                    file=tables.file_name(events),
+                    late=late or online.settings.late,
+                    allow_time_jump=allow_time_jump,
+                )
             if (result["new_events"] or result["described"]) and not dry_run:
                 self._commit(online, "update")
             return result | self._newest() | {"events": len(online.history_model.history)}

@@ -1,84 +1,59 @@
 """One update: decide which of a table's events are new, score the model on them, and learn."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
-from tgplug._common import require_choice
-from tgplug.deployment import tables
-from tgplug.deployment.answers import ids_of
-from tgplug.deployment.links.attributes import Described
-from tgplug.deployment.links.rivals import score_before
+from tgplug.deployment.links.rules import score_before
 from tgplug.deployment.time_jumps import refuse_time_jump, shown_time
-from tgplug.errors import LateEventError, SettingError
+from tgplug.errors import LateEventError
 from tgplug.graph import Events, as_events
 from tgplug.graph.events import already_in
 from tgplug.io.events import Reading
-from tgplug.io.parse.formats import Source
 from tgplug.online import OnlineMetaWrapper
-from tgplug.online.settings import LATE_POLICIES
 from tgplug.online.update.window import FEW_ROWS, Arrival, settle_late
 
 
-@dataclass(frozen=True)
-class Intake:
-    """The tables of one update, and how to treat their times."""
-
-    events: Source | None
-    source_features: Source | None
-    destination_features: Source | None
-    late: str | None
-    allow_time_jump: bool
-
-    def __post_init__(self) -> None:
-        if self.late is not None:
-            require_choice("late (--late)", self.late, LATE_POLICIES)
-        if all(t is None for t in (self.events, self.source_features, self.destination_features)):
-            raise SettingError("An update needs a table of events or of attributes.")
-
-    def into(self, online: OnlineMetaWrapper, options: Mapping[str, Any]) -> dict[str, Any]:
-        """Give `online` and its log whatever is new, and say what happened."""
-        notes, reading = online.notes, None
-        if self.events is not None:
-            reading = tables.read(self.events, options, notes["read_options"], online.ids)
-            online.ids = reading.ids
-        features = self.source_features, self.destination_features
-        described = Described.read(*features, ids_of(online), notes.get("attributes", {}))
-        result = {"new_events": 0, "already_learned": False, "described": described.give_to(online)}
-        return result if reading is None else result | self._learn(online, reading)
-
-    def _learn(self, online: OnlineMetaWrapper, reading: Reading) -> dict[str, Any]:
-        events, history = as_events(reading.events), online.history_model.history
-        late = self.late or online.settings.late
-        if not len(events):
-            return {}
-        if _was_learned(online.notes, events, late):
-            return {"already_learned": True}
-        if not self.allow_time_jump:
-            refuse_time_jump(reading, history["t"])
-        arrival = _arrive(online, history.conform(events), late, reading)
-        counts = {"new_events": len(arrival.events), "late": arrival.late, "known": arrival.known}
-        if not len(arrival.events):
-            return counts | {"already_learned": True}
-        scores = score_before(online, arrival.events)
-        stored, online.late = online.settings.late, "refuse"  # Late events are settled already.
-        report = online.update(arrival.events)
-        online.late = stored
-        entry = {
-            "file": tables.file_name(self.events),
-            **counts,
-            "last_time": online.model.last_time,
-            **scores,
-            **{key: getattr(report, key) for key in ("accepted", "reason", "waiting", "seconds")},
-        }
-        online.notes["learned"].append(events.fingerprint())
-        online.notes["log"].append(entry)
-        return entry
+def learn(
+    online: OnlineMetaWrapper,
+    reading: Reading,
+    *,
+    file: str | None,
+    late: str,
+    allow_time_jump: bool,
+) -> dict[str, Any]:
+    """Give `online` and its log the events of `reading` that are new, and say what happened."""
+    events = as_events(reading.events)
+    history = online.history_model.history
+    if not len(events):
+        return {}
+    if _was_learned(online.notes, events, late):
+        return {"already_learned": True}
+    if not allow_time_jump:
+        refuse_time_jump(reading, history["t"])
+    arrival = _arrive(online, history.conform(events), late, reading)
+    counts = {"new_events": len(arrival.events), "late": arrival.late, "known": arrival.known}
+    if not len(arrival.events):
+        return counts | {"already_learned": True}
+    scores = score_before(online, arrival.events)
+    stored = online.settings.late
+    online.late = "refuse"  # Late events are settled already.
+    report = online.update(arrival.events)
+    online.late = stored
+    entry = {
+        "file": file,
+        **counts,
+        "last_time": online.model.last_time,
+        **scores,
+        **{key: getattr(report, key) for key in ("accepted", "reason", "waiting", "seconds")},
+    }
+    online.notes["learned"].append(events.fingerprint())
+    online.notes["log"].append(entry)
+    return entry
 
 
 def _was_learned(notes: dict[str, Any], events: Events, late: str) -> bool:
     """Whether an earlier call took all that this one could take of the same events."""
-    fingerprint, (fitted, *later) = events.fingerprint(), notes["learned"]
+    fingerprint = events.fingerprint()
+    fitted, *later = notes["learned"]
     tries = [entry for seen, entry in zip(later, notes["log"], strict=False) if seen == fingerprint]
     if fingerprint == fitted or any(e["new_events"] + e["known"] == len(events) for e in tries):
         return True

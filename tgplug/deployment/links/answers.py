@@ -3,7 +3,7 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,61 +11,14 @@ import torch
 from torch import Tensor
 
 from tgplug._common import require_choice, require_count
-from tgplug.errors import DataError, SettingError
-from tgplug.io.id_map import IdMap, Role, composed
+from tgplug.deployment.ids import OTHER_ROLE, Ids, as_names, ids_of, is_many, known
+from tgplug.errors import SettingError
+from tgplug.io.id_map import Role, composed
 from tgplug.online import OnlineMetaWrapper
 
-Ids = str | int | Iterable[str | int]
 Among = Ids | Iterable[Ids] | Mapping[Any, Ids]
 _NODES_AT_ONCE = 1 << 12
 _PAIRS_AT_ONCE = 1 << 24
-
-
-class HasIds(Protocol):
-    @property
-    def ids(self) -> IdMap | None: ...
-
-
-def ids_of(state: HasIds) -> IdMap:
-    assert state.ids is not None
-    return state.ids
-
-
-def as_names(given: Any, what: str) -> list[str]:
-    """One id or many as text, as the reader spells them: pandas turns 7 into 7.0 beside a gap."""
-    if isinstance(given, pd.DataFrame):
-        raise SettingError(f"{what} must be a list of ids, not a table. Pass one of its columns.")
-    listed = given.tolist() if hasattr(given, "tolist") else given
-    names = []
-    for name in listed if _is_many(listed) else [listed]:
-        if _is_many(name) or pd.isna(name):
-            raise DataError(f"{what} must hold ids, but holds {name!r}.")
-        names.append(str(int(name) if isinstance(name, float) and name.is_integer() else name))
-    return names
-
-
-def known(ids: IdMap, given: Ids, role: Role = "destination") -> Tensor:
-    """The nodes of ids that must all be in the map."""
-    names = as_names(given, f"{role}s")
-    nodes = ids.encode(names, role, allow_unknown=True)
-    for place in (nodes == len(ids)).nonzero().flatten()[:1].tolist():
-        other: Role = "source" if role == "destination" else "destination"
-        if int(ids.encode(names[place], other, allow_unknown=True)) < len(ids):
-            cure = f"There is a {other} with that id, so ask for it in that role."
-        else:
-            cure = "Ids are text, so write it exactly as the events do."
-        raise DataError(f"There is no {role} {names[place]!r}. {cure}")
-    return nodes
-
-
-def to_forget(ids: IdMap, sources: Ids, destinations: Ids) -> Tensor:
-    """The nodes of these ids. An id has the same number in every version that knows it."""
-    nodes = torch.cat([known(ids, sources, "source"), known(ids, destinations)])
-    if not len(nodes):
-        raise SettingError(
-            "Name whom to forget, with sources= (--source) or destinations= (--destination)."
-        )
-    return nodes
 
 
 def recommend(
@@ -106,7 +59,8 @@ def similar(
     online: OnlineMetaWrapper, given: Ids, k: int, role: Role, among: Ids | None
 ) -> pd.DataFrame:
     require_count("k", k)
-    ids, names = ids_of(online), as_names(given, "ids")
+    ids = ids_of(online)
+    names = as_names(given, "ids")
     nodes = known(ids, names, role)
     if among is None:
         pool = _nodes_in_role(online, role)
@@ -145,7 +99,7 @@ class _Numbering:
         spares = [self.spares.setdefault(key, len(self.spares)) for key in keys]
         nodes[places] = self.first_spare + torch.tensor(spares, dtype=torch.long)
         if self.ids.bipartite and len(names) > 1 and len(places) == len(names):
-            other: Role = "source" if role == "destination" else "destination"
+            other = OTHER_ROLE[role]
             if (self.ids.encode(names, other, allow_unknown=True) < len(self.ids)).all():
                 warnings.warn(
                     f"None of the {role}s given is a known {role}, but all are {other}s, such as "
@@ -173,8 +127,8 @@ def _candidate_lists(among: Any, names: list[str]) -> dict[tuple[str, ...] | Non
                 raise SettingError(f"among has no list for the source {name!r}.")
         lists = [by_name[name] for name in names]
     else:
-        lists = list(among) if _is_many(among) and not isinstance(among, pd.DataFrame) else []
-        if not any(map(_is_many, lists)):
+        lists = list(among) if is_many(among) and not isinstance(among, pd.DataFrame) else []
+        if not any(map(is_many, lists)):
             return {tuple(as_names(lists or among, "among")): everyone}
         if len(lists) != len(names):
             raise SettingError(
@@ -185,12 +139,6 @@ def _candidate_lists(among: Any, names: list[str]) -> dict[tuple[str, ...] | Non
     for row, listed in enumerate(lists):
         groups[tuple(as_names(listed, "among"))].append(row)
     return groups
-
-
-def _is_many(value: Any) -> bool:
-    if isinstance(value, str | bytes):
-        return False
-    return isinstance(value, Iterable) and getattr(value, "ndim", 1) > 0
 
 
 def _nodes_in_role(online: OnlineMetaWrapper, role: Role) -> Tensor:

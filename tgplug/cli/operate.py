@@ -1,11 +1,16 @@
-"""`tgplug status` and `tgplug rollback`, which need no model and so do not wait for torch."""
+"""Commands that look after a folder of either kind.
 
+Those that need no model go through `Folder`, and so do not wait for torch.
+"""
+
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+import tgplug
 from tgplug.cli import options
-from tgplug.cli.terminal import print_json, print_legend, print_table
+from tgplug.cli.terminal import print_json, print_legend, print_result, print_table
 from tgplug.deployment.folder import Folder
 
 _SHOWN_UPDATES = 10
@@ -19,9 +24,7 @@ def status(
         options.check_plot_path(plot)
     found = Folder(folder).status()
     if plot is not None:
-        from tgplug.plots import lead_over_time
-
-        options.save_plot(lead_over_time(found), plot)
+        options.save_plot(tgplug.plots.lead_over_time(found), plot)
     if as_json:
         print_json(found)
         return
@@ -49,10 +52,53 @@ def rollback(
 ) -> None:
     """Undo the newest version, with its events, weights and settings."""
     result = Folder(folder).rollback(to)
-    if as_json:
-        print_json(result)
+    sentence = f"Back at version {result['version']}; the history holds {result['events']:,}."
+    print_result(result, sentence, as_json=as_json)
+
+
+def configure(
+    folder: options.Folder,
+    settings: Annotated[
+        list[str] | None,
+        typer.Argument(help="NAME=VALUE, such as lr=0.0005, late=drop or keep=10."),
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Change settings for the updates to come, as a new version. Without any, show them."""
+    if settings:
+        run = _either_kind(folder)
+        is_links = isinstance(run, tgplug.Deployment)
+        parse = options.parse_settings if is_links else options.assignments
+        found = run.configure(**parse(settings))
     else:
-        print(f"Back at version {result['version']}; the history holds {result['events']:,}.")
+        found = Folder(folder).settings()
+    if as_json:
+        print_json(found)
+    else:
+        shown = {"keep": found["keep"], **found["settings"]}
+        rows = [[name, str(value)] for name, value in shown.items()]
+        print_table(f"Version {found['version']}", ["Setting", "Value"], rows)
+
+
+def forget(
+    folder: options.Folder,
+    source: Annotated[
+        list[str] | None, typer.Option(help="A source's id. May be repeated.")
+    ] = None,
+    destination: Annotated[
+        list[str] | None, typer.Option(help="A destination's id. May be repeated.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Erase nodes' events, ids, attributes, labels and embeddings from every kept version."""
+    result = _either_kind(folder).forget(sources=source or (), destinations=destination or ())
+    sentence = f"Erased {result['removed']:,} events; the history holds {result['events']:,}."
+    print_result(result, sentence, as_json=as_json)
+
+
+def _either_kind(folder: Path) -> "tgplug.Deployment | tgplug.ClassifierDeployment":
+    classifies = Folder(folder).store.manifest().kind == tgplug.ClassifierDeployment.KIND
+    return (tgplug.ClassifierDeployment if classifies else tgplug.Deployment)(folder)
 
 
 def _print_leads(found: dict[str, Any]) -> None:

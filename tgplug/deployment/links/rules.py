@@ -19,12 +19,14 @@ from tgplug.online.train.loop import MaskedEvents
 
 _POPULARITY_PERIODS = 30
 # Against a large catalogue, a sample of the sources keeps scoring about as cheap as learning.
-_MOST_PAIRS, _LEAST_SOURCES = 100_000_000, 500
+_MOST_PAIRS = 100_000_000
+_LEAST_SOURCES = 500
 
 
 def score_before(online: OnlineMetaWrapper, events: Events) -> dict[str, Any]:
     """The figures of a log entry."""
-    model, targets = online.history_model, events[MaskedEvents.whole(events).kept]
+    model = online.history_model
+    targets = events[MaskedEvents.whole(events).kept]
     past = model.history.events
     if not len(past) or not len(targets):
         return {"before": {}}
@@ -49,12 +51,15 @@ class _Rule(HistoryModel):
 
     def __init__(self, model: HistoryModel, visitors: Tensor, *, own_first: bool) -> None:
         super().__init__(len(visitors), like=visitors)
-        self.history, self._level, self._own_first = model.history, -1 / (1 + visitors), own_first
+        self.history = model.history
+        self._level = -1 / (1 + visitors)
+        self._own_first = own_first
 
     def score_rows(self, src: Tensor, dst: Tensor, t: Tensor) -> Tensor:
         scores = self._level[dst].expand(len(src), -1).clone(memory_format=torch.contiguous_format)
         if self._own_first:
-            grid, times = Grid(dst, self.num_nodes, distinct=True), self.history["t"]
+            grid = Grid(dst, self.num_nodes, distinct=True)
+            times = self.history["t"]
             cells, e_id = last_links(self.history, src, grid, t)
             scores.view(-1).index_copy_(0, cells, (times[e_id] - times[0]).double())
         return scores
@@ -66,7 +71,8 @@ def _recent_visitors(past: Events, num_nodes: int) -> Tensor:
     for period in filter(len, split_periods(past, min(_POPULARITY_PERIODS, len(past)))):
         weight = torch.ones_like(period.dst) if period.weight is None else period.weight
         wanted = weight > 0
-        dst, weight = period.dst[wanted], weight[wanted].double()
+        dst = period.dst[wanted]
+        weight = weight[wanted].double()
         pairs, pair = pair_key(period.src[wanted], dst).unique(return_inverse=True)
         first = reduce_by(pair, torch.arange(len(pair), device=pair.device), len(pairs), "amin")
         visitors = torch.zeros_like(total).index_add_(0, dst[first], weight[first])

@@ -1,0 +1,30 @@
+from . import continual as continual
+from . import core as core
+from . import datasets as datasets
+from . import deployment as deployment
+from . import errors as errors
+from . import evaluation as evaluation
+from . import io as io
+from . import models as models
+from . import online as online
+from . import plots as plots
+from .adapters import check_model as check_model
+from .adapters import from_dyglib as from_dyglib
+from .adapters import from_encoder as from_encoder
+from .adapters import from_gnn as from_gnn
+from .adapters import from_tgm as from_tgm
+from .adapters import from_tgn as from_tgn
+from .continual import ContinualClassifier as ContinualClassifier
+from .continual import LTDOLoss as LTDOLoss
+from .continual import TICRRegularizer as TICRRegularizer
+from .core import ModelWrapper as ModelWrapper
+from .core import TemporalModel as TemporalModel
+from .core import TemporalState as TemporalState
+from .deployment import ClassifierDeployment as ClassifierDeployment
+from .deployment import Deployment as Deployment
+from .graph import NodeDedup as NodeDedup
+from .models import RecencyPrior as RecencyPrior
+from .online import EdgeReducer as EdgeReducer
+from .online import OnlineMetaWrapper as OnlineMetaWrapper
+
+__version__: str

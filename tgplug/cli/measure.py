@@ -1,0 +1,302 @@
+"""Commands that measure link prediction, one for each protocol."""
+
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import tgplug
+from tgplug._defaults import EPOCHS
+from tgplug.cli import options
+from tgplug.cli.table_options import TableOptions, load_links, with_table_options
+from tgplug.cli.terminal import print_json, print_legend, print_table, progress_bars, within
+from tgplug.errors import SettingError
+from tgplug.storage.files import write_whole
+
+if TYPE_CHECKING:
+    from tgplug.graph import Events
+
+# On TGB, a stateless model re-embeds a thousand candidates this often, not at every timestamp.
+_REFRESH = 200
+_PERIODS = 30
+_NEGATIVES = 64
+_DEFAULT = "tgonline"
+_COLUMNS = {
+    "recall@20": "Recall@20",
+    "ndcg@20": "NDCG@20",
+    "repeat/recall@20": "repeats",
+    "novel/recall@20": "novel",
+    "update_seconds": "update s",
+}
+_ROW_MEANINGS = {
+    "frozen": "sees new events, but its weights stay as fitted",
+    "finetune": "goes on training from its last weights",
+    "retrain": "is fitted anew on all events so far",
+    "roland": "is updated from a moving average of its earlier weights",
+    "tgonline": "is meta-trained, then takes a few regularised steps each period",
+    "tgonline-paper": "is tgonline as printed: plain SGD, with edge reduction",
+    "spmf": "goes on training on new events and a sample of old ones",
+    "edgebank": "is a fixed rule: the pairs that have occurred come first",
+    "recency": "is a fixed rule: the source's latest destinations come first",
+    "popularity": "is a fixed rule: the most visited destinations come first",
+}
+_COLUMN_MEANINGS = {
+    "repeats": "Recall@20 on pairs that have occurred before",
+    "novel": "Recall@20 on pairs that have not",
+    "update s": "seconds per update",
+}
+_LINK_MEANINGS = {
+    "transductive": "all test links",
+    "random": "the link's source with any destination",
+    "historical": "a pair that has met before, but not in this batch",
+    "inductive": "as a setting, the links of nodes that training never saw; as negatives, "
+    "historical pairs that first met during the test",
+}
+_TGB_COLUMNS = {
+    "mrr": "MRR",
+    "hits@10": "Hits@10",
+    "ndcg": "NDCG@10",
+    "last_label_ndcg": "NDCG@10 of repeating the last label",
+}
+
+
+@with_table_options
+def online(
+    table: TableOptions,
+    data: options.Data = "collegemsg",
+    model: options.Model = None,
+    prior: options.Prior = None,
+    strategy: Annotated[
+        str,
+        typer.Option(
+            help="Some of frozen, finetune, retrain, roland, tgonline and tgonline-paper, "
+            "with commas between."
+        ),
+    ] = f"frozen,{_DEFAULT}",
+    periods: Annotated[
+        int, typer.Option(min=4, help="Periods in all: 75% to fit, 5% to validate, 20% to test.")
+    ] = 40,
+    epochs: options.Epochs = EPOCHS,
+    source_features: options.SourceFeatures = None,
+    destination_features: options.DestinationFeatures = None,
+    seed: options.Seed = 0,
+    seeds: options.Seeds = 1,
+    device: options.Device = "auto",
+    plot: options.Plot = None,
+    as_json: options.Json = False,
+) -> None:
+    """Train on the past, then test on each new period before updating with it."""
+    from tgplug._common import require_choice
+    from tgplug.cli.comparison import Comparison
+    from tgplug.deployment.links.builder import Recipe
+    from tgplug.evaluation.seeds import over_seeds, with_deviation
+    from tgplug.online.settings import PRESETS
+
+    recipe = Recipe.of(model, prior)
+    place = options.pick_device(device)
+    strategies = list(dict.fromkeys(name.strip() for name in strategy.split(",")))
+    for name in strategies:
+        require_choice("--strategy", name, PRESETS)
+    if plot is not None:
+        options.check_plot_path(plot)
+    dataset = load_links(data, table)
+    tables = {"source": source_features, "destination": destination_features}
+    comparison = Comparison(dataset, tables, periods, epochs, place)
+    all_seeds = list(range(seed, seed + seeds))
+    with progress_bars() as progress:
+        rules = comparison.of_rules(recipe, progress)
+        runs = [comparison.of_strategies(recipe, strategies, s, progress) for s in all_seeds]
+    rows = over_seeds([_rows(run) for run in runs]) + _rows(rules)
+    names = [row["name"] for row in rows]
+    if as_json:
+        about = {"data": dataset.name, "events": len(comparison.events), "model": str(recipe)}
+        about |= {"seed": seed, "seeds": all_seeds, **comparison.split}
+        print_json(
+            about | {"default": _DEFAULT if _DEFAULT in names else names[0], "results": rows}
+        )
+    else:
+        cells = [[row["name"], *(with_deviation(row, key) for key in _COLUMNS)] for row in rows]
+        title = f"{dataset.name}, {recipe}: mean over the test periods"
+        print_table(title, ["", *_COLUMNS.values()], cells)
+        print_legend({name: _ROW_MEANINGS[name] for name in names} | _COLUMN_MEANINGS)
+    if plot is not None:
+        options.save_plot(tgplug.plots.online_overview(runs[0] + rules), plot)
+
+
+@with_table_options
+def links(
+    table: TableOptions,
+    data: options.Data = "collegemsg",
+    model: options.Model = None,
+    prior: options.Prior = None,
+    hard_negatives: Annotated[
+        bool, typer.Option("--hard-negatives", help="Train against historical negatives too.")
+    ] = False,
+    update_every: Annotated[
+        int | None,
+        typer.Option(min=1, help="Also test the model with an update after so many events."),
+    ] = None,
+    held_out: Annotated[float, typer.Option(help="The share of nodes kept out of training.")] = 0.1,
+    epochs: options.Epochs = EPOCHS,
+    seeds: options.Seeds = 1,
+    seed: options.Seed = 0,
+    device: options.Device = "auto",
+    out: Annotated[
+        Path | None, typer.Option(help="Also write the table into this .md, .tex or .csv file.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Report AP and AUC under random, historical and inductive negatives, as DyGLib does."""
+    from tgplug.deployment.links.builder import Recipe
+    from tgplug.evaluation.links import LinkResult, evaluate_links
+    from tgplug.evaluation.seeds import with_deviation
+    from tgplug.evaluation.tgb import tgb_split
+    from tgplug.graph import as_events
+
+    recipe = Recipe.of(model, prior)
+    place = options.pick_device(device)
+    if not recipe.learns and (hard_negatives or update_every):
+        flags = "--hard-negatives and --update-every need a learned model"
+        raise SettingError(f"{flags}, and {recipe} is a fixed rule.")
+    if out is not None:
+        options.check_output("--out", out, ".md", ".tex", ".csv")
+        source = Path(data).expanduser()
+        if out.exists() and source.exists() and out.samefile(source):
+            raise SettingError(f"--out {out} is the file of events. Name another file.")
+    dataset = load_links(data, table)
+    events = as_events(dataset.events)
+    train = tgb_split(events)[0]
+    all_seeds = list(range(seed, seed + seeds))
+    evaluate = partial(evaluate_links, events=events, seeds=all_seeds, held_out=held_out)
+
+    def build(seed: int) -> tgplug.TemporalModel:
+        return recipe.build(train, num_nodes=events.num_nodes, x=dataset.x, seed=seed).to(place)
+
+    result = LinkResult([])
+    with progress_bars() as progress:
+        if recipe.learns:
+            result += evaluate(
+                build,
+                name=str(recipe),
+                update_every=update_every,
+                epochs=epochs,
+                negatives="historical" if hard_negatives else None,
+                progress=within(str(recipe), progress),
+            )
+        for name in ("edgebank", "recency") if recipe.learns else (recipe.model,):
+            rule = tgplug.models.build_model(name, events, by_last_time=True).to(place)
+            result += evaluate(rule, name=name, progress=within(name, progress))
+    if as_json:
+        about = {"data": dataset.name, "events": len(events), "model": str(recipe)}
+        about |= {"hard_negatives": hard_negatives, "seeds": all_seeds}
+        print_json({**about, "results": result.rows(), "validation": result.rows("validation")})
+    else:
+        cells = [
+            [row["name"], row["setting"], row["negatives"]]
+            + [with_deviation(row, metric) for metric in ("ap", "auc")]
+            for row in result.rows()
+        ]
+        print_table(
+            f"{dataset.name}: test events", ["", "setting", "negatives", "AP", "AUC"], cells
+        )
+        print_legend(_LINK_MEANINGS)
+    if out is not None:
+        texts = {".md": result.to_markdown() + "\n", ".tex": result.to_latex() + "\n"}
+        text = texts.get(out.suffix.lower()) or result.to_frame().to_csv(index=False)
+        write_whole(out, text.encode())
+
+
+@with_table_options
+def tgb(
+    data: options.Data,
+    table: TableOptions,
+    model: options.Model = None,
+    prior: options.Prior = None,
+    batch_size: Annotated[
+        int, typer.Option(min=1, help="History advances after this many events; 1: each timestamp.")
+    ] = 200,
+    update_every: Annotated[
+        int | None,
+        typer.Option(min=1, help="Update online after this many events. Not for the leaderboard."),
+    ] = None,
+    epochs: options.Epochs = EPOCHS,
+    seed: options.Seed = 0,
+    seeds: options.Seeds = 1,
+    device: options.Device = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Train on TGB's training split, and report MRR or NDCG on its validation and test splits."""
+    from tgplug.deployment.links.builder import Recipe
+    from tgplug.evaluation import tgb_split
+    from tgplug.evaluation.seeds import over_seeds, with_deviation
+    from tgplug.graph import as_events
+
+    recipe = Recipe.of(model, prior)
+    place = options.pick_device(device)
+    dataset = load_links(data, table)
+    events = as_events(dataset.events)
+    masks = [m for m in (dataset.train_mask, dataset.val_mask, dataset.test_mask) if m is not None]
+    train, val, test = [events[mask] for mask in masks] or tgb_split(events)
+    all_seeds = list(range(seed, seed + seeds))
+    runs = []
+    for run_seed in all_seeds:
+        built = recipe.build(
+            train,
+            num_nodes=events.num_nodes,
+            x=dataset.x,
+            refresh=_REFRESH,
+            by_last_time=recipe.model == "recency",
+            seed=run_seed,
+        )
+        wrapper = tgplug.OnlineMetaWrapper(
+            built.to(place), advance="event", negatives=_NEGATIVES, meta_steps=0, seed=run_seed
+        )
+        measure = partial(_tgb_figures, wrapper, dataset, batch_size, update_every=update_every)
+        with progress_bars() as progress:
+            wrapper.fit(train, periods=min(_PERIODS, len(train)), progress=progress, epochs=epochs)
+            splits = {"val": val, "test": test}.items()
+            runs.append({s: measure(s, part, progress=within(s, progress)) for s, part in splits})
+    figures = over_seeds(runs)
+    weights = "frozen" if update_every is None else "updated online (not for the leaderboard)"
+    about = {"model": str(recipe), "weights": weights}
+    if "mrr" in figures["val"]:
+        about["negatives"] = "official" if masks else "every other destination"
+    if "edge_type" in events.attributes:
+        used = "edge_type" in wrapper.history_model.query_attributes
+        about["edge_types"] = "scored" if used else "select the negatives; this model ignores them"
+    if as_json:
+        flat = {f"{s}_{name}": value for s, row in figures.items() for name, value in row.items()}
+        settings = {"batch_size": batch_size, "seed": seed, "seeds": all_seeds}
+        print_json({"data": dataset.name, **about, **flat, **settings})
+    else:
+        keys = list(runs[0]["val"])
+        rows = [[s, *(with_deviation(row, key) for key in keys)] for s, row in figures.items()]
+        print_table(dataset.name, ["split", *map(_TGB_COLUMNS.__getitem__, keys)], rows)
+        print_legend(about)
+
+
+def _rows(results: "list[tgplug.evaluation.OnlineResult]") -> list[dict[str, Any]]:
+    return [{"name": one.name, **one.test, "validation": one.validation} for one in results]
+
+
+def _tgb_figures(
+    wrapper: "tgplug.OnlineMetaWrapper",
+    dataset: "tgplug.datasets.LinkDataset",
+    batch_size: int,
+    split: str,
+    events: "Events",
+    **how: Any,
+) -> dict[str, float]:
+    from tgplug.evaluation import evaluate_affinity, evaluate_tgb
+    from tgplug.evaluation.tgb_affinity import last_label_ndcg
+
+    if labels := dataset.affinities(split):
+        earlier = ("train",) if split == "val" else ("train", "val")
+        past = (label for name in earlier for label in dataset.affinities(name) or ())
+        figures = evaluate_affinity(wrapper, events, labels, **how)
+        rule = last_label_ndcg(past, dataset.affinities(split) or (), len(dataset.ids))
+        return figures | {"last_label_ndcg": rule}
+    official = dataset.negatives(split)
+    how |= {"destinations": dataset.events.dst} if official is None else {"negatives": official}
+    return evaluate_tgb(wrapper, events, batch_size=batch_size, **how)

@@ -1,0 +1,57 @@
+"""Everything that reads what earlier releases stored. The rest of the package knows today's form.
+
+A migration is never deleted, and each has a fixture that its release wrote.
+"""
+
+import shutil
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from tgplug.storage.files import MANIFEST, tensor_file, utc_text
+
+
+def upgraded_manifest(folder: Path, body: dict[str, Any]) -> dict[str, Any]:
+    """`body` with the fields of the newest format. Its `format` still says what is on the disk."""
+    return _manifest_from_format_1(folder, body) if body["format"] == 1 else body
+
+
+def leftovers(stored_format: int) -> list[str]:
+    """Patterns of the files that a killed writer of that format left, beyond today's."""
+    return [".tmp??????"] if stored_format == 1 else []  # The drafts of safetensors.
+
+
+def carry_over(file: Path, stored_format: int) -> None:
+    """Let a tensor file stay in a folder whose manifest is about to get the newest format."""
+    if stored_format == 1:  # Its tensors were readable by their owner alone.
+        with suppress(OSError):
+            shutil.copymode(file.with_name(MANIFEST), file)
+
+
+def cases_scored(log_entry: Mapping[str, Any]) -> int:
+    """Format 1 logged no number of sources, so its events stand in for them."""
+    return int(log_entry["scored"] if "scored" in log_entry else log_entry["new_events"])
+
+
+def _manifest_from_format_1(folder: Path, body: Mapping[str, Any]) -> dict[str, Any]:
+    """Format 1 had one whole tensor file. It becomes version 1, and stays as it is."""
+    checksum = body["tensors_sha256"]
+    shapes = {}
+    with (
+        suppress(OSError, SafetensorError),  # Reading the tensors names the damage.
+        safe_open(tensor_file(folder, checksum), "numpy") as file,
+    ):
+        shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+    version = {
+        "number": 1,
+        "action": "save",
+        "saved_at": utc_text((folder / MANIFEST).stat().st_mtime),
+        "files": [checksum],
+        "lengths": {name: shape[0] for name, shape in shapes.items() if shape},
+        "meta": body["meta"],
+    }
+    upgraded = {"keep": None, "last_number": 1, "versions": [version]}
+    return upgraded | {"kind": body["kind"], "format": 1}
