@@ -93,3 +93,12 @@ def test_other_tensors_are_refused():
     tensors = shop(["a"], ["x"]).to_tensors() | {"lengths": torch.tensor([1, 99])}
     with pytest.raises(DataError, match="not an id map"):
         IdMap.from_tensors(tensors)
+
+
+@pytest.mark.parametrize("spelled", ["1,200", "1.200", "1\u00a0200"])
+def test_a_later_file_may_group_the_digits_of_known_ids(spelled):
+    ids = shop(["1200", "7"], ["x", "x"])
+    assert shop([spelled, "7"], ["x", "x"], ids) == ids
+    both = shop(["1200", spelled], ["x", "x"])
+    later = pd.DataFrame({"user": [spelled], "item": "x", "t": 1})
+    assert read_events(later, ids=both)[0].src.tolist() == [1]

@@ -53,7 +53,12 @@ def test_an_id_without_events_extends_the_map(write):
 
 @pytest.mark.parametrize(
     ("events", "table"),
-    [(["007", "012"], [12, 7]), ([7, 12], ["012", "007"]), ([7, 12], [12.0, 7])],
+    [
+        ([7, 1200], ["1,200", "7"]),
+        (["007", "012"], [12, 7]),
+        ([7, 12], ["012", "007"]),
+        ([7, 12], [12.0, 7]),
+    ],
 )
 def test_ids_match_as_text_or_as_numbers(events, table):
     ids = map_of(src=events[:1], dst=events[1:])
@@ -83,6 +88,7 @@ def test_labels_with_times(write):
         (TEAMS + ",blue\n", "line 5, the id is missing"),
         (TEAMS + "bo,red,x\n", "line 5, it has 3 cells"),
         ("team,person\nred,bo\n", "No id in the first column"),
+        (TEAMS + "Total,3\n", "'Total', looks like a row of totals"),
         ("bo\nann\n", "No row has an id and a value"),
         ("id,y,time\nbo,a,1\nann,a,soon\n", "'soon' is not a time"),
     ],

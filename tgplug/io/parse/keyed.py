@@ -23,6 +23,7 @@ _ROLES: tuple[Role, Role] = ("source", "destination")
 _SOURCE_NAMES = column_names.USER | column_names.SOURCE
 _DESTINATION_NAMES = column_names.ITEM | column_names.DESTINATION
 _ID_NAMES = _SOURCE_NAMES | _DESTINATION_NAMES | {"id", "node", "nodeid", "name", "key"}
+_TOTAL = re.compile(r"((grand )?totals?|sum):?", re.IGNORECASE)
 _ROWS_ABOVE_DATA = 5
 
 
@@ -56,6 +57,9 @@ def read_keyed(
             )
         for rounded in keys.filter(pc.match_substring_regex(keys, ROUNDED_ID))[:1].to_pylist():
             raise DataError(f"A spreadsheet rounded the id {rounded!r}. Export the ids as text.")
+        last = keys[-1].as_py() if len(keys) > 2 else ""
+        if _TOTAL.fullmatch(last) and not ids.holds_any(keys[-1:]):
+            raise DataError(f"The last row, {last!r}, looks like a row of totals. Remove it.")
         coded = keys.dictionary_encode()
         side = role or _role_of(finder.label(0), coded.dictionary, ids)
         extended, nodes = ids.extended(_spelled_like(coded.dictionary, ids, side), side)
@@ -144,7 +148,8 @@ def _role_of(column: str | int, names: pa.Array, ids: IdMap) -> Role:
             return _ROLES[fits.index(True)]
     raise DataError(
         f"Of the table's {len(names)} ids, {known[0]} are sources and {known[1]} are destinations, "
-        "so it could be about either. Call its first column 'source' or 'destination'."
+        "so it could be about either. Put the ids first, and call that first column 'source' or "
+        "'destination'."
     )
 
 

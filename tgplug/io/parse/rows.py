@@ -18,6 +18,7 @@ from tgplug.io.parse.times import Times, as_integers, joined_date, parse_times
 
 # Like 1.23457E+18, which may stand for several ids.
 ROUNDED_ID = r"^\d([.,]\d+)?[eE]\+\d\d$"
+_GROUPED_ID = r"^[1-9]\d{0,2}([,.'’\pZ]\d{3})+$"
 _PLACEHOLDERS = cells.MISSING | {"-1", "unknown", "anonymous", "guest", "[deleted]", "undefined"}
 _EVENTS_TO_JUDGE = 200_000
 
@@ -242,6 +243,11 @@ def tidy_ids(names: pa.Array, earlier: IdMap | None) -> pa.Array:
     if pc.any(accented).as_py():
         respelled = pa.array(map(composed, names.filter(accented).to_pylist()), names.type)
         names = pc.replace_with_mask(names, accented, respelled)
+    # A spreadsheet may have written the earlier id 1001 as "1,001".
+    if earlier and pc.any(grouped := pc.match_substring_regex(names, _GROUPED_ID)).as_py():
+        digits = pc.replace_substring_regex(names.filter(grouped), r"\D", "")
+        if earlier.holds_any(digits) and not earlier.holds_any(names.filter(grouped)):
+            return pc.replace_with_mask(names, grouped, digits)
     # A column that is all "7.0", "12.0" and so on held whole numbers before it was saved.
     floats = (pc.match_substring_regex(part, r"^(\d+\.0)?$") for part in (names[:100], names))
     if all(pc.all(part).as_py() for part in floats) and not (earlier and earlier.holds_any(names)):
