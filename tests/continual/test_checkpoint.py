@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.continual.graphs import planted, shop
 from tests.continual.support import (
     GRAPH,
     DegreeModel,
@@ -17,11 +19,13 @@ from tests.continual.support import (
     tgat,
     tgn,
 )
-from tgplug import ContinualClassifier
+from tgplug import ClassifierDeployment, ContinualClassifier
 from tgplug.continual.catalog import STRATEGIES
 from tgplug.errors import CheckpointError
+from tgplug.models import build_model
 
 HERE = Path(__file__).parent
+FORMAT_2 = json.loads((HERE / "format2" / "expected.json").read_text())
 CASES = [(tgn, strategy) for strategy in STRATEGIES]
 CASES += [(tgat, "analytic"), (tgat, "nforgot"), (DegreeModel, "nforgot")]
 
@@ -78,3 +82,31 @@ def test_format_1_still_opens_predicts_and_learns(strategy, make):
     torch.testing.assert_close(found, torch.tensor(expected), rtol=0, atol=1e-4)
     learner.learn_task([6, 7], ["c", "a"])
     assert learner.classes == ["a", "b", 7, "c"] and learner.num_tasks == 3
+
+
+@pytest.mark.parametrize("case", [case for case in FORMAT_2 if not case.startswith("run")])
+def test_format_2_still_opens_predicts_and_learns(case):
+    """The folders were written by the second release. Never write them again."""
+    events, _ = planted(16, 3, degree=2)
+    model = build_model("tgat", events, x=torch.zeros(16, 2), dim=4, num_neighbors=2)
+    learner = ContinualClassifier.load(HERE / "format2" / case, model)
+    assert learner.strategy == case.removesuffix("-timed") and learner.classes == ["a", "b", 7]
+    found = learner.predict_proba(range(10, 16))
+    torch.testing.assert_close(found, torch.tensor(FORMAT_2[case]), rtol=0, atol=1e-4)
+    learner.learn_task([14, 15], ["c", "a"], t=[30, 31] if case.endswith("timed") else None)
+    assert learner.classes == ["a", "b", 7, "c"] and learner.num_tasks == 3
+
+
+def test_a_deployed_classifier_of_format_2_keeps_both_versions_and_goes_on(tmp_path):
+    run = ClassifierDeployment.open(shutil.copytree(HERE / "format2" / "run", tmp_path / "run"))
+
+    def assert_answers_as(version):
+        nodes, labels, probabilities = map(list, zip(*FORMAT_2[f"run {version}"], strict=True))
+        found = run.predict(nodes)
+        assert found["label"].tolist() == labels
+        assert found["probability"].tolist() == pytest.approx(probabilities, abs=1e-4)
+
+    assert_answers_as(2)
+    run.rollback()
+    assert_answers_as(1)
+    assert run.update(*shop())["labels"] == 40
