@@ -17,13 +17,15 @@ import torch
 from benchmarks.record import data_file, record
 from tests.user_models import stock_tgn
 from tgplug import ContinualClassifier, from_tgn
-from tgplug.continual.catalog import RULES
+from tgplug.continual.strategies import RULES
 from tgplug.datasets import load_newsgroups
 from tgplug.evaluation import evaluate_continual
 from tgplug.models import build_model
 
 SEEDS = [0, 1, 2]
-DIM, NEIGHBORS, DAY = 100, 5, 86_400
+DIM = 100
+NEIGHBORS = 5
+DAY = 86_400
 
 
 def grid(**options):
@@ -93,7 +95,8 @@ def spelled(settings):
 
 
 def tune():
-    rows, chosen = [], {}
+    rows = []
+    chosen = {}
     for name, (strategy, candidates) in GRIDS.items():
         scores = [run("TGAT", strategy, settings, 0, "val")[0]["ap"] for settings in candidates]
         chosen[name] = strategy, candidates[scores.index(max(scores))]
@@ -136,7 +139,8 @@ def main():
     chosen |= {rule: (rule, {}) for rule in RULES}
     for name, (base, changes) in VARIANTS.items():
         chosen[name] = chosen[base][0], chosen[base][1] | changes
-    rows, shifts = [], []
+    rows = []
+    shifts = []
     for backbone, names in (("TGAT", [*RULES, *GRIDS, *VARIANTS]), ("PyG TGN", ON_TGN)):
         for name in names:
             strategy, settings = chosen[name]

@@ -21,14 +21,15 @@ from torch_geometric.data import TemporalData
 from benchmarks.record import data_file, record
 from tgplug import ContinualClassifier
 from tgplug.continual import Evidence
-from tgplug.continual.catalog import DEFAULT_STRATEGY, setting_names
+from tgplug.continual.strategies import DEFAULT_STRATEGY, setting_names
 from tgplug.datasets import build_open_graph, load_newsgroups, load_otgnet
 from tgplug.evaluation import evaluate_continual
 from tgplug.evaluation.seeds import over_seeds, with_deviation
 from tgplug.models import build_model
 
 SEEDS = [0, 1, 2]
-DIM, NEIGHBORS = 100, 5
+DIM = 100
+NEIGHBORS = 5
 # Every strategy that trains the encoder gets these, and otherwise its defaults.
 TRAINING = {"lr": 3e-3, "epochs": 4, "batch_size": 256}
 RULES = ["majority", "vote"]
@@ -96,8 +97,10 @@ def run(name, strategy, settings, seed):
 
 def balances(learner, graph):
     """Validation accuracies. `balance` only rescales the probabilities, so one fit serves all."""
-    val, classes = graph.split == 1, torch.tensor(learner.classes)
-    p, sizes = learner.predict_proba(val), graph.y[graph.split == 0].bincount()[classes]
+    val = graph.split == 1
+    classes = torch.tensor(learner.classes)
+    p = learner.predict_proba(val)
+    sizes = graph.y[graph.split == 0].bincount()[classes]
     found = []
     for balance in BALANCES:
         choice = classes[(p * sizes ** (Evidence.balance - balance)).argmax(dim=1)]
@@ -110,7 +113,8 @@ def balances(learner, graph):
 
 def measured(name, strategy, **settings):
     if strategy == "nforgot" and settings == {"alpha": 0, "beta": 0}:
-        strategy, settings = "finetune", {}  # They are the same, to the bit.
+        strategy = "finetune"
+        settings = {}
     settings = {key: value for key, value in settings.items() if value != 1}  # 1 is the default.
     settings |= TRAINING if "lr" in setting_names(strategy) else {}
     return over_seeds([run(name, strategy, settings, seed) for seed in SEEDS])

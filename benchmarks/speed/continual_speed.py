@@ -18,10 +18,10 @@ from benchmarks.timing import timed
 from tgplug import LTDOLoss, TICRRegularizer
 from tgplug._common import silent
 from tgplug.continual import linear_mmd, quadratic_mmd
-from tgplug.continual.catalog import build_strategy
-from tgplug.continual.graph_updates import extend_graph
+from tgplug.continual.classifier import extend_graph
+from tgplug.continual.strategies import build_strategy
+from tgplug.continual.strategies.finetune import train_step
 from tgplug.continual.strategy import Task
-from tgplug.continual.training import train_step
 
 SIZES = (1_000, 3_000, 10_000, 30_000, 100_000)
 QUADRATIC_LIMIT = 30_000
@@ -34,7 +34,8 @@ STEPS = ("plain", "penalised")
 def mmd_rows() -> list[dict]:
     rows = []
     for size in SIZES:
-        x, y = torch.randn(size, WIDTH), torch.randn(size, WIDTH) + 0.5
+        x = torch.randn(size, WIDTH)
+        y = torch.randn(size, WIDTH) + 0.5
         linear = statistics.median(timed(partial(linear_mmd, x, y))[0] for _ in range(9))
         row = {
             "Samples a side": size,
@@ -55,14 +56,16 @@ def mmd_rows() -> list[dict]:
 def first_tasks(graph) -> list[Task]:
     tasks = []
     for number in range(2):
-        nodes, old = graph.mask(number, "train").nonzero().squeeze(1), 4 * number
+        nodes = graph.mask(number, "train").nonzero().squeeze(1)
+        old = 4 * number
         tasks.append(Task(nodes, graph.y[nodes], nodes[:0], nodes[:0], old, old + 4, silent))
     return tasks
 
 
 def learner_steps(graph, backbone: str) -> dict[str, Callable]:
     """`ContinualClassifier`'s step, with the teacher's one pass a task timed apart."""
-    model, (first, second) = BACKBONES[backbone](graph, 0), first_tasks(graph)
+    model = BACKBONES[backbone](graph, 0)
+    (first, second) = first_tasks(graph)
     strategy = build_strategy("nforgot", {"epochs": 1})
     extend_graph(model, graph.task_events(0), None)
     state = strategy.learn(model, {}, first)
@@ -80,16 +83,19 @@ def learner_steps(graph, backbone: str) -> dict[str, Callable]:
 
 def own_loop_steps(graph, backbone: str) -> dict[str, Callable]:
     """The loop of the examples, with both modules."""
-    model, (first, second) = BACKBONES[backbone](graph, 0), first_tasks(graph)
+    model = BACKBONES[backbone](graph, 0)
+    (first, second) = first_tasks(graph)
     head = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.ReLU(), nn.Dropout(0.3), nn.Linear(WIDTH, 8))
-    ticr, ltdo = TICRRegularizer(model, head), LTDOLoss(model)
+    ticr = TICRRegularizer(model, head)
+    ltdo = LTDOLoss(model)
     extend_graph(model, graph.events[graph.event_task <= 1], None)
     ticr.end_task(first.nodes, first.y)
     ltdo.end_task(first.nodes)
     optimizer = torch.optim.Adam([*model.parameters(), *head.parameters()], lr=1e-3)
 
     def step(rows: torch.Tensor, penalised: bool) -> None:
-        nodes, y = second.nodes[rows], second.y[rows]
+        nodes = second.nodes[rows]
+        y = second.y[rows]
         layers = model.layers(nodes)
         logits = head(layers[-1])
         loss = cross_entropy(logits, y)

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 from tests.continual.graphs import SHELVES, shop
+from tests.continual.support import few_inner_steps
 from tgplug.cli import main
 from tgplug.deployment import ClassifierDeployment
 from tgplug.errors import DataError
@@ -56,6 +57,7 @@ def test_the_life_cycle(run):
     assert "no destination 'nobody'" in run("classify", "predict", "run", "--node", "nobody")
 
 
+@few_inner_steps()
 def test_a_contradiction_names_the_id_and_can_be_meant(run):
     run(*FIT, "--set", "balance=0")
     assert run("status", "run")["settings"]["balance"] == 0
@@ -67,6 +69,7 @@ def test_a_contradiction_names_the_id_and_can_be_meant(run):
     assert "nothing to add" in run("classify", "update", "run")
 
 
+@few_inner_steps()
 def test_forget_leaves_no_id_event_or_label_in_any_version(run, tmp_path):
     run(*FIT)
     run("classify", "update", "run", "earlier.csv")
@@ -81,6 +84,7 @@ def test_forget_leaves_no_id_event_or_label_in_any_version(run, tmp_path):
 
 
 @pytest.mark.parametrize("strategy", ["evidence", "analytic", "rebalanced", "er-gnn", "vote"])
+@few_inner_steps()
 def test_it_goes_on_after_a_source_and_a_whole_class_are_forgotten(run, strategy):
     run(*FIT, "--strategy", strategy)
     gone = KNOWN["item"][KNOWN["shelf"] == "office"].tolist()
@@ -93,6 +97,7 @@ def test_it_goes_on_after_a_source_and_a_whole_class_are_forgotten(run, strategy
     assert len(rows) == 8 and all(0 < row["probability"] <= 1 for row in rows)
 
 
+@few_inner_steps()
 def test_forget_erases_what_triads_say_about_a_node(tmp_path):
     pairs = [(f"n{a}", f"n{(a + step) % 12}") for a in range(12) for step in (2, 4)]
     events = pd.DataFrame(pairs, columns=["src", "dst"]).assign(time=range(24))
@@ -105,6 +110,7 @@ def test_forget_erases_what_triads_say_about_a_node(tmp_path):
     assert len(ends) and node not in ends
 
 
+@few_inner_steps()
 def test_configure_changes_only_how_many_versions_are_kept(run):
     run(*FIT)
     before = run("classify", "predict", "run")

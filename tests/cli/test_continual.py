@@ -4,8 +4,10 @@ import sys
 import pytest
 
 from tests.continual.graphs import shop
+from tests.continual.support import briefly  # noqa: F401
+from tgplug import datasets
 from tgplug.cli import main
-from tgplug.continual.catalog import STRATEGIES
+from tgplug.continual.strategies import STRATEGIES
 
 
 @pytest.fixture
@@ -20,7 +22,9 @@ def run(monkeypatch, capsys, tmp_path):
     return run
 
 
-def test_every_strategy_runs_with_no_download(run):
+def test_every_strategy_runs_with_no_download(run, monkeypatch):
+    small = datasets.synthetic_open_graph(num_tasks=2, nodes_per_class=30)
+    monkeypatch.setattr(datasets, "load", lambda name, seed: small)
     code, out, _ = run("--json", "--set", "epochs=1", "--set", "batch_size=512")
     report = json.loads(out)
     rows = {row["name"]: row for row in report["results"]}

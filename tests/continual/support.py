@@ -1,11 +1,15 @@
 """A tiny stream, and a user's models on it."""
 
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import pytest
 import torch
 from torch import nn
 
 from tests.user_models import TGAT, stock_tgn
 from tgplug import TemporalModel, from_gnn, from_tgn
-from tgplug.continual.catalog import setting_names
+from tgplug.continual.strategies import setting_names
 from tgplug.core import pack_model
 from tgplug.datasets import synthetic_open_graph
 
@@ -77,6 +81,23 @@ def learn(learner, *tasks):
 
 def trains(strategy):
     return "epochs" in setting_names(strategy)
+
+
+@contextmanager
+def few_inner_steps():
+    """Shortens the two loops that have no setting, for tests that need no full accuracy."""
+    with (
+        patch("tgplug.continual.evidence.combiner.STEPS", 4),
+        patch("tgplug.continual.strategies.otgnet.MOST_STEPS", 2),
+    ):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def briefly():
+    """A module that imports this has `few_inner_steps` in all its tests."""
+    with few_inner_steps():
+        yield
 
 
 def quick(strategy):

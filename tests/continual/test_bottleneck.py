@@ -3,18 +3,18 @@ import torch
 from torch_geometric.data import TemporalData
 from torch_geometric.nn import SimpleConv
 
-from tests.continual.support import GRAPH, MODELS, DegreeModel, learn, quick
+from tests.continual.support import GRAPH, MODELS, DegreeModel, few_inner_steps, learn, quick
 from tgplug import ContinualClassifier, from_gnn
 from tgplug._common import seeded
-from tgplug.continual.bottleneck import class_free_messages, fit_encoder, run
-from tgplug.continual.known_labels import KnownLabels
+from tgplug.continual.labels import KnownLabels
+from tgplug.continual.strategies.otgnet import class_free_messages, fit_encoder, run_mlp
 
 
 def test_the_encoding_keeps_what_is_not_the_class():
     with seeded(torch.device("cpu"), 0):
         y, x = torch.randint(2, (2000,)), torch.randn(2000, 4)
         x[:, 0] = 2 * y - 1 + 0.1 * x[:, 0]
-        z = run(fit_encoder(x, y, {}), x)
+        z = run_mlp(fit_encoder(x, y, {}), x)
     # By distance, as attention sees them: a node's nearest is alike in all but the class.
     nearest = torch.cdist(z, z).fill_diagonal_(torch.inf).argmin(dim=1)
     assert (y[nearest] == y).float().mean() < 0.8
@@ -40,6 +40,7 @@ def heard(conv, x, edges, *_):
 
 
 @pytest.mark.parametrize("make", MODELS.values(), ids=MODELS)
+@few_inner_steps()
 def test_it_acts_in_training_and_in_prediction(make):
     on, off = (
         learn(ContinualClassifier(make(), **quick("otgnet"), bottleneck=flag), 0, 1)
@@ -52,6 +53,7 @@ def test_it_acts_in_training_and_in_prediction(make):
     assert not torch.equal(on.predict_proba(nodes), with_it)
 
 
+@few_inner_steps()
 def test_a_model_that_tgplug_does_not_sample_for_gets_the_replay_alone():
     state = learn(ContinualClassifier(DegreeModel(), **quick("otgnet")), 0, 1)._state
     assert {name.split("/")[0] for name in state} == {"head", "kept", "triads"}

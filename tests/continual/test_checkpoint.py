@@ -13,14 +13,16 @@ from tests.continual.support import (
     GRAPH,
     DegreeModel,
     assert_same,
+    briefly,  # noqa: F401
     everything,
+    few_inner_steps,
     learn,
     quick,
     tgat,
     tgn,
 )
 from tgplug import ClassifierDeployment, ContinualClassifier
-from tgplug.continual.catalog import STRATEGIES
+from tgplug.continual.strategies import STRATEGIES
 from tgplug.errors import CheckpointError
 from tgplug.models import build_model
 
@@ -30,6 +32,7 @@ CASES = [(tgn, strategy) for strategy in STRATEGIES]
 CASES += [(tgat, "analytic"), (tgat, "nforgot"), (DegreeModel, "nforgot")]
 
 
+@few_inner_steps()
 def carry_on(folder):
     """Runs in the new process, on models that start from other weights."""
     torch.set_num_threads(1)

@@ -11,6 +11,7 @@ from tests.continual.support import (
     MODELS,
     DegreeModel,
     assert_same,
+    briefly,  # noqa: F401
     everything,
     learn,
     nodes_of,
@@ -21,7 +22,7 @@ from tests.continual.support import (
 )
 from tests.user_models import stock_tgat
 from tgplug import ContinualClassifier, from_gnn
-from tgplug.continual.catalog import STRATEGIES
+from tgplug.continual.strategies import STRATEGIES
 from tgplug.core import pack_model
 from tgplug.errors import EventError, ModelError, SettingError
 from tgplug.graph import Events, as_events
@@ -198,6 +199,9 @@ def test_bad_settings_and_models():
         ({"alpha": 1}, "no setting `alpha`"),
         ({"ridge": 0}, "ridge"),
         ({"strategy": "nforgot", "beta": -1}, "beta"),
+        ({"strategy": "nforgot", "estimator": "cubic"}, "estimator"),
+        ({"strategy": "rebalanced", "hops": 0.5}, "hops"),
+        ({"strategy": "otgnet", "bottleneck": "no"}, "bottleneck"),
         ({"strategy": "joint", "loss_over": "all"}, "loss_over"),
     ]:
         with pytest.raises(SettingError, match=cause):

@@ -5,11 +5,11 @@ import torch
 from torch_geometric.data import TemporalData
 
 from tests.continual.graphs import accuracy, learner_for, planted
-from tgplug.continual import WeakClassifierWarning, evidence
-from tgplug.continual.experts import expert_scores, fit_expert
-from tgplug.continual.known_labels import KnownLabels
-from tgplug.continual.votes import Ballot
-from tgplug.continual.walks import Surroundings
+from tests.continual.support import few_inner_steps
+from tgplug.continual import WeakClassifierWarning
+from tgplug.continual.evidence.experts import expert_scores, fit_expert
+from tgplug.continual.labels import KnownLabels
+from tgplug.continual.votes import Neighborhood, VoteCounter
 
 pytestmark = pytest.mark.filterwarnings("ignore::tgplug.continual.WeakClassifierWarning")
 TRAIN, TEST = torch.arange(300), torch.arange(300, 400)
@@ -59,8 +59,8 @@ def test_no_way_of_counting_shows_a_node_its_own_label(t):
     history, nodes = history_of(events), torch.arange(12)
 
     def tallies(labels):
-        around = Surroundings(history, nodes, t, hops=4, width=8)
-        ways = Ballot(around, KnownLabels(nodes, labels, t), 4).all_ways()
+        around = Neighborhood(history, nodes, t, hops=4, width=8)
+        ways = VoteCounter(around, KnownLabels(nodes, labels, t), 4).all_tallies()
         return torch.stack([tally.mass for tally in ways.values()], dim=1)
 
     for node in nodes:
@@ -74,8 +74,8 @@ def test_the_order_of_simultaneous_events_changes_no_vote(monkeypatch):
     events, y = planted(40, degree=2, step=1)
     events.t, nodes, found = events.t // 30, torch.arange(40), []
     for order in (torch.arange(80), (events.t * 4 + y[events.dst]).argsort()):
-        around = Surroundings(history_of(events[order]), nodes, None, hops=2, width=64)
-        ways = Ballot(around, KnownLabels(nodes, y), 4).all_ways()
+        around = Neighborhood(history_of(events[order]), nodes, None, hops=2, width=64)
+        ways = VoteCounter(around, KnownLabels(nodes, y), 4).all_tallies()
         found.append({name: tally.mass for name, tally in ways.items()})
     torch.testing.assert_close(*found)
 
@@ -90,6 +90,7 @@ def test_random_labels_cannot_be_read_back_from_the_graph(strategy):
 
 
 @pytest.mark.parametrize("strategy", ["evidence", "vote"])
+@few_inner_steps()
 def test_validation_labels_change_no_prediction(strategy):
     events, y = planted(80)
     found = []
@@ -111,14 +112,14 @@ def test_an_experts_score_of_a_row_does_not_depend_on_that_rows_label():
 def test_a_hub_costs_no_more_than_the_budget_and_the_batch_changes_nothing():
     leaves = torch.arange(1, 5001)
     history = history_of(TemporalData(src=leaves, dst=leaves * 0, t=leaves))
-    around = Surroundings(history, torch.tensor([0, 7]), None, hops=3, width=16)
+    around = Neighborhood(history, torch.tensor([0, 7]), None, hops=3, width=16)
     assert [len(walks.node) for walks in around.hops[1:3]] == [16 + 1, 64]
-    alone = Surroundings(history, torch.tensor([7]), None, hops=3, width=16)
+    alone = Neighborhood(history, torch.tensor([7]), None, hops=3, width=16)
     assert torch.equal(alone.hops[2].node, around.hops[2].node)
 
 
 def test_balance_is_a_choice_and_a_cap_on_labels_spares_rare_classes(monkeypatch):
-    monkeypatch.setattr(evidence, "FITTED_LABELS", 150)
+    monkeypatch.setattr("tgplug.continual.evidence.strategy.FITTED_LABELS", 150)
     events, _ = planted()
     y = (torch.arange(400) % 10 == 0).long()
     x = y.unsqueeze(1) + noise(400, 1)
@@ -130,7 +131,7 @@ def test_balance_is_a_choice_and_a_cap_on_labels_spares_rare_classes(monkeypatch
     assert rare[0] == pytest.approx(0.1, abs=0.04) and rare[1] > 0.3
 
 
-def test_the_first_defaults_settings_still_work():
+def test_every_setting_may_be_changed():
     events, y = planted(80)
     learner = learner_for(events, ridge=0.3, hops=1, num_neighbors=5, encoder=False, balance=True)
     learner.learn_task(range(60), y[:60], events)

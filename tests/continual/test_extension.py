@@ -97,3 +97,13 @@ def test_a_recurrent_layer_is_never_differentiated_in_eval_mode(strategy, device
     model = from_gnn(nn.GRU(32, 4), x=GRAPH.x, call=lambda gru, x, *_: gru(x[None])[0][0])
     learner = ContinualClassifier(model.to(device), strategy=strategy, epochs=1, votes=True)
     assert learn(learner, 0, 1).predict_proba([0]).isfinite().all()
+
+
+def test_forgetting_a_node_goes_through_the_strategys_own_hook():
+    class Marks(ClassSums):
+        def forget(self, state, nodes):
+            return state | {"forgotten": nodes}
+
+    learner = learn(ContinualClassifier(tgat(), strategy=Marks()), 0)
+    learner.forget([3, 5])
+    assert learner.pack()[1]["strategy/forgotten"].tolist() == [3, 5]

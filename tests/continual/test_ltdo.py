@@ -8,8 +8,9 @@ from torch_geometric.data import TemporalData
 from tests.continual.support import GRAPH, MODELS, DegreeModel, nodes_of, tgat, tgn
 from tgplug import LTDOLoss
 from tgplug.continual import quadratic_mmd
-from tgplug.continual.reading import own_inputs
-from tgplug.continual.subtrees import neighborhood_means, subtree_features
+from tgplug.continual.inference import own_inputs
+from tgplug.continual.losses.ltdo import subtree_features
+from tgplug.continual.strategies.analytic import neighborhood_means
 from tgplug.core import with_history
 from tgplug.errors import EventError, SettingError
 

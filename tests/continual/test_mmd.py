@@ -4,7 +4,8 @@ import math
 import pytest
 import torch
 
-from tgplug.continual import linear_mmd, mmd, quadratic_mmd
+from tgplug.continual import linear_mmd, quadratic_mmd
+from tgplug.continual.losses import mmd
 from tgplug.errors import EventError, SettingError
 
 ESTIMATORS = [linear_mmd, quadratic_mmd]

@@ -69,7 +69,7 @@ def test_analytic_equals_joint_ridge_regression_in_any_task_order(make, balance)
         learner = ContinualClassifier(model, strategy="analytic", ridge=0.5, balance=balance)
         for nodes in order:
             learner.learn_task(nodes, GRAPH.y[nodes])
-        scores = learner._logits(everyone, None) / learner._state["head/sharpness"]
+        scores = learner.logits(everyone) / learner._state["head/sharpness"]
         torch.testing.assert_close(scores, expected[:, learner.classes], rtol=0, atol=1e-5)
 
 

@@ -4,13 +4,20 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
-from tests.continual.support import GRAPH, MODELS, learn, nodes_of, quick, tgat
+from tests.continual.support import (
+    GRAPH,
+    MODELS,
+    briefly,  # noqa: F401
+    learn,
+    nodes_of,
+    quick,
+    tgat,
+)
 from tgplug import ContinualClassifier, LTDOLoss, TICRRegularizer
 from tgplug._common import silent
-from tgplug.continual import baselines, training
-from tgplug.continual.head import Head
+from tgplug.continual.strategies import baselines, finetune
+from tgplug.continual.strategies.finetune import Batch, Head
 from tgplug.continual.strategy import Task
-from tgplug.continual.training import Batch
 from tgplug.datasets import synthetic_open_graph
 from tgplug.evaluation import evaluate_continual
 from tgplug.models import build_model
@@ -144,7 +151,7 @@ def test_early_stopping_returns_to_the_best_epoch(monkeypatch):
         seen.append(student.head.weights["class_bias"].detach().clone())
         return next(losses)
 
-    monkeypatch.setattr(training, "_validation_loss", scripted)
+    monkeypatch.setattr(finetune, "_validation_loss", scripted)
     learner = learn(ContinualClassifier(tgat(), strategy="finetune", epochs=9, patience=2), 0)
     assert len(seen) == 4 and torch.equal(learner._state["head/class_bias"], seen[1])
 

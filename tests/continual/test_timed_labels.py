@@ -3,10 +3,10 @@ import torch
 from torch_geometric.data import TemporalData
 
 from tests.continual.graphs import learner_for, planted
-from tests.continual.support import assert_same, everything, quick
+from tests.continual.support import assert_same, everything, few_inner_steps, quick
 from tgplug import ContinualClassifier
-from tgplug.continual.catalog import STRATEGIES
-from tgplug.continual.known_labels import KnownLabels
+from tgplug.continual.labels import KnownLabels
+from tgplug.continual.strategies import STRATEGIES
 from tgplug.errors import EventError, LateEventError
 
 pytestmark = pytest.mark.filterwarnings("ignore::tgplug.continual.WeakClassifierWarning")
@@ -43,6 +43,7 @@ def test_states_are_predicted_from_what_came_before(model, tmp_path):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
+@few_inner_steps()
 def test_every_strategy_takes_times_and_uses_no_later_event(strategy):
     events, y = moods(60)
     found = []

@@ -4,9 +4,18 @@ import numpy as np
 import pytest
 import torch
 
-from tests.continual.support import GRAPH, MODELS, everything, learn, nodes_of, quick, tgat
+from tests.continual.support import (
+    GRAPH,
+    MODELS,
+    briefly,  # noqa: F401
+    everything,
+    learn,
+    nodes_of,
+    quick,
+    tgat,
+)
 from tgplug import ContinualClassifier
-from tgplug.continual.catalog import STRATEGIES
+from tgplug.continual.strategies import STRATEGIES
 from tgplug.datasets import load, synthetic_open_graph
 from tgplug.errors import EventError, ModelError, SettingError
 from tgplug.evaluation import ContinualEvaluator, ContinualResult, evaluate_continual
@@ -17,7 +26,7 @@ nan = np.nan
 
 def metrics(matrix):
     matrix = np.array(matrix, dtype=float)
-    return ContinualResult("x", matrix, matrix + 1, np.zeros(0), 0, 0).metrics()
+    return ContinualResult("x", matrix, matrix + 1, np.zeros(0), 0, 0, np.zeros(0)).metrics()
 
 
 def test_metrics_by_hand():

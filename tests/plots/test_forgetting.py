@@ -8,7 +8,9 @@ from tgplug.plots.forgetting import forgetting_matrix
 
 def test_each_panel_shows_its_matrix_with_numbers_and_labels():
     matrix = np.array([[90, np.nan], [20, 80.0]])
-    results = [ContinualResult(name, matrix, matrix, np.zeros(1), 0, 0) for name in "abcde"]
+    results = [
+        ContinualResult(name, matrix, matrix, np.zeros(1), 0, 0, matrix[-1]) for name in "abcde"
+    ]
     *panels, scale = forgetting_matrix(results).axes
     assert [panel.get_title() for panel in panels] == [f"{name}: AP 50.0" for name in "abcde"]
     cells = {text.get_position(): text.get_text() for text in panels[0].texts}

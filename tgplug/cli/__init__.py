@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from tgplug import __version__
-from tgplug.cli import classify, continual, deploy, inspect, measure, operate
+from tgplug.cli import classes, deploy, inspect, measure, operate
 from tgplug.cli.terminal import printable
 from tgplug.errors import TgplugError
 
@@ -36,7 +36,7 @@ def _options(
 
 
 app.command()(measure.online)
-app.command()(continual.continual)
+app.command()(classes.continual)
 app.command()(measure.links)
 app.command()(measure.tgb)
 app.command()(inspect.inspect)
@@ -45,7 +45,7 @@ app.command()(deploy.update)
 app.command()(deploy.recommend)
 app.command()(deploy.similar)
 app.command()(deploy.embeddings)
-app.add_typer(classify.app, name="classify")
+app.add_typer(classes.classify, name="classify")
 app.command()(operate.status)
 app.command()(operate.rollback)
 app.command()(operate.configure)

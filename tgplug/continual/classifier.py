@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -14,19 +15,23 @@ from torch_geometric.data import TemporalData
 
 from tgplug._common import Progress, full_precision, require_count, seeded, silent
 from tgplug._random import own_stream
-from tgplug.continual import catalog
-from tgplug.continual.graph_updates import extend_graph, node_ids
-from tgplug.continual.known_labels import filtered
-from tgplug.continual.labels import Label, encode_labels, label_array
-from tgplug.continual.reading import read_rows
+from tgplug.continual.inference import node_features, read_rows
+from tgplug.continual.labels import KnownLabels, Label, encode_labels, filter_labels, label_array
 from tgplug.continual.report import TaskReport, report_on
+from tgplug.continual.strategies import (
+    DEFAULT_STRATEGY,
+    build_strategy,
+    name_of,
+    pack_strategy,
+    unpack_strategy,
+)
 from tgplug.continual.strategy import Strategy, Task
-from tgplug.continual.tasks import checked_labels, checked_state, refuse_conflicts
-from tgplug.core import State, TemporalModel, pack_model, unpack_model, with_history
+from tgplug.core import HistoryModel, State, TemporalModel, pack_model, unpack_model, with_history
 from tgplug.core.callbacks import Callbacks
 from tgplug.core.freezing import Freezable, frozen, weight_names
-from tgplug.core.history_model import query_times
+from tgplug.core.history_model import query_nodes, query_times
 from tgplug.errors import EventError, ModelError
+from tgplug.graph.events import Events, already_in, as_events, as_features, in_time_order
 from tgplug.storage import StrPath, prefixed, read_checkpoint, section, write_checkpoint
 
 KIND = "ContinualClassifier"
@@ -74,24 +79,25 @@ class ContinualClassifier:
         self,
         model: TemporalModel,
         *,
-        strategy: str | Strategy = catalog.DEFAULT_STRATEGY,
+        strategy: str | Strategy = DEFAULT_STRATEGY,
         freeze: Freezable | Iterable[Freezable] = (),
         callbacks: Iterable[Any] = (),
         seed: int = 0,
         **settings: Any,
     ) -> None:
         require_count("seed", seed, least=0)
-        self._model, self._strategy = (
-            with_history(model),
-            catalog.build_strategy(strategy, settings),
-        )
+        self._model = with_history(model)
+        self._strategy = build_strategy(strategy, settings)
         if model.last_time is not None and not len(self._model.history):
             raise ModelError(
                 f"{type(model).__name__} has observed events that tgplug cannot replay. "
                 "Call its reset(), and give those events to the classifier's observe."
             )
-        self.model, self.strategy, self.num_tasks = model, catalog.name_of(self._strategy), 0
-        self._frozen, self._callbacks = weight_names(self._model, freeze), Callbacks(callbacks)
+        self.model = model
+        self.strategy = name_of(self._strategy)
+        self.num_tasks = 0
+        self._frozen = weight_names(self._model, freeze)
+        self._callbacks = Callbacks(callbacks)
         self._seed = int(seed)
         self._classes: list[Label] = []
         self._state: State = {}
@@ -141,7 +147,8 @@ class ContinualClassifier:
         Raises:
             EventError: If the input cannot be used, or a node has two labels at once.
         """
-        model, state = self._model, self._local_state()
+        model = self._model
+        state = self._local_state()
         if validation is not None and (
             not isinstance(validation, tuple | list) or len(validation) != 2 + (t is not None)
         ):
@@ -157,22 +164,24 @@ class ContinualClassifier:
             frozen(weights[name] for name in self._frozen),
         ):
             extend_graph(model, events, x)
-            train, classes = checked_labels(model, self._classes, nodes, labels, t)
+            train, classes = _checked_labels(model, self._classes, nodes, labels, t)
             if not len(train):
                 raise EventError("The task has no labelled node. Give events alone to observe.")
-            val, all_classes = checked_labels(model, classes, *(validation or ([], [])))
+            val, all_classes = _checked_labels(model, classes, *(validation or ([], [])))
             if relabel:
-                state = filtered(state, lambda kept: kept.less_those_opposed(train))
-            refuse_conflicts(state, train, val, all_classes)
+                state = filter_labels(state, lambda kept: kept.without_contradicted(train))
+            _refuse_conflicts(state, train, val, all_classes)
             model.grow(int(torch.cat([train.nodes, val.nodes]).max()) + 1)
-            val, sizes = val[val.y < len(classes)], (len(self._classes), len(classes))
+            val = val[val.y < len(classes)]
+            sizes = len(self._classes), len(classes)
             columns = train.nodes, train.y, val.nodes, val.y
             task = Task(*columns, *sizes, progress, train.t, val.t, self._callbacks)
-            state = checked_state(self._strategy.learn(model, dict(state), task), self.strategy)
+            state = _checked_state(self._strategy.learn(model, dict(state), task), self.strategy)
             report = report_on(model, state, task, partial(self._read, state, len(classes)))
             report.warn()
         self._state = {k: v for k, v in state.items() if not k.startswith("held_out/")}
-        self._classes, self.num_tasks = classes, self.num_tasks + 1
+        self._classes = classes
+        self.num_tasks = self.num_tasks + 1
         return report
 
     def observe(self, events: TemporalData | None, *, x: Tensor | None = None) -> None:
@@ -205,21 +214,40 @@ class ContinualClassifier:
             EventError: If a node has no features, or `among` names an unknown class.
             ModelError: If no task has been learned.
         """
-        logits, labels = self._logits(nodes, t), label_array(self._classes)
+        logits = self.logits(nodes, t=t)
+        labels = label_array(self._classes)
         if among is not None:
             columns, _ = encode_labels(among, len(among), self._classes, logits.device)
             if not len(columns) or columns.min() < 0 or columns.max() >= len(labels):
                 raise EventError("among must list one or more of the classes learned so far.")
-            logits, labels = logits[:, columns], labels[columns.cpu().numpy()]
+            logits = logits[:, columns]
+            labels = labels[columns.cpu().numpy()]
         return labels[logits.argmax(dim=1).cpu().numpy()]
 
     def predict_proba(self, nodes: Any, *, t: Any = None) -> Tensor:
         """As `predict`, but `[N, C]` probabilities with columns in the order of `classes`."""
-        return self._logits(nodes, t).softmax(dim=1).float()
+        return self.logits(nodes, t=t).softmax(dim=1).float()
+
+    def logits(self, nodes: Any, *, t: Any = None) -> Tensor:
+        """As `predict_proba`, before the softmax."""
+        if not self.num_tasks:
+            raise ModelError("The classifier knows no class yet. Call learn_task first.")
+        ids = _node_ids(self._model, nodes)
+        if not len(ids):
+            return torch.zeros(0, len(self._classes), device=ids.device)
+        times = None if t is None else query_times(t, len(ids), self._model.history)
+        # With a stream of its own, a reader neither waits for another thread's task nor sways it.
+        with full_precision(ids.device), own_stream("read"):
+            return self._read(self._local_state(), len(self._classes), ids, times)
+
+    def forget(self, nodes: Any) -> None:
+        """Erase what the strategy stores about `nodes`. Their events stay in the model."""
+        forget = getattr(type(self._strategy), "forget", Strategy.forget)
+        self._state = forget(self._strategy, self._local_state(), _node_ids(self._model, nodes))
 
     def save(self, path: StrPath) -> None:
         """Atomically write everything to the folder `path`, the model and its graph included."""
-        write_checkpoint(path, KIND, *self._pack())
+        write_checkpoint(path, KIND, *self.pack())
 
     @classmethod
     def load(
@@ -251,11 +279,12 @@ class ContinualClassifier:
             warnings.warn(
                 f"The checkpoint was saved with the callbacks {saved}. {cure}", stacklevel=2
             )
-        return cls._unpack(meta, tensors, model, strategy, callbacks or ())
+        return cls.unpack(meta, tensors, model, strategy=strategy, callbacks=callbacks or ())
 
-    def _pack(self) -> tuple[dict[str, Any], State]:
+    def pack(self) -> tuple[dict[str, Any], State]:
+        """What `save` writes, as JSON and tensors, to go into a checkpoint of your own."""
         model_meta, model_tensors = pack_model(self._model)
-        meta = catalog.describe(self._strategy) | {
+        meta = pack_strategy(self._strategy) | {
             "freeze": list(self._frozen),
             "callbacks": [type(callback).__name__ for callback in self._callbacks],
             "seed": self._seed,
@@ -266,36 +295,33 @@ class ContinualClassifier:
         return meta, prefixed("model", model_tensors) | prefixed("strategy", self._state)
 
     @classmethod
-    def _unpack(
+    def unpack(
         cls,
         meta: dict[str, Any],
         tensors: State,
         model: TemporalModel,
+        *,
         strategy: str | Strategy | None = None,
         callbacks: Iterable[Any] = (),
     ) -> ContinualClassifier:
+        """As `load`, from what `pack` returned."""
         # Refuse before the model changes.
-        strategy, callbacks = catalog.described(meta, strategy), Callbacks(callbacks)
+        strategy = unpack_strategy(meta, strategy)
+        callbacks = Callbacks(callbacks)
         history_model = with_history(model)
         unpack_model(history_model, meta["model"], section("model", tensors))
-        freeze, seed = meta.get("freeze", ()), meta["seed"]
         learner = cls(
-            history_model, strategy=strategy, freeze=freeze, callbacks=callbacks, seed=seed
+            history_model,
+            strategy=strategy,
+            freeze=meta.get("freeze", ()),
+            callbacks=callbacks,
+            seed=meta["seed"],
         )
-        learner.model, learner._state = model, section("strategy", tensors)
-        learner._classes, learner.num_tasks = meta["classes"], meta["num_tasks"]
+        learner.model = model
+        learner._state = section("strategy", tensors)
+        learner._classes = meta["classes"]
+        learner.num_tasks = meta["num_tasks"]
         return learner
-
-    def _logits(self, nodes: Any, t: Any) -> Tensor:
-        if not self.num_tasks:
-            raise ModelError("The classifier knows no class yet. Call learn_task first.")
-        ids = node_ids(self._model, nodes)
-        if not len(ids):
-            return torch.zeros(0, len(self._classes), device=ids.device)
-        times = None if t is None else query_times(t, len(ids), self._model.history)
-        # With a stream of its own, a reader neither waits for another thread's task nor sways it.
-        with full_precision(ids.device), own_stream("read"):
-            return self._read(self._local_state(), len(self._classes), ids, times)
 
     def _read(self, state: State, num_classes: int, nodes: Tensor, t: Tensor | None) -> Tensor:
         def read(rows: Tensor, times: Tensor | None) -> Tensor:
@@ -316,3 +342,101 @@ class ContinualClassifier:
         """The state, on the device that the model is on now."""
         self._state = {name: value.to(self._model.device) for name, value in self._state.items()}
         return self._state
+
+
+def _checked_labels(
+    model: HistoryModel, classes: list[Label], nodes: Any, labels: Any, t: Any = None
+) -> tuple[KnownLabels, list[Label]]:
+    """The rows that have a label, and `classes` followed by the new ones."""
+    ids = _node_ids(model, nodes)
+    y, classes = encode_labels(labels, len(ids), classes, ids.device)
+    times = None if t is None else query_times(t, len(ids), model.history).expand(len(ids))
+    return KnownLabels(ids, y, times)[y >= 0], classes
+
+
+def _refuse_conflicts(
+    state: State, train: KnownLabels, val: KnownLabels, classes: list[Label]
+) -> None:
+    """Raise if a node has two labels at once, in this task or beside those that were kept."""
+    same_task = "Keep one, or say when each holds with t=."
+    earlier_task = "The first is from an earlier task. To replace it, pass relabel=True."
+    kept = KnownLabels.from_state(state) or KnownLabels.from_state(state, "kept/")
+    for labels, cure in ((val.after(train), same_task), (train.after(kept), earlier_task)):
+        if found := labels.conflict():
+            node, first, second = found
+            raise EventError(
+                f"Node {node} has both the labels {classes[first]!r} and {classes[second]!r}"
+                f"{'' if labels.t is None else ' at one time'}. {cure}"
+            )
+
+
+def _checked_state(state: Any, strategy: str) -> State:
+    if not isinstance(state, dict) or not all(
+        isinstance(name, str) and isinstance(value, Tensor) for name, value in state.items()
+    ):
+        raise ModelError(f"{strategy}.learn must return its state, a dict of tensors by name.")
+    return {name: value.detach() for name, value in state.items()}
+
+
+def extend_graph(model: HistoryModel, events: TemporalData | None, x: Any) -> None:
+    """Add one node for each row of `x`, then `events`; or raise and change nothing."""
+    new = model.history.events[:0] if events is None else model.history.conform(as_events(events))
+    rows = None if x is None else as_features(x, "x")
+    size = model.num_nodes + (0 if rows is None else len(rows))
+    _require_features(model, new.nodes, size)
+    _refuse_observed(model, new)
+    add_to_graph(model, new, size, rows)
+
+
+def add_to_graph(model: HistoryModel, new: Events, size: int = 0, x: Tensor | None = None) -> None:
+    """Grow to `size` and observe `new`, replaying the whole history if they reach back into it."""
+    overlaps = len(new) and len(model.history) and bool(new.t[0] < model.history["t"][-1])
+    # Without the whole log there is nothing to replay, and `observe` refuses the late events.
+    replay = overlaps and not model.history.forgotten
+    with model.transaction() if replay else model.transaction(new.nodes):
+        model.grow(size, x)
+        if replay:
+            new = in_time_order(Events.cat([model.history.events, new]))
+            model.reset()
+        model.observe(new)
+
+
+def _node_ids(model: HistoryModel, nodes: Any) -> Tensor:
+    """Checked ids [B], from ids or from a mask over the model's nodes."""
+    values = nodes if isinstance(nodes, Tensor) else np.asarray(nodes)
+    if values.dtype == (torch.bool if isinstance(values, Tensor) else bool):
+        if values.shape != (model.num_nodes,):
+            raise EventError(
+                f"A mask must have one entry for each of the model's {model.num_nodes} nodes, "
+                f"not shape {list(values.shape)}."
+            )
+        values = values.nonzero()[:, 0] if isinstance(values, Tensor) else values.nonzero()[0]
+    ids = query_nodes(values, "nodes", model.id_limit, model.device)
+    _require_features(model, ids, model.num_nodes)
+    return ids
+
+
+def _refuse_observed(model: HistoryModel, new: Events) -> None:
+    """Since older events are welcome here, nothing else would stop the history from doubling."""
+    known = already_in(new, model.history.events)
+    count = int(known.sum())
+    if count and count == len(new):
+        raise EventError(
+            f"The model has already observed all {count:,} of these events, through `history=` or "
+            "an earlier call. Leave the events out, or pass only new ones."
+        )
+    # Twins at the newest time may be two events that a cut between tasks has parted.
+    if count and (count == len(model.history) or (new.t[known] < model.history["t"][-1]).any()):
+        raise EventError(
+            f"The model has already observed {count:,} of these {len(new):,} events. "
+            "Pass only the new ones."
+        )
+
+
+def _require_features(model: HistoryModel, nodes: Tensor, size: int) -> None:
+    table = node_features(model)
+    if table is not None and table.table is None and len(nodes) and int(nodes.max()) >= size:
+        raise EventError(
+            f"Node {int(nodes.max())} has no feature row: the model has {size}. "
+            "Pass the new nodes' rows as x= to learn_task or observe."
+        )

@@ -1,6 +1,10 @@
-"""Between the user's labels (strings or any integers) and the columns of a head."""
+"""Labels: the user's own as columns of a head, and those that a strategy keeps."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from numbers import Integral, Real
 from typing import Any
 
@@ -10,7 +14,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tgplug.core import State
 from tgplug.errors import EventError
+from tgplug.graph.clock import just_after
+from tgplug.graph.ragged import pair_key, where_set
 
 Label = str | int
 
@@ -50,3 +57,121 @@ def _plain(value: Any) -> Label:
     if isinstance(value, Integral) or (isinstance(value, Real) and float(value).is_integer()):
         return int(value)  # type: ignore[call-overload]
     raise EventError(f"A label must be a string or an integer, or None for no label: {value!r}.")
+
+
+@dataclass(frozen=True)
+class KnownLabels:
+    """Nodes [L] and their classes [L]. With times [L], each holds until the node's next."""
+
+    nodes: Tensor
+    y: Tensor
+    t: Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self.nodes)
+
+    def __getitem__(self, rows: Tensor | slice) -> KnownLabels:
+        return KnownLabels(self.nodes[rows], self.y[rows], None if self.t is None else self.t[rows])
+
+    @staticmethod
+    def from_state(state: State, prefix: str = "labels/") -> KnownLabels | None:
+        if f"{prefix}nodes" not in state:
+            return None
+        return KnownLabels(state[f"{prefix}nodes"], state[f"{prefix}y"], state.get(f"{prefix}t"))
+
+    def to_state(self, prefix: str = "labels/") -> State:
+        columns = {"nodes": self.nodes, "y": self.y, "t": self.t}
+        return {prefix + name: v.clone() for name, v in columns.items() if v is not None}
+
+    def after(self, earlier: KnownLabels | None) -> KnownLabels:
+        """`earlier`, followed by these."""
+        if earlier is None or not len(earlier):
+            return self
+        if not len(self):
+            return earlier
+        if (earlier.t is None) != (self.t is None):
+            raise EventError("Some labels have times and some have none. Give all a time, or none.")
+        t = (
+            None
+            if self.t is None or earlier.t is None
+            else torch.cat(_same_dtype(earlier.t, self.t))
+        )
+        return KnownLabels(
+            torch.cat([earlier.nodes, self.nodes]), torch.cat([earlier.y, self.y]), t
+        )
+
+    def distinct(self) -> KnownLabels:
+        """Without the rows that repeat an earlier row's node and time."""
+        keys, order = self._sorted
+        return self[order[keys.diff(prepend=keys.new_full((1,), -1)) != 0].sort().values]
+
+    def without(self, nodes: Tensor) -> KnownLabels:
+        return self[where_set(~torch.isin(self.nodes, nodes))]
+
+    def without_contradicted(self, later: KnownLabels) -> KnownLabels:
+        """Without the rows for whose node and time `later` has another class."""
+        both = later.after(self)
+        _, group = pair_key(both.nodes, both._times[1]).unique(return_inverse=True)
+        newest = both.y.new_full((len(both),), -1).index_put((group[len(self) :],), later.y)
+        opposed = newest[group[: len(self)]]
+        return self[where_set((opposed < 0) | (opposed == self.y))]
+
+    def conflict(self) -> tuple[int, int, int] | None:
+        """A node that has two classes at once, and those two, if there is one."""
+        keys, order = self._sorted
+        clashes = where_set((keys.diff() == 0) & (self.y[order].diff() != 0))
+        if not len(clashes):
+            return None
+        first = order[clashes[0]]
+        second = order[clashes[0] + 1]
+        return int(self.nodes[first]), int(self.y[first]), int(self.y[second])
+
+    def now(self, graph_now: Tensor) -> Tensor:
+        """[1] the first time after every label, or `graph_now` [1] if that is later."""
+        if self.t is None or not len(self):
+            return graph_now
+        return torch.maximum(*_same_dtype(just_after(self.t.max().view(1)), graph_now))
+
+    def moment(self, t: Tensor | None, *, inclusive: bool) -> Tensor:
+        """How many of the labels' distinct times are before each of `t`, or at it too."""
+        if self.t is None or t is None:
+            return self.nodes.new_full((1,), 2**31)
+        times, t = _same_dtype(self._times[0], t)
+        return torch.searchsorted(times, t.contiguous(), right=inclusive)
+
+    def at(self, nodes: Tensor, moment: Tensor) -> Tensor:
+        """The class of each of `nodes` [M] at a `moment` [M or 1], or -1 if it had none."""
+        if not len(self):
+            return torch.full_like(nodes, -1)
+        if self.t is None:
+            return self._table[nodes.clamp(max=len(self._table) - 1)]
+        keys, order = self._sorted
+        place = torch.searchsorted(keys, pair_key(nodes, moment)) - 1
+        row = order[place]
+        return self.y[row].where((place >= 0) & (self.nodes[row] == nodes), -1)
+
+    @cached_property
+    def _table(self) -> Tensor:
+        return self.y.new_full((int(self.nodes.max()) + 2,), -1).index_put((self.nodes,), self.y)
+
+    @cached_property
+    def _times(self) -> tuple[Tensor, Tensor]:
+        t = torch.zeros_like(self.nodes) if self.t is None else self.t
+        return t.unique(return_inverse=True)
+
+    @cached_property
+    def _sorted(self) -> tuple[Tensor, Tensor]:
+        keys, order = pair_key(self.nodes, self._times[1]).sort(stable=True)
+        return keys, order
+
+
+def filter_labels(state: State, keep: Callable[[KnownLabels], KnownLabels]) -> State:
+    """`state` with `keep` applied to its labels, wherever it has `nodes` beside `y`."""
+    for prefix in [name.removesuffix("nodes") for name in state if name.endswith("nodes")]:
+        if f"{prefix}y" in state and (kept := KnownLabels.from_state(state, prefix)) is not None:
+            state = state | keep(kept).to_state(prefix)
+    return state
+
+
+def _same_dtype(first: Tensor, second: Tensor) -> list[Tensor]:
+    return [first, second] if first.dtype == second.dtype else [first.double(), second.double()]

@@ -8,10 +8,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tgplug.continual.known_labels import KnownLabels
-from tgplug.continual.reading import read_rows
+from tgplug.continual.inference import read_rows
+from tgplug.continual.labels import KnownLabels
+from tgplug.continual.strategies.rules import Vote
 from tgplug.continual.strategy import Task
-from tgplug.continual.votes import Vote
 from tgplug.core import HistoryModel, State
 
 SCORED = 2000
@@ -66,23 +66,24 @@ def report_on(
     model: HistoryModel, state: State, task: Task, logits: Callable[..., Tensor]
 ) -> TaskReport:
     """A strategy may have left the `logits` of nodes that it held out under `held_out/`."""
-    known = KnownLabels.of(state) or task.labels
+    known = KnownLabels.from_state(state) or task.labels
     counts = known.y.bincount(minlength=task.num_classes)
-    scored, scores = KnownLabels.of(state, "held_out/"), state.get("held_out/logits")
+    scored = KnownLabels.from_state(state, "held_out/")
+    scores = state.get("held_out/logits")
     validation = task.val_labels[counts[task.val_y] > 0]
     held_out = scored is not None or len(validation) > 0
     if scored is None or scores is None:
         scored = validation if held_out else task.labels
         scored = scored[:: -(-len(scored) // SCORED)]
         scores = logits(scored.nodes, scored.t)
-    right = hits(model, known, task.num_classes, scored, scores)
+    right = correct_answers(model, known, task.num_classes, scored, scores)
     accuracy, majority, vote = torch.stack(list(right.values())).double().mean(dim=1).tolist()
     return TaskReport(
         accuracy=accuracy, majority=majority, vote=vote, scored=len(scored), held_out=held_out
     )
 
 
-def hits(
+def correct_answers(
     model: HistoryModel, known: KnownLabels, num_classes: int, scored: KnownLabels, logits: Tensor
 ) -> dict[str, Tensor]:
     """Which of `scored` [N] the `logits` get right among the `known` classes, and each rule."""

@@ -36,7 +36,8 @@ class RunningSums(NamedTuple):
 
     def mapped(self, weight: Tensor, bias: Tensor, noise: Tensor) -> RunningSums:
         """The sums of `rows @ weight + bias`, plus independent noise of covariance `noise`."""
-        sums, size = self.sums @ weight, self.counts.sum()
+        sums = self.sums @ weight
+        size = self.counts.sum()
         cross = torch.outer(sums.sum(dim=0), bias)
         gram = weight.T @ self.gram @ weight + cross + cross.T
         gram = gram + size * (torch.outer(bias, bias) + noise)
@@ -49,7 +50,8 @@ class RunningSums(NamedTuple):
         every class's mean counts equally, however many rows it had; the scatter around the means
         stays pooled, which is what lets one Gram matrix serve classes that come back.
         """
-        size, seen = self.counts.sum(), self.counts > 0
+        size = self.counts.sum()
+        seen = self.counts > 0
         means = self.sums / self.counts.clamp(min=1).unsqueeze(1)
         share = seen.double() / seen.sum() if balance else self.counts / size
         centre = share @ means

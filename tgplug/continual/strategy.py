@@ -1,14 +1,26 @@
 """What a strategy is: settings, and two functions of a state made of tensors."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from functools import partial
+from typing import Annotated, Literal, get_args
 
 from torch import Tensor
 
-from tgplug._common import Progress, silent
-from tgplug.continual.known_labels import KnownLabels
+from tgplug._common import Progress, require_choice, require_count, require_number, silent
+from tgplug.continual.labels import KnownLabels, filter_labels
 from tgplug.core import HistoryModel, State
 from tgplug.core.callbacks import Callbacks
+
+# The types of the built-in strategies' settings. Each carries the check of its range.
+Positive = Annotated[float, require_number]
+NonNegative = Annotated[float, partial(require_number, zero=True)]
+Count = Annotated[int, require_count]
+CountOrZero = Annotated[int, partial(require_count, least=0)]
+Switch = Annotated[bool, partial(require_choice, choices=(True, False))]
+AutoSwitch = Annotated[bool | None, partial(require_choice, choices=(True, False, None))]
+LossOver = Annotated[Literal["task", "seen"], partial(require_choice, choices=("task", "seen"))]
+_CHECKED = Positive, NonNegative, Count, CountOrZero, Switch, AutoSwitch, LossOver
 
 
 @dataclass(frozen=True)
@@ -75,6 +87,11 @@ class Strategy(ABC):
         ['dog']
     """
 
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            if setting.type in _CHECKED:
+                get_args(setting.type)[1](setting.name, getattr(self, setting.name))
+
     @abstractmethod
     def learn(self, model: HistoryModel, state: State, task: Task) -> State:
         """Learn one task. Random draws are seeded, and a failure undoes changes to the model.
@@ -103,3 +120,7 @@ class Strategy(ABC):
         Returns:
             `[B, C]` logits, with a column for each class so far.
         """
+
+    def forget(self, state: State, nodes: Tensor) -> State:
+        """`state` without what it holds about `nodes` `[N]`. By default, without their labels."""
+        return filter_labels(state, lambda kept: kept.without(nodes))

@@ -1,20 +1,142 @@
-"""Counts the known labels around a node, and the two rules that need nothing more."""
+"""Walks out from nodes at a cost that no hub can raise, and counts the labels that they meet."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
-from tgplug.continual.known_labels import KnownLabels
-from tgplug.continual.strategy import Strategy, Task
-from tgplug.continual.walks import Surroundings, Walks
-from tgplug.core import HistoryModel, State
-from tgplug.graph.ragged import pair_key
+from tgplug.continual.labels import KnownLabels
+from tgplug.graph.clock import just_after
+from tgplug.graph.history import History
+from tgplug.graph.ragged import pair_key, spread, where_set
 
-VOTE_WIDTH = 256
+# The walks that a node may have at each hop, for each one that it may have at the first.
+FAN_OUT = (1, 4, 2, 1)
 RECENT_EVENTS = 16
 NEARBY_EVENTS = 4
+
+
+class Walks(NamedTuple):
+    """M walks of one length, sorted by the root that they start from."""
+
+    row: Tensor
+    """The root's position among the roots."""
+    node: Tensor
+    """Where the walk ends. It is never the root, so no node meets its own label."""
+    weight: Tensor
+    """The chance that a random walk from the root is this one."""
+    entry: Tensor
+    """The last event, as an entry of the history's index."""
+    parent: Tensor
+    """The walk that this one extends, among those that are one hop shorter."""
+    start: Tensor
+    """Where the end's own entries start in the index."""
+    degree: Tensor
+    """How many it has."""
+
+
+class Neighborhood:
+    """What lies within `hops` events of `roots` [B], strictly before `t` [B or 1] or at present.
+
+    A node with few events has all its walks. Otherwise they are spread evenly over each node's
+    events, from an offset that depends on nothing but the walk, so no result depends on the batch.
+    """
+
+    def __init__(
+        self, history: History, roots: Tensor, t: Tensor | None, *, hops: int, width: int
+    ) -> None:
+        self.history = history
+        self.roots = roots
+        self.t = t
+        self._bound = None if t is None else history.bound(t).expand(len(roots))
+        row = torch.arange(len(roots), device=roots.device)
+        zeros = torch.zeros_like(roots)
+        self.hops = [Walks(row, roots, zeros + 1.0, zeros, row, *self._entries(row, roots))]
+        """The walks of each length, from 0."""
+        for hop in range(hops):
+            self.hops.append(self._extended(width * FAN_OUT[min(hop, len(FAN_OUT) - 1)]))
+
+    def mean(self, walks: Walks, values: Tensor, index: Tensor | None = None) -> Tensor:
+        """[B, F] the weighted mean of each walk's row of `values`, or zeros without a walk."""
+        index = torch.arange(len(values), device=values.device) if index is None else index
+        if not values.numel():
+            return values.new_zeros(len(self.roots), values.size(1))
+        shares = walks.weight / self.total(walks.row, walks.weight)[walks.row].clamp(min=1e-30)
+        starts = torch.searchsorted(walks.row, self.hops[0].row)
+        weights = shares.to(values.dtype)
+        return embedding_bag(index, values, starts, mode="sum", per_sample_weights=weights)
+
+    def total(self, row: Tensor, values: Tensor) -> Tensor:
+        """[B] the sum of `values` [M] for each root."""
+        return values.new_zeros(len(self.roots)).index_add_(0, row, values)
+
+    def concurrent(self, reach: int) -> Walks:
+        """Two hops along events at one time, or up to `reach` of the neighbour's events from it.
+
+        The nearer the two are in time, the more the walk weighs.
+        """
+        first = self.hops[1]
+        times = self.history["t"]
+        tie_start, tie_end = self._ties(first.node, first.entry)
+        low = (tie_start - reach).clamp(min=0)
+        high = (tie_end + reach).minimum(first.degree)
+        taken = (high - low).clamp(max=4 * reach)
+        parent, nth = spread(torch.zeros_like(taken), taken)
+        place = low[parent] + nth * (high - low)[parent] // taken[parent]
+        entry = self.history.index().at(first.start[parent] + place)
+        gap = (times[entry >> 1] - times[first.entry >> 1][parent]).abs().float()
+        usual = torch.zeros_like(first.weight).index_add_(0, parent, gap) / taken
+        nearness = 1 / (1 + 20 * gap / usual[parent].clamp(min=1e-30))
+        return self._walks(first, parent, entry, first.weight[parent] * nearness)
+
+    def newest(self, count: int) -> Walks:
+        """One hop along each root's `count` newest events, of which the newer weigh more."""
+        roots = self.hops[0]
+        parent, back = spread(torch.ones_like(roots.degree), roots.degree.clamp(max=count))
+        entry = self.history.index().at((roots.start + roots.degree)[parent] - back)
+        later = roots.degree[parent] - self._ties(roots.node[parent], entry)[1]
+        return self._walks(roots, parent, entry, 1 / (1 + later))
+
+    def _ties(self, nodes: Tensor, entry: Tensor) -> tuple[Tensor, Tensor]:
+        """Where the events at the time of each `entry` start and end, among those of `nodes`.
+
+        Their order must not count: it follows the tasks that brought them, and so their classes.
+        """
+        t = self.history["t"][entry >> 1]
+        bounds = self.history.bound(torch.stack([t, just_after(t)]))
+        start, end = self.history.index().before(nodes, bounds)[1]
+        return start, end
+
+    def _extended(self, budget: int) -> Walks:
+        last = self.hops[-1]
+        siblings = self.total(last.row, torch.ones_like(last.row))[last.row]
+        taken = (budget // siblings).clamp(min=1).minimum(last.degree)
+        parent, nth = spread(torch.zeros_like(taken), taken)
+        offset = integer_hash(last.entry + 97 * self.roots[last.row] + 7919 * len(self.hops))
+        offset = offset % last.degree.clamp(min=1)
+        places = last.start[parent] + (nth * last.degree[parent] + offset[parent]) // taken[parent]
+        entry = self.history.index().at(places)
+        return self._walks(last, parent, entry, (last.weight / taken)[parent])
+
+    def _walks(self, last: Walks, parent: Tensor, entry: Tensor, weight: Tensor) -> Walks:
+        row = last.row[parent]
+        node = self.history.other_end(entry)
+        away = where_set(node != self.roots[row])
+        row = row[away]
+        node = node[away]
+        return Walks(row, node, weight[away], entry[away], parent[away], *self._entries(row, node))
+
+    def _entries(self, row: Tensor, nodes: Tensor) -> tuple[Tensor, Tensor]:
+        return self.history.index().before(nodes, None if self._bound is None else self._bound[row])
+
+
+def integer_hash(values: Tensor) -> Tensor:
+    """A fixed number below 2**31 for each integer, which looks random."""
+    mask = 2**31 - 1
+    values = ((values & mask) * 1_103_515_245 + 12_345) & mask
+    values = ((values ^ (values >> 15)) * 1_597_334_677) & mask
+    return values ^ (values >> 13)
 
 
 class Tally(NamedTuple):
@@ -34,11 +156,13 @@ class Tally(NamedTuple):
         return (self.mass.sum(dim=1).square() / self.squares.clamp(min=1e-30)).unsqueeze(1)
 
 
-class Ballot:
+class VoteCounter:
     """The labels that the roots of `around` may see: others' up to their time, their own before."""
 
-    def __init__(self, around: Surroundings, known: KnownLabels, num_classes: int) -> None:
-        self.around, self.known, self.num_classes = around, known, num_classes
+    def __init__(self, around: Neighborhood, known: KnownLabels, num_classes: int) -> None:
+        self.around = around
+        self.known = known
+        self.num_classes = num_classes
         self._moment = known.moment(around.t, inclusive=True)
 
     def tally(self, walks: Walks, weight: Tensor | None = None) -> Tally:
@@ -48,13 +172,15 @@ class Ballot:
 
     def own_past(self) -> Tally:
         """The root's own label before its time. Labels without times have no past."""
-        roots, moment = self.around.hops[0], self.known.moment(self.around.t, inclusive=False)
+        roots = self.around.hops[0]
+        moment = self.known.moment(self.around.t, inclusive=False)
         y = self.known.at(roots.node, moment)
         return self._count(roots.row, y, roots.weight * (self.known.t is not None))
 
-    def all_ways(self) -> dict[str, Tally]:
+    def all_tallies(self) -> dict[str, Tally]:
         """Every way of counting. Which of them matter differs from graph to graph."""
-        hops, found = self.around.hops, {"own past": self.own_past()}
+        hops = self.around.hops
+        found = {"own past": self.own_past()}
         for length, walks in enumerate(hops[1:], start=1):
             found[f"hop {length}"] = self.tally(walks)
         for length, walks in enumerate(hops[1:3], start=1):
@@ -65,12 +191,13 @@ class Ballot:
             found["out"] = self.tally(hops[1], hops[1].weight * (1 - inward))
             found["recent"] = self.tally(self.around.newest(RECENT_EVENTS))
         if len(hops) > 2:
-            found["at about the same time"] = self.tally(self.around.beside(NEARBY_EVENTS))
+            found["at about the same time"] = self.tally(self.around.concurrent(NEARBY_EVENTS))
             found["shared neighbours"] = self.tally(hops[2], hops[2].weight * _pooled(hops[2]))
         return found
 
     def _count(self, row: Tensor, y: Tensor, weight: Tensor) -> Tally:
-        weight, rows = weight * (y >= 0), len(self.around.roots)
+        weight = weight * (y >= 0)
+        rows = len(self.around.roots)
         mass = weight.new_zeros(rows * self.num_classes)
         mass.index_add_(0, row * self.num_classes + y.clamp(min=0), weight)
         return Tally(mass.view(rows, self.num_classes), self.around.total(row, weight.square()))
@@ -80,61 +207,3 @@ def _pooled(walks: Walks) -> Tensor:
     """[M] the weight of all the walks with each walk's root and end."""
     _, pair = pair_key(walks.row, walks.node).unique(return_inverse=True)
     return torch.zeros_like(walks.weight).index_add_(0, pair, walks.weight)[pair]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Majority(Strategy):
-    """Always names the class with the most labels so far: the score to beat with no skill at all.
-
-    Example:
-        >>> import tgplug
-        >>> graph = tgplug.datasets.synthetic_open_graph(num_tasks=1)
-        >>> model = tgplug.models.build_model("tgat", graph.events, x=graph.x)
-        >>> learner = tgplug.ContinualClassifier(model, strategy=Majority())
-        >>> _ = learner.learn_task([0, 1, 2], ["cat", "dog", "dog"])
-        >>> learner.predict([5]).tolist()
-        ['dog']
-    """
-
-    def learn(self, model: HistoryModel, state: State, task: Task) -> State:
-        counts = task.y.bincount(minlength=task.num_classes)
-        counts[: task.num_old] += state.get("head/counts", 0)
-        return {"head/counts": counts}
-
-    def logits(
-        self, model: HistoryModel, state: State, nodes: Tensor, t: Tensor | None = None
-    ) -> Tensor:
-        return state["head/counts"].log().expand(len(nodes), -1)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Vote(Majority):
-    """The mean label one hop away plus the mean label two hops away, with no training.
-
-    Ties, and nodes with no label in reach, go to the larger class. It keeps every label. A node
-    with over 256 events, or over 1,024 walks of two hops, hears an even sample of them.
-
-    Example:
-        >>> import tgplug
-        >>> from torch_geometric.data import TemporalData
-        >>> events = TemporalData(*torch.tensor([[0, 1], [3, 2], [10, 20]]))
-        >>> model = tgplug.models.build_model("tgat", events)
-        >>> learner = tgplug.ContinualClassifier(model, strategy=Vote())
-        >>> _ = learner.learn_task([0, 1], ["cat", "dog"], events)
-        >>> learner.predict([2, 3]).tolist()
-        ['dog', 'cat']
-    """
-
-    def learn(self, model: HistoryModel, state: State, task: Task) -> State:
-        known = task.labels.after(KnownLabels.of(state)).distinct()
-        return known.to_state() | {"head/counts": known.y.bincount(minlength=task.num_classes)}
-
-    def logits(
-        self, model: HistoryModel, state: State, nodes: Tensor, t: Tensor | None = None
-    ) -> Tensor:
-        counts, known = state["head/counts"], KnownLabels.of(state)
-        assert known is not None
-        around = Surroundings(model.history, nodes, t, hops=2, width=VOTE_WIDTH)
-        ballot = Ballot(around, known, len(counts))
-        votes = ballot.tally(around.hops[1]).mass + ballot.tally(around.hops[2]).mass
-        return (votes.double() + 1e-6 * counts / counts.sum()).log()

@@ -3,7 +3,7 @@
 import time
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -12,8 +12,8 @@ from torch import Tensor
 
 from tgplug._common import Progress, require_choice, silent
 from tgplug.continual import ContinualClassifier, WeakClassifierWarning, quadratic_mmd
-from tgplug.continual.reading import reading
-from tgplug.continual.subtrees import subtree_features
+from tgplug.continual.inference import reading
+from tgplug.continual.losses.ltdo import subtree_features
 from tgplug.core import with_history
 from tgplug.datasets.open_graph import OpenTemporalGraph
 from tgplug.errors import DataError, EventError, ModelError
@@ -44,7 +44,7 @@ class ContinualResult:
     shift: NDArray
     seconds: float
     stored_bytes: int
-    balanced: NDArray = field(default_factory=lambda: np.zeros(0))
+    balanced: NDArray
 
     def metrics(self) -> dict[str, float]:
         """`ap`, `af`, `bwt` and `just_learned`, and each again with `_task_aware` appended.
@@ -139,11 +139,15 @@ def evaluate_continual(
             "Make a new ContinualClassifier around a model that has observed nothing."
         )
     count = graph.num_tasks
-    scores, shifts, seconds = np.full((2, count, count), np.nan), [], 0.0
+    scores = np.full((2, count, count), np.nan)
+    shifts = []
+    seconds = 0.0
     progress(learner.strategy, 0, count)
     for task in range(count):
-        train, val = _nodes(graph, task, "train"), _nodes(graph, task, "val")
-        events, started = graph.task_events(task), time.perf_counter()
+        train = _nodes(graph, task, "train")
+        val = _nodes(graph, task, "val")
+        events = graph.task_events(task)
+        started = time.perf_counter()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", WeakClassifierWarning)  # The result will show it.
             learner.learn_task(train, graph.y[train], events, validation=(val, graph.y[val]))
@@ -156,7 +160,8 @@ def evaluate_continual(
     accuracy, task_aware = 100 * scores
     y, right, _ = np.concatenate(answers, axis=1)
     balanced = np.array([100 * right[y == label].mean() for label in np.unique(y)])
-    name, stored = learner.strategy, learner.stored_bytes
+    name = learner.strategy
+    stored = learner.stored_bytes
     return ContinualResult(name, accuracy, task_aware, np.array(shifts), seconds, stored, balanced)
 
 
@@ -164,26 +169,30 @@ def _answers(
     learner: ContinualClassifier, graph: OpenTemporalGraph, task: int, split: str
 ) -> NDArray:
     """[3, N] each node's class, and whether it is found among all classes and among its task's."""
-    nodes, classes = _nodes(graph, task, split), np.array(learner.classes)
-    y, scores = graph.y[nodes].numpy(), learner._logits(nodes, None).double().cpu().numpy()
+    nodes = _nodes(graph, task, split)
+    classes = np.array(learner.classes)
+    y = graph.y[nodes].numpy()
+    scores = learner.logits(nodes).double().cpu().numpy()
     own = np.isin(classes, graph.y[graph.mask(task, "train")].numpy())
     choices = classes[scores.argmax(axis=1)], classes[own][scores[:, own].argmax(axis=1)]
     return np.array([y, *(choice == y for choice in choices)], dtype=float)
 
 
 def _shift(learner: ContinualClassifier, earlier: Tensor, later: Tensor) -> float:
-    model, samples = with_history(learner.model), []
-    now = model.history.now()
+    model = with_history(learner.model)
+    samples = []
     with reading(model):
         for nodes in (earlier, later):
             few = nodes[:: -(-len(nodes) // SHIFT_NODES)].to(model.device)
-            layers = model.layers(few, now)
-            samples.append(subtree_features(model, few, now, layers))
+            samples.append(
+                subtree_features(model, few, None, model.layers(few, model.history.now()))
+            )
         return sum(float(quadratic_mmd(x, y)) for x, y in zip(*samples, strict=True))
 
 
 def _summary(matrix: NDArray) -> dict[str, float]:
-    final, learned = matrix[-1], matrix.diagonal()
+    final = matrix[-1]
+    learned = matrix.diagonal()
     best = np.fmax.reduce(matrix[:-1], axis=0, initial=np.nan)
     return {
         "ap": _mean(final),

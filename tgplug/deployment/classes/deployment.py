@@ -11,16 +11,15 @@ import torch
 from tgplug._common import Progress, require_choice, require_count, silent
 from tgplug._defaults import KEEP
 from tgplug.continual import ContinualClassifier, Strategy
-from tgplug.continual.catalog import DEFAULT_STRATEGY, build_strategy
-from tgplug.continual.known_labels import KnownLabels
-from tgplug.continual.reading import batches
-from tgplug.deployment import ids as answers
+from tgplug.continual.inference import batches
+from tgplug.continual.labels import KnownLabels
+from tgplug.continual.strategies import DEFAULT_STRATEGY, build_strategy
 from tgplug.deployment import tables
 from tgplug.deployment.base import Versioned
 from tgplug.deployment.classes import tables as class_tables
-from tgplug.deployment.classes.state import Classifier, build_encoder
+from tgplug.deployment.classes.state import ClassifierState, build_encoder
 from tgplug.deployment.classes.tables import AttributeTables
-from tgplug.deployment.ids import Ids
+from tgplug.deployment.ids import Ids, known
 from tgplug.deployment.time_jumps import refuse_time_jump
 from tgplug.errors import SettingError
 from tgplug.graph import as_events
@@ -33,7 +32,7 @@ from tgplug.storage.store import Checkpoint
 _NODES_AT_ONCE = 1 << 14
 
 
-class ClassifierDeployment(Versioned[Classifier]):
+class ClassifierDeployment(Versioned[ClassifierState]):
     """A node classifier in a folder: tables go in, and labels come out for your own ids.
 
     Make one with `fit` or `open`. As with `Deployment`, every change is saved at once as a new
@@ -59,7 +58,8 @@ class ClassifierDeployment(Versioned[Classifier]):
         self, folder: StrPath, strategy: Strategy | None = None, device: str | torch.device = "cpu"
     ) -> None:
         super().__init__(folder)
-        self._strategy, self._device = strategy, device
+        self._strategy = strategy
+        self._device = device
 
     @classmethod
     def fit(
@@ -113,14 +113,21 @@ class ClassifierDeployment(Versioned[Classifier]):
         require_choice("model", model, LEARNED)
         require_count("seed", seed, least=0)
         layout = {name: options.pop(name) for name in options.keys() & tables.READ_OPTIONS}
-        strategy, reading = build_strategy(strategy, options), tables.read(events, layout)
+        strategy = build_strategy(strategy, options)
+        reading = tables.read(events, layout)
         if not allow_time_jump:
             refuse_time_jump(reading)
         columns = {"label": label, "time": label_time}
         found, x, schemas, ids = class_tables.first_tables(
-            reading.ids, labels, attributes, columns=attribute_columns, **columns
+            reading.ids,
+            labels,
+            attributes,
+            columns=attribute_columns,
+            encoding=layout.get("encoding"),
+            **columns,
         )
-        x, history = torch.zeros(len(ids), 1) if x is None else x, as_events(reading.events)
+        x = torch.zeros(len(ids), 1) if x is None else x
+        history = as_events(reading.events)
         notes = {
             "model": model,
             "edge_features": history.msg.size(1),
@@ -133,10 +140,8 @@ class ClassifierDeployment(Versioned[Classifier]):
         encoder = build_encoder(model, history, x, seed).to(device)
         learner = ContinualClassifier(encoder, strategy=strategy, seed=seed)
         none = torch.zeros(0, dtype=torch.long, device=device)
-        state, run = (
-            Classifier(learner, ids, KnownLabels(none, none), notes),
-            cls(folder, strategy, device),
-        )
+        state = ClassifierState(learner, ids, KnownLabels(none, none), notes)
+        run = cls(folder, strategy, device)
         with run._creating(overwrite=overwrite, keep=keep):
             state.add_nodes(ids, [])
             state.add_events(history)
@@ -212,16 +217,20 @@ class ClassifierDeployment(Versioned[Classifier]):
         if events is None and labels is None and not class_tables.by_role(attributes):
             raise SettingError("There is nothing to add. Give events, labels or attributes.")
         with self._changing() as state:
-            notes, ids = state.notes, state.ids
+            notes = state.notes
+            ids = state.ids
             entry: dict[str, Any] = {"new_events": 0, "new_labels": 0}
             if events is not None:
                 reading = tables.read(events, options, notes["read_options"], ids)
                 if not allow_time_jump:
                     refuse_time_jump(reading, state.model.history["t"].cpu())
                 ids = reading.ids
-            described, ids = class_tables.later_attributes(ids, attributes, notes["attributes"])
+            encoding = options.get("encoding") or notes["read_options"].get("encoding")
+            described, ids = class_tables.later_attributes(
+                ids, attributes, notes["attributes"], encoding
+            )
             if labels is not None:
-                columns = {"label": label, "time": label_time}
+                columns = {"label": label, "time": label_time, "encoding": encoding}
                 found = class_tables.later_labels(ids, labels, columns, notes["label_options"])
                 ids = found.ids
             changed = state.add_nodes(ids, described)
@@ -251,7 +260,7 @@ class ClassifierDeployment(Versioned[Classifier]):
         """
         with self._reading() as state:
             role = state.notes["label_options"]["role"]
-            numbers = state.unlabelled() if nodes is None else answers.known(state.ids, nodes, role)
+            numbers = state.unlabelled() if nodes is None else known(state.ids, nodes, role)
             times = None if t is None else class_tables.read_times(t)
             if times is not None and len(times) not in (1, len(numbers)):
                 raise SettingError(f"t must be one time or {len(numbers)}, not {len(times)}.")
@@ -264,18 +273,18 @@ class ClassifierDeployment(Versioned[Classifier]):
             names = state.ids.decode(numbers)
         return pd.DataFrame({"node": names, "label": label, "probability": probability.double()})
 
-    def _forget(self, state: Classifier, nodes: torch.Tensor) -> None:
+    def _forget(self, state: ClassifierState, nodes: torch.Tensor) -> None:
         state.forget(nodes)
 
-    def _summary(self, state: Classifier) -> dict[str, Any]:
+    def _summary(self, state: ClassifierState) -> dict[str, Any]:
         sizes = {"events": len(state.model.history), "labels": len(state.labels)}
         about = {"classes": state.learner.classes, "report": state.notes["report"]}
         return self._newest() | sizes | about
 
-    def _unpack(self, meta: dict[str, Any], tensors: dict[str, torch.Tensor]) -> Classifier:
+    def _unpack(self, meta: dict[str, Any], tensors: dict[str, torch.Tensor]) -> ClassifierState:
         # A built-in strategy comes from the folder, which another process may have fitted anew.
         own = self._strategy if meta["settings"] is None else None
-        return Classifier.unpack(meta, tensors, own, self._device)
+        return ClassifierState.unpack(meta, tensors, own, self._device)
 
-    def _pack(self, state: Classifier) -> Checkpoint:
+    def _pack(self, state: ClassifierState) -> Checkpoint:
         return state.pack()

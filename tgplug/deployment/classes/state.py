@@ -10,13 +10,11 @@ from torch import Tensor
 
 from tgplug._common import Progress
 from tgplug.continual import ContinualClassifier, Strategy
-from tgplug.continual.graph_updates import add_to_graph
-from tgplug.continual.known_labels import KnownLabels, filtered
-from tgplug.continual.labels import encode_labels
-from tgplug.continual.otgnet import without_triads_of
-from tgplug.continual.reading import node_features
-from tgplug.continual.report import SCORED, hits
-from tgplug.core import HistoryModel, TemporalModel
+from tgplug.continual.classifier import add_to_graph
+from tgplug.continual.inference import node_features
+from tgplug.continual.labels import KnownLabels, encode_labels
+from tgplug.continual.report import SCORED, correct_answers
+from tgplug.core import HistoryModel, TemporalModel, with_history
 from tgplug.deployment.classes.tables import write_rows
 from tgplug.deployment.monitoring import compared
 from tgplug.errors import DataError
@@ -29,7 +27,8 @@ from tgplug.storage import prefixed, section
 from tgplug.storage.store import Checkpoint
 
 # N-ForGOT's backbone.
-DIM, NEIGHBORS = 100, 5
+DIM = 100
+NEIGHBORS = 5
 
 
 def build_encoder(name: str, events: Any, x: Tensor, seed: int) -> TemporalModel:
@@ -37,7 +36,7 @@ def build_encoder(name: str, events: Any, x: Tensor, seed: int) -> TemporalModel
 
 
 @dataclass
-class Classifier:
+class ClassifierState:
     """`labels` are all that were given, whatever the strategy keeps. `notes` are plain JSON."""
 
     learner: ContinualClassifier
@@ -47,7 +46,7 @@ class Classifier:
 
     @property
     def model(self) -> HistoryModel:
-        return self.learner._model
+        return with_history(self.learner.model)
 
     @property
     def x(self) -> Tensor:
@@ -56,7 +55,7 @@ class Classifier:
         return table.weight.data
 
     def pack(self) -> Checkpoint:
-        meta, tensors = self.learner._pack()
+        meta, tensors = self.learner.pack()
         tensors |= prefixed("ids", self.ids.to_tensors()) | self.labels.to_state("given/")
         return meta | {"notes": self.notes}, tensors
 
@@ -66,15 +65,18 @@ class Classifier:
         tensors: dict[str, Tensor],
         strategy: Strategy | None,
         device: str | torch.device,
-    ) -> Classifier:
-        notes, none = meta["notes"], torch.zeros(0, dtype=torch.long)
+    ) -> ClassifierState:
+        notes = meta["notes"]
+        none = torch.zeros(0, dtype=torch.long)
         blank = Events(none, none, none, torch.zeros(0, notes["edge_features"]))
         x = torch.zeros(1, notes["node_features"])
         model = build_encoder(notes["model"], blank, x, 0).to(device)
-        learner = ContinualClassifier._unpack(meta, tensors, model, strategy)
-        labels = KnownLabels.of({k: v.to(device) for k, v in section("given", tensors).items()}, "")
+        learner = ContinualClassifier.unpack(meta, tensors, model, strategy=strategy)
+        labels = KnownLabels.from_state(
+            {k: v.to(device) for k, v in section("given", tensors).items()}, ""
+        )
         assert labels is not None
-        return Classifier(learner, IdMap.from_tensors(section("ids", tensors)), labels, notes)
+        return ClassifierState(learner, IdMap.from_tensors(section("ids", tensors)), labels, notes)
 
     def add_nodes(self, ids: IdMap, attributes: list[Attributes]) -> bool:
         """Make room for `ids` and store `attributes`. Says whether either brought anything new."""
@@ -93,12 +95,13 @@ class Classifier:
 
     def add_labels(self, table: Labels, *, relabel: bool, progress: Progress) -> dict[str, Any]:
         """Score the rows that are news, then learn them. Returns figures for the log."""
-        learner, device = self.learner, self.model.device
+        learner = self.learner
+        device = self.model.device
         y, classes = encode_labels(table.labels, len(table.nodes), learner.classes, device)
         given = KnownLabels(
             table.nodes.to(device), y, None if table.t is None else table.t.to(device)
         )
-        kept = self.labels.less_those_opposed(given) if relabel else self.labels
+        kept = self.labels.without_contradicted(given) if relabel else self.labels
         if found := given.after(kept).conflict():
             node, old, now = found
             raise DataError(
@@ -116,7 +119,8 @@ class Classifier:
 
     def unlabelled(self) -> Tensor:
         """The nodes of the labelled kind that have an id and no label."""
-        events, labelled = self.model.history.events, self.labels.nodes
+        events = self.model.history.events
+        labelled = self.labels.nodes
         wanted = torch.zeros(len(self.ids), dtype=torch.bool, device=labelled.device)
         wanted[self.ids._nodes(self.notes["label_options"]["role"]).tolist()] = True
         # Two kinds can share one id space, and then show by never changing sides.
@@ -129,18 +133,19 @@ class Classifier:
     def forget(self, nodes: Tensor) -> None:
         """Erase the events, ids, attributes and labels of `nodes`."""
         nodes = nodes[nodes < len(self.ids)]
-        self.ids, nodes = self.ids.without(nodes), nodes.to(self.model.device)
+        self.ids = self.ids.without(nodes)
+        nodes = nodes.to(self.model.device)
         events = self.model.history.events
         others = events[~(torch.isin(events.src, nodes) | torch.isin(events.dst, nodes))]
         self.x[nodes] = 0
         self.model.reset()
         self.model.observe(others)
         self.labels = self.labels.without(nodes)
-        state = filtered(self.learner._local_state(), lambda kept: kept.without(nodes))
-        self.learner._state = without_triads_of(state, nodes)
+        self.learner.forget(nodes)
 
     def _monitored(self, new: KnownLabels) -> dict[str, Any]:
-        scored, classes = new[:: -(-len(new) // SCORED)], len(self.learner.classes)
-        logits = self.learner._logits(scored.nodes, scored.t)
-        right = hits(self.model, self.labels, classes, scored, logits)
+        scored = new[:: -(-len(new) // SCORED)]
+        classes = len(self.learner.classes)
+        logits = self.learner.logits(scored.nodes, t=scored.t)
+        right = correct_answers(self.model, self.labels, classes, scored, logits)
         return compared({name: {"accuracy": row} for name, row in right.items()})

@@ -1,8 +1,9 @@
 """Reads the tables of labels and attributes that go with a table of events."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,19 +30,24 @@ def first_tables(
     attributes: AttributeTables,
     *,
     columns: Sequence[Column] | None = None,
+    encoding: str | None = None,
     **label_options: Any,
 ) -> tuple[Labels, Tensor | None, Schemas, IdMap]:
     """The labels, features [N, F] if there are attributes, their encoding, and all ids."""
-    found = read_labels(labels, ids, **label_options)
+    found = read_labels(labels, ids, encoding=encoding, **label_options)
     if not found.labels:
         raise DataError("The table of labels holds no label. Fill in at least one.")
-    ids, tables = found.ids, {}
+    ids = found.ids
+    tables = {}
     for role, source in by_role(attributes).items():
-        if table := _attributes(source, ids, role, columns, found):
+        read = partial(read_attributes, source, ids, encoding=encoding)
+        if table := _attributes(read, role, columns, found):
             if table.role in tables:
                 raise DataError(f"Two tables describe the {table.role}s. Join them into one.")
-            ids, tables[table.role] = table.ids, table
-    schemas, width = Schemas(), 0
+            ids = table.ids
+            tables[table.role] = table
+    schemas = Schemas()
+    width = 0
     for role, table in tables.items():
         schemas[role] = {"columns": table.schema, "first": width}
         width += table.x.size(1)
@@ -52,7 +58,7 @@ def first_tables(
 
 
 def later_attributes(
-    ids: IdMap, attributes: AttributeTables, schemas: Schemas
+    ids: IdMap, attributes: AttributeTables, schemas: Schemas, encoding: str | None
 ) -> tuple[list[Attributes], IdMap]:
     """Tables encoded as the first ones were, and the ids with any new ones."""
     tables = []
@@ -64,7 +70,8 @@ def later_attributes(
                 if schemas and role is None
                 else "The classifier was fitted without such attributes. Fit it again with them."
             )
-        tables.append(read_attributes(source, ids, role=role, schema=schemas[role]["columns"]))
+        schema = schemas[role]["columns"]
+        tables.append(read_attributes(source, ids, role=role, schema=schema, encoding=encoding))
         ids = tables[-1].ids
     return tables, ids
 
@@ -93,11 +100,9 @@ def read_times(t: Any) -> Tensor:
 def write_rows(x: Tensor, table: Attributes, schemas: Schemas) -> bool:
     """Put `table` into its columns of `x`, and say whether that changed anything."""
     first = schemas[table.role]["first"]
-    block, nodes, rows = (
-        x[:, first : first + table.x.size(1)],
-        table.nodes.to(x.device),
-        table.x.to(x),
-    )
+    block = x[:, first : first + table.x.size(1)]
+    nodes = table.nodes.to(x.device)
+    rows = table.x.to(x)
     changed = not torch.equal(block[nodes], rows)
     block[nodes] = rows
     return changed
@@ -109,10 +114,13 @@ def by_role(attributes: AttributeTables) -> Mapping[Role | None, Source]:
 
 
 def _attributes(
-    source: Source, ids: IdMap, role: Role | None, columns: Sequence[Column] | None, labels: Labels
+    read: Callable[..., Attributes],
+    role: Role | None,
+    columns: Sequence[Column] | None,
+    labels: Labels,
 ) -> Attributes | None:
     """Without any column that is the label itself, as when one table holds both."""
-    table = read_attributes(source, ids, role=role, columns=columns)
+    table = read(role=role, columns=columns)
     rows = table.frame.reindex(labels.nodes.numpy())
     given = pd.Series(labels.labels, index=rows.index)[rows.index.isin(table.frame.index)]
     rows = rows[rows.index.isin(table.frame.index)]
@@ -123,14 +131,14 @@ def _attributes(
     others = [
         part["column"] for part in table.schema if str(part["column"]) not in map(str, copies)
     ]
-    return read_attributes(source, ids, role=table.role, columns=others) if others else None
+    return read(role=table.role, columns=others) if others else None
 
 
 def _spells(cells: pd.Series, labels: pd.Series) -> bool:
     if pd.api.types.is_numeric_dtype(cells):
         return bool((cells.to_numpy() == pd.to_numeric(labels, errors="coerce").to_numpy()).all())
 
-    def letters(text: Any) -> list[str]:  # The reader splits a cell into lower-case parts.
+    def letters(text: Any) -> list[str]:  # The reader splits a cell into lower-signals parts.
         return sorted(filter(str.isalnum, "".join(text or ()).lower()))
 
     return all(letters(cell) == letters(label) for cell, label in zip(cells, labels, strict=True))

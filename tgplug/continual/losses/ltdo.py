@@ -1,6 +1,9 @@
-"""Localised temporal graph discrepancy optimisation (N-ForGOT, Section 4.2)."""
+"""Localised temporal graph discrepancy optimisation (N-ForGOT, Section 4.2).
 
-from collections.abc import Sequence
+It compares the temporal Weisfeiler-Leman subtrees (Eq. 5–6) of two tasks' nodes by their MMD.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -8,16 +11,58 @@ import torch
 from torch import Tensor
 
 from tgplug._common import require_choice, require_count
-from tgplug.continual.buffers import ResizableBuffers
-from tgplug.continual.mmd import linear_mmd, quadratic_mmd
-from tgplug.continual.reading import reading
-from tgplug.continual.subtrees import NEIGHBORS, TimeEncoder, encode_gaps, subtree_features
+from tgplug.continual.inference import or_now, reading
+from tgplug.continual.losses import ResizableBuffers
+from tgplug.continual.losses.mmd import linear_mmd, quadratic_mmd
 from tgplug.core import HistoryModel, TemporalModel, with_history
 from tgplug.core.history_model import query_nodes
 from tgplug.errors import EventError, ModelError, SettingError
 
+TimeEncoder = Callable[[Tensor], Tensor]
+TIME_DIM = 8
+NEIGHBORS = 5
 ESTIMATORS = {"linear": linear_mmd, "quadratic": quadratic_mmd}
 CACHE_SIZE = 1024
+
+
+def encode_gaps(gaps: Tensor) -> Tensor:
+    """Φ [E, 8]: fixed cosines of the logarithm of `gaps` [E], so that any unit of time works."""
+    frequency = torch.logspace(-1, 0, TIME_DIM, dtype=gaps.dtype, device=gaps.device)
+    return torch.cos(gaps.log1p().unsqueeze(1) * frequency)
+
+
+def subtree_features(
+    model: HistoryModel,
+    nodes: Tensor,
+    t: Tensor | None,
+    layers: Sequence[Tensor],
+    *,
+    num_neighbors: int = NEIGHBORS,
+    time_encoder: TimeEncoder = encode_gaps,
+) -> list[Tensor]:
+    """`layers[n]` [B, D_n] joined to the mean Φ of the ages of the events within `n` hops.
+
+    Ages count back from the root's time `t` [B or 1]. Depth 0 has no events, and so no time part;
+    a node with no events has zeros.
+    """
+    features = [layers[0]]
+    rows = len(nodes)
+    now = or_now(model, t).expand(rows).unsqueeze(1)
+    frontier = nodes.unsqueeze(1)
+    before = now
+    alive = torch.ones_like(frontier, dtype=torch.bool)
+    total = count = torch.zeros((), device=nodes.device)
+    for layer in layers[1:]:
+        found = model.history.neighbors(frontier, before, num_neighbors)
+        alive = (found.mask & alive.unsqueeze(2)).flatten(1)
+        frontier = found.n_id.flatten(1)
+        before = found.t.flatten(1)
+        gaps = (model.clock.gap(now, before) * alive).to(model.dtype)
+        codes = time_encoder(gaps.flatten()).unflatten(0, gaps.shape)
+        total = total + (codes * alive.unsqueeze(2)).sum(dim=1)
+        count = count + alive.sum(dim=1, keepdim=True)
+        features.append(torch.cat([layer, total / count.clamp(min=1)], dim=1))
+    return features
 
 
 @dataclass(frozen=True)
@@ -77,8 +122,11 @@ class LTDOLoss(ResizableBuffers):
         require_count("cache_size", cache_size, least=2)
         require_count("num_neighbors", num_neighbors)
         require_count("seed", seed, least=0)
-        self.estimator, self.cache_size, self.reembed = estimator, cache_size, reembed
-        self.num_neighbors, self.seed = num_neighbors, seed
+        self.estimator = estimator
+        self.cache_size = cache_size
+        self.reembed = reembed
+        self.num_neighbors = num_neighbors
+        self.seed = seed
         if model is None and (reembed or time_encoder is not None):
             raise SettingError("reembed and time_encoder need a model: LTDOLoss(model, ...).")
         history_model = None if model is None else with_history(model)
@@ -119,7 +167,8 @@ class LTDOLoss(ResizableBuffers):
             )
         else:
             current = []
-        rows, kept = len(layers[0]), len(self.cached_nodes) or len(self.cache)
+        rows = len(layers[0])
+        kept = len(self.cached_nodes) or len(self.cache)
         size = min(rows, kept)
         if size < 2:
             return layers[-1][:0].sum()
@@ -149,19 +198,23 @@ class LTDOLoss(ResizableBuffers):
         Raises:
             EventError: If there is no row to keep.
         """
-        model, no_nodes = self._borrowed.model, self.cached_nodes.new_zeros(0)
+        model = self._borrowed.model
+        no_nodes = self.cached_nodes.new_zeros(0)
         if model is None or (_is_features(nodes) and not self.reembed):
             picked = [evenly_spaced(depth.detach(), self.cache_size) for depth in _depths(nodes)]
-            self.cache, self.cached_nodes = torch.cat(picked, dim=1), no_nodes
+            self.cache = torch.cat(picked, dim=1)
+            self.cached_nodes = no_nodes
         else:
             nodes = query_nodes(nodes, "nodes", model.num_nodes, model.device)
             t = model.read_times(t, len(nodes)).expand(len(nodes))
             nodes, t = (evenly_spaced(column, self.cache_size) for column in (nodes, t))
             if self.reembed:
-                self.cache, self.cached_nodes = self.cache.new_zeros(0, 0), nodes
+                self.cache = self.cache.new_zeros(0, 0)
+                self.cached_nodes = nodes
             else:
                 with reading(model):
-                    self.cache, self.cached_nodes = self._embedded(nodes, t), no_nodes
+                    self.cache = self._embedded(nodes, t)
+                    self.cached_nodes = no_nodes
         self._calls = 0
 
     def get_extra_state(self) -> Tensor:

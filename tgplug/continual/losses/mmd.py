@@ -67,7 +67,8 @@ def quadratic_mmd(x: Tensor, y: Tensor, *, bandwidth: float | None = None) -> Te
         return x[:0].sum()
     # Distances come from a matrix product, which loses digits far from the origin.
     centre = x.detach().mean(dim=0)
-    x, y = x - centre, y - centre
+    x = x - centre
+    y = y - centre
     few = torch.cat([s.detach()[:: -(-len(s) // MEDIAN_ROWS)] for s in (x, y)])
     gamma = bandwidth or _median(torch.pdist(few).square())
 

@@ -38,15 +38,19 @@ def read_rows(module: nn.Module, read: Read, nodes: Tensor, t: Tensor | None) ->
         return torch.cat([read(*part) for part in batches(nodes, t)])
 
 
+def or_now(model: HistoryModel, t: Tensor | None) -> Tensor:
+    return model.history.now() if t is None else t
+
+
 def embed(model: HistoryModel, nodes: Tensor, t: Tensor | None) -> Tensor:
-    return model.embed(nodes, model.history.now() if t is None else t)
+    return model.embed(nodes, or_now(model, t))
 
 
 def own_inputs(model: HistoryModel, nodes: Tensor, t: Tensor | None) -> Tensor:
     """[B, F] the nodes' features or ids, or else the first of the model's layers."""
     if (table := node_features(model)) is not None:
         return table(nodes)
-    return model.layers(nodes, model.history.now() if t is None else t)[0]
+    return model.layers(nodes, or_now(model, t))[0]
 
 
 def embeddings(model: HistoryModel, nodes: Tensor, t: Any = None) -> Tensor:

@@ -11,14 +11,17 @@ from torch.nn.functional import cross_entropy
 from tgplug.core import State, StepReport
 from tgplug.core.callbacks import Callbacks
 
-HIDDEN, STEPS, LR = 32, 400, 0.02
+HIDDEN = 32
+STEPS = 400
+LR = 0.02
 PAIRS_A_STEP = 8192
 # The variance, before any label, of a weight of the linear part and of the hidden layer.
-LINEAR_VARIANCE, HIDDEN_VARIANCE = 1.0, 0.1
+LINEAR_VARIANCE = 1.0
+HIDDEN_VARIANCE = 0.1
 
 
-class Case(NamedTuple):
-    """All that is known of B nodes."""
+class Signals(NamedTuple):
+    """What the combiner weighs, for B nodes."""
 
     evidence: Tensor
     """[B, C, K] for each class."""
@@ -28,34 +31,37 @@ class Case(NamedTuple):
     """What each of the K pieces of evidence is."""
 
     @staticmethod
-    def cat(cases: list[Case]) -> Case:
-        evidence, context, names = zip(*cases, strict=True)
-        return Case(torch.cat(evidence), torch.cat(context), names[0])
+    def cat(parts: list[Signals]) -> Signals:
+        evidence, context, names = zip(*parts, strict=True)
+        return Signals(torch.cat(evidence), torch.cat(context), names[0])
 
-    def rows(self, rows: Tensor | slice) -> Case:
-        return Case(self.evidence[rows], self.context[rows], self.names)
+    def rows(self, rows: Tensor | slice) -> Signals:
+        return Signals(self.evidence[rows], self.context[rows], self.names)
 
-    def with_scores(self, scores: dict[str, Tensor]) -> Case:
+    def with_scores(self, scores: dict[str, Tensor]) -> Signals:
         """Joined by the experts' `scores` [B, C], on the scale of the other evidence."""
         added = 3 * torch.stack(list(scores.values()), dim=2).clamp(-1, 2)
-        return Case(torch.cat([self.evidence, added], dim=2), self.context, (*self.names, *scores))
+        return Signals(
+            torch.cat([self.evidence, added], dim=2), self.context, (*self.names, *scores)
+        )
 
 
-def mixed(weights: State, case: Case) -> Tensor:
+def combine(weights: State, signals: Signals) -> Tensor:
     """[B, C] what to add to the logarithm of each class's share."""
-    general = case.context @ weights["context"] + weights["bias"]
-    hidden = (case.evidence @ weights["hidden"] + general.unsqueeze(1)).relu()
-    return case.evidence @ weights["linear"] + hidden @ weights["out"]
+    general = signals.context @ weights["context"] + weights["bias"]
+    hidden = (signals.evidence @ weights["hidden"] + general.unsqueeze(1)).relu()
+    return signals.evidence @ weights["linear"] + hidden @ weights["out"]
 
 
-def fit_mixer(
-    case: Case, y: Tensor, rows: Tensor, offset: Tensor, guess: Tensor, callbacks: Callbacks
+def fit_combiner(
+    signals: Signals, y: Tensor, rows: Tensor, offset: Tensor, guess: Tensor, callbacks: Callbacks
 ) -> State:
-    """Weights under which `mixed` plus `offset` [C] predicts `y` in `rows`.
+    """Weights under which `combine` plus `offset` [C] predicts `y` in `rows`.
 
     They start from the linear weights `guess` [K], and with few rows they stay near it.
     """
-    (_, classes, width), general = case.evidence.shape, case.context.size(1)
+    (_, classes, width) = signals.evidence.shape
+    general = signals.context.size(1)
     start = {
         "linear": guess,
         "hidden": guess.new_empty(width, HIDDEN).normal_(std=0.5 / width**0.5),
@@ -67,10 +73,11 @@ def fit_mixer(
         return start
     weights = {name: value.clone().requires_grad_() for name, value in start.items()}
     optimizer = torch.optim.Adam(weights.values(), lr=LR, foreach=True)
-    steps, size = min(STEPS, 40 + len(rows)), min(max(PAIRS_A_STEP // classes, 32), 256, len(rows))
+    steps = min(STEPS, 40 + len(rows))
+    size = min(max(PAIRS_A_STEP // classes, 32), 256, len(rows))
     for step, draws in enumerate(torch.randint(len(rows), (steps, size), device=y.device)):
         batch = rows[draws]
-        logits = mixed(weights, case.rows(batch))
+        logits = combine(weights, signals.rows(batch))
         loss = cross_entropy(logits + offset, y[batch])
         optimizer.zero_grad()
         loss.backward()

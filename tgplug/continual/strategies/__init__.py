@@ -1,4 +1,4 @@
-"""Strategies by name."""
+"""The built-in strategies by name, and what a checkpoint holds of a strategy."""
 
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass, replace
@@ -7,15 +7,14 @@ from typing import Any
 import numpy as np
 
 from tgplug._common import require_choice
-from tgplug.continual.analytic import Analytic
-from tgplug.continual.baselines import ERGNN, EWC, Joint, LwF
-from tgplug.continual.evidence import Evidence
-from tgplug.continual.nforgot import NForgot, Rebalanced
-from tgplug.continual.otgnet import OTGNet
+from tgplug.continual.evidence.strategy import Evidence
+from tgplug.continual.strategies.analytic import Analytic
+from tgplug.continual.strategies.baselines import ERGNN, EWC, TWP, Joint, LwF
+from tgplug.continual.strategies.finetune import Finetune
+from tgplug.continual.strategies.nforgot import NForgot, Rebalanced
+from tgplug.continual.strategies.otgnet import OTGNet
+from tgplug.continual.strategies.rules import Majority, Vote
 from tgplug.continual.strategy import Strategy
-from tgplug.continual.training import Finetune
-from tgplug.continual.twp import TWP
-from tgplug.continual.votes import Majority, Vote
 from tgplug.errors import CheckpointError, SettingError
 
 STRATEGIES: dict[str, type[Strategy]] = {
@@ -52,7 +51,7 @@ def build_strategy(strategy: str | Strategy, settings: Mapping[str, Any]) -> Str
             f"strategy must be a name or an object with `learn` and `logits`, such as "
             f"tgplug.continual.EWC(), not {strategy!r}."
         )
-    known = settings_of(strategy)
+    known = _settings_of(strategy)
     if unknown := sorted(settings.keys() - known):
         raise SettingError(
             f"The strategy {name_of(strategy)!r} has no setting `{unknown[0]}`. "
@@ -61,20 +60,21 @@ def build_strategy(strategy: str | Strategy, settings: Mapping[str, Any]) -> Str
     return replace(strategy, **_plain(settings)) if settings else strategy
 
 
-def settings_of(strategy: Strategy) -> dict[str, Any]:
+def _settings_of(strategy: Strategy) -> dict[str, Any]:
     named = fields(strategy) if is_dataclass(strategy) else ()
     return _plain({field.name: getattr(strategy, field.name) for field in named})
 
 
-def describe(strategy: Strategy) -> dict[str, Any]:
+def pack_strategy(strategy: Strategy) -> dict[str, Any]:
     """What a checkpoint holds of a strategy. A user's own has no `settings` there."""
     built_in = type(strategy) in STRATEGIES.values()
-    return {"strategy": name_of(strategy), "settings": settings_of(strategy) if built_in else None}
+    return {"strategy": name_of(strategy), "settings": _settings_of(strategy) if built_in else None}
 
 
-def described(meta: Mapping[str, Any], given: str | Strategy | None) -> Strategy:
-    """The strategy that `describe` wrote of, or the `given` one if it is of that kind."""
-    name, settings = meta["strategy"], meta["settings"]
+def unpack_strategy(meta: Mapping[str, Any], given: str | Strategy | None) -> Strategy:
+    """The strategy that `pack_strategy` wrote of, or the `given` one if it is of that kind."""
+    name = meta["strategy"]
+    settings = meta["settings"]
     if given is None or given == name:
         if settings is None:
             raise CheckpointError(

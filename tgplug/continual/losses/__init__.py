@@ -1,4 +1,4 @@
-"""A module whose buffers change shape from task to task."""
+"""N-ForGOT's two penalties, for the user's own training loop."""
 
 from typing import Any
 

@@ -7,24 +7,38 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from tgplug._common import require_choice, require_count, require_number
-from tgplug.continual.analytic import Analytic, ridge_logits
-from tgplug.continual.head import Head
-from tgplug.continual.known_labels import KnownLabels
-from tgplug.continual.ltdo import CACHE_SIZE, ESTIMATORS, LTDOLoss, evenly_spaced
-from tgplug.continual.reading import reading
-from tgplug.continual.ridge import RunningSums, solve_standardised
-from tgplug.continual.strategy import Task
-from tgplug.continual.student import Student
-from tgplug.continual.subtrees import subtree_features
-from tgplug.continual.ticr_terms import (
+from tgplug.continual.inference import reading
+from tgplug.continual.labels import KnownLabels
+from tgplug.continual.losses.ltdo import (
+    CACHE_SIZE,
+    LTDOLoss,
+    evenly_spaced,
+    subtree_features,
+)
+from tgplug.continual.losses.ticr import (
     CONNECTIVITY,
     TEMPERATURE,
     boundary_loss,
     connectivity_loss,
     merge_prototypes,
 )
-from tgplug.continual.training import Batch, Finetune, Penalty, teacher_outputs
+from tgplug.continual.ridge import RunningSums, solve_standardised
+from tgplug.continual.strategies.analytic import Analytic, ridge_logits
+from tgplug.continual.strategies.finetune import (
+    Batch,
+    Finetune,
+    Head,
+    Penalty,
+    Student,
+    teacher_outputs,
+)
+from tgplug.continual.strategy import (
+    Count,
+    CountOrZero,
+    NonNegative,
+    Positive,
+    Task,
+)
 from tgplug.core import HistoryModel, State
 from tgplug.storage import prefixed, section
 
@@ -48,21 +62,17 @@ class NForgot(Finetune):
         1.0
     """
 
-    lr: float = 3e-4
-    alpha: float = 1.0
-    beta: float = 1.0
-    temperature: float = TEMPERATURE
-    connectivity: float = CONNECTIVITY
+    lr: NonNegative = 3e-4
+    alpha: NonNegative = 1.0
+    beta: NonNegative = 1.0
+    temperature: Positive = TEMPERATURE
+    connectivity: NonNegative = CONNECTIVITY
     estimator: Literal["linear", "quadratic"] = "linear"
     cache_size: int = CACHE_SIZE
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("alpha", "beta", "connectivity"):
-            require_number(name, getattr(self, name), zero=True)
-        require_number("temperature", self.temperature)
-        require_choice("estimator", self.estimator, ESTIMATORS)
-        require_count("cache_size", self.cache_size, least=2)
+        self._ltdo()  # It checks its own settings.
 
     def penalties(self, student: Student, state: State, task: Task) -> list[Penalty]:
         terms = []
@@ -71,7 +81,9 @@ class NForgot(Finetune):
         if self.beta:
             ltdo = self._ltdo().to(task.y.device)
             ltdo.load_state_dict(section("ltdo", state))
-            terms.append(lambda b: self.beta * ltdo(_subtrees(student, b.nodes, b.t, b.layers)))
+            terms.append(
+                lambda b: self.beta * ltdo(subtree_features(student.model, b.nodes, b.t, b.layers))
+            )
         return terms
 
     def remember(self, student: Student, state: State, task: Task) -> State:
@@ -83,16 +95,18 @@ class NForgot(Finetune):
         if self.beta:
             # In random order, as the next task's batches will be.
             order = torch.randperm(len(task.nodes), device=task.nodes.device)
-            sample, ltdo = task.labels[evenly_spaced(order, self.cache_size)], self._ltdo()
+            sample = task.labels[evenly_spaced(order, self.cache_size)]
+            ltdo = self._ltdo()
             with reading(student):
                 layers = student.layers(sample.nodes, sample.t)
-                ltdo.end_task(_subtrees(student, sample.nodes, sample.t, layers))
+                ltdo.end_task(subtree_features(student.model, sample.nodes, sample.t, layers))
             kept |= prefixed("ltdo", ltdo.state_dict())
         return kept
 
     def _ticr_term(self, student: Student, state: State, task: Task) -> Penalty:
         teacher_z, targets = teacher_outputs(student, state, task)
-        new, prototypes = task.y.masked_fill(task.y < task.num_old, -1), state["ticr/prototypes"]
+        new = task.y.masked_fill(task.y < task.num_old, -1)
+        prototypes = state["ticr/prototypes"]
 
         def ticr(batch: Batch) -> Tensor:
             rows = batch.rows
@@ -104,13 +118,6 @@ class NForgot(Finetune):
 
     def _ltdo(self) -> LTDOLoss:
         return LTDOLoss(estimator=self.estimator, cache_size=self.cache_size)
-
-
-def _subtrees(
-    student: Student, nodes: Tensor, t: Tensor | None, layers: list[Tensor]
-) -> list[Tensor]:
-    model = student.model
-    return subtree_features(model, nodes, model.history.now() if t is None else t, layers)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,18 +138,15 @@ class Rebalanced(NForgot):
         2
     """
 
-    lr: float = 1e-3
-    ridge: float = Analytic.ridge
-    hops: int = Analytic.hops
-    num_neighbors: int = Analytic.num_neighbors
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._analytic()
+    lr: NonNegative = 1e-3
+    ridge: Positive = Analytic.ridge
+    hops: CountOrZero = Analytic.hops
+    num_neighbors: Count = Analytic.num_neighbors
 
     def learn(self, model: HistoryModel, state: State, task: Task) -> State:
-        analytic, earlier = self._analytic(), section("training", state)
-        mapped = bool(earlier) and KnownLabels.of(earlier) is None
+        analytic = self._analytic()
+        earlier = section("training", state)
+        mapped = bool(earlier) and KnownLabels.from_state(earlier) is None
         probes = task.labels[:: -(-len(task.nodes) // DRIFT_ROWS)]
         if mapped:
             old = self._encoder(model, state)
@@ -151,12 +155,11 @@ class Rebalanced(NForgot):
         new = self._encoder(model, trained)
         basis = section("head/basis", state if state else analytic.basis(model, task, new.embed))
         trained |= prefixed("head/basis", basis)
-        features, sums = (
-            partial(analytic.features, model, trained, new.embed),
-            section("sums", state),
-        )
+        features = partial(analytic.features, model, trained, new.embed)
+        sums = section("sums", state)
         if new.known is not None:
-            task, sums = replace(task, nodes=new.known.nodes, y=new.known.y, t=new.known.t), {}
+            task = replace(task, nodes=new.known.nodes, y=new.known.y, t=new.known.t)
+            sums = {}
         elif mapped:
             drift = _drift(before, new.read(probes, features), self.ridge)
             sums = RunningSums(**sums).mapped(*drift)._asdict()
@@ -170,7 +173,7 @@ class Rebalanced(NForgot):
 
     def _encoder(self, model: HistoryModel, state: State) -> Student:
         trained = section("training", state)
-        return Student(model, Head(trained), KnownLabels.of(trained))
+        return Student(model, Head(trained), KnownLabels.from_state(trained))
 
     def _analytic(self) -> Analytic:
         return Analytic(
@@ -180,8 +183,11 @@ class Rebalanced(NForgot):
 
 def _drift(before: Tensor, after: Tensor, ridge: float) -> tuple[Tensor, Tensor, Tensor]:
     """`weight`, `bias` and the residual covariance of `after ≈ before @ weight + bias`."""
-    centre, move = before.mean(dim=0), after - before
-    x, y, size = before - centre, move - move.mean(dim=0), len(before)
+    centre = before.mean(dim=0)
+    move = after - before
+    x = before - centre
+    y = move - move.mean(dim=0)
+    size = len(before)
     change = solve_standardised(x.T @ x / size, x.T @ y / size, centre, ridge)
     residual = y - x @ change
     weight = change + torch.eye(len(change), dtype=change.dtype, device=change.device)

@@ -6,12 +6,11 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, embedding_bag
 
-from tgplug._common import require_choice, require_count, require_number
-from tgplug.continual.clues import habits, place_in_graph
-from tgplug.continual.inputs import lacks_features
-from tgplug.continual.reading import (
+from tgplug.continual.evidence.experts import lacks_features
+from tgplug.continual.evidence.features import activity, place_in_graph
+from tgplug.continual.inference import (
     READ_ROWS,
     Read,
     batches,
@@ -21,16 +20,27 @@ from tgplug.continual.reading import (
     reading,
 )
 from tgplug.continual.ridge import RunningSums
-from tgplug.continual.strategy import Strategy, Task
-from tgplug.continual.subtrees import neighborhood_means
-from tgplug.continual.walks import Surroundings
+from tgplug.continual.strategy import (
+    AutoSwitch,
+    Count,
+    CountOrZero,
+    Positive,
+    Strategy,
+    Switch,
+    Task,
+)
+from tgplug.continual.votes import Neighborhood
 from tgplug.core import HistoryModel, State
 from tgplug.errors import ModelError
+from tgplug.graph.dedup import unique_pairs
 from tgplug.storage import prefixed, section
 
 WIDEST = 1024
-SKETCH_COLUMNS, SKETCH_HOPS, SKETCH_WIDTH = 2048, 4, 64
+SKETCH_COLUMNS = 2048
+SKETCH_HOPS = 4
+SKETCH_WIDTH = 64
 WAVES = 12
+TIMED_ROWS = 128
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,20 +66,12 @@ class Analytic(Strategy):
         2
     """
 
-    ridge: float = 0.3
-    hops: int = 2
-    num_neighbors: int = 20
-    encoder: bool = True
-    balance: bool = True
-    structure: bool | None = None
-
-    def __post_init__(self) -> None:
-        require_number("ridge", self.ridge)
-        require_count("hops", self.hops, least=0)
-        require_count("num_neighbors", self.num_neighbors)
-        require_choice("encoder", self.encoder, (True, False))
-        require_choice("balance", self.balance, (True, False))
-        require_choice("structure", self.structure, (True, False, None))
+    ridge: Positive = 0.3
+    hops: CountOrZero = 2
+    num_neighbors: Count = 20
+    encoder: Switch = True
+    balance: Switch = True
+    structure: AutoSwitch = None
 
     def learn(self, model: HistoryModel, state: State, task: Task) -> State:
         encode = partial(embed, model)
@@ -85,7 +87,8 @@ class Analytic(Strategy):
 
     def basis(self, model: HistoryModel, task: Task, encode: Read) -> State:
         """What the first task settles about the features, so that all later sums can be added."""
-        first, basis = task.labels[:1], {}
+        first = task.labels[:1]
+        basis = {}
         with reading(model):
             samples = {"inputs": own_inputs(model, first.nodes, first.t)}
             samples |= {"embedding": encode(first.nodes, first.t)} if self.encoder else {}
@@ -113,9 +116,10 @@ class Analytic(Strategy):
         if self.encoder:
             parts.append(narrow("embedding", encode)(nodes, t))
         if "frequencies" in basis:
-            around = Surroundings(model.history, nodes, t, hops=SKETCH_HOPS, width=SKETCH_WIDTH)
-            activity = habits(around, model.clock)
-            angles = (activity[:, :2].unsqueeze(2) * basis["frequencies"]).flatten(1)
+            around = Neighborhood(model.history, nodes, t, hops=SKETCH_HOPS, width=SKETCH_WIDTH)
+            angles = (
+                activity(around, model.clock)[:, :2].unsqueeze(2) * basis["frequencies"]
+            ).flatten(1)
             parts += [place_in_graph(around, SKETCH_COLUMNS), angles.cos(), angles.sin()]
         return torch.cat([part.double() for part in parts], dim=1)
 
@@ -147,3 +151,31 @@ def _sharpness(scores: Tensor, y: Tensor) -> Tensor:
     doubt = 1 / (len(y) + 2)
     losses = [cross_entropy(factor * scores, y, label_smoothing=doubt) for factor in factors]
     return factors[torch.stack(losses).argmin()].clone()
+
+
+def neighborhood_means(
+    model: HistoryModel, inputs: Read, nodes: Tensor, t: Tensor | None, hops: int, size: int
+) -> Tensor:
+    """[B, (hops + 1) F]: each node's input, its neighbours' mean input, their mean's mean, ...
+
+    This is the subtree's structure with no weights in it, so it keeps its meaning from task to
+    task. A node with no events counts as its own neighbour.
+    """
+    if not hops:
+        return read_rows(model, inputs, nodes, t)
+    if t is not None and len(nodes) > TIMED_ROWS:  # Rows of different times share no neighbours.
+        parts = batches(nodes, t, TIMED_ROWS)
+        return torch.cat([neighborhood_means(model, inputs, *part, hops, size) for part in parts])
+    own = inputs(nodes, t)
+    found = model.history.neighbors(nodes, t, size)
+    weights = found.mask.to(own.dtype)
+    weights[:, 0] = 1
+    reached = found.n_id.where(found.mask, nodes.unsqueeze(1))
+    if t is None:
+        distinct, row = reached.unique(return_inverse=True)
+    else:
+        distinct, t, row = unique_pairs(reached.flatten(), t.repeat_interleave(size))
+    deeper = neighborhood_means(model, inputs, distinct, t, hops - 1, size)
+    shares = weights / weights.sum(dim=1, keepdim=True)
+    means = embedding_bag(row.view_as(reached), deeper, mode="sum", per_sample_weights=shares)
+    return torch.cat([own, means], dim=1)
