@@ -122,7 +122,7 @@ class ClassifierState:
         events = self.model.history.events
         labelled = self.labels.nodes
         wanted = torch.zeros(len(self.ids), dtype=torch.bool, device=labelled.device)
-        wanted[self.ids._nodes(self.notes["label_options"]["role"]).tolist()] = True
+        wanted[self.ids.nodes(self.notes["label_options"]["role"]).tolist()] = True
         # Two kinds can share one id space, and then show by never changing sides.
         if not torch.isin(events.src, events.dst).any():
             for side in (events.src, events.dst):
