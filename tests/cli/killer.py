@@ -1,17 +1,11 @@
-"""Kills commands at chosen moments. One process imports torch, and forks for each run."""
+"""Kills commands at chosen moments, in forks, which need not import torch again."""
 
 import os
 import shutil
 import signal
 import sys
-from pathlib import Path
-
-import torch
-import torch._dynamo
 
 from tgplug.cli import app
-from tgplug.deployment import Deployment  # noqa: F401
-from tgplug.storage import patches  # noqa: F401
 
 
 def start(command, folder, *arguments, watched="", kill_at=None):
@@ -38,15 +32,15 @@ def start(command, folder, *arguments, watched="", kill_at=None):
         os._exit(0)
 
 
-def main(first, file, other_file):
-    torch.set_num_threads(1)
+def interrupt_each_change(first, file, other_file):
+    """Beside the folder `first`, leave a copy of it for each run."""
 
     def copy(folder, name):
         return shutil.copytree(folder, first.with_name(name))
 
     updated, watched = first.with_name("whole-update"), "storage/files.py"
     for before, command, *arguments in (
-        (first, "update", file),
+        (first, "update", file, "--device=cpu"),
         (updated, "rollback"),
         (updated, "forget", "--source", "u3"),
     ):
@@ -58,11 +52,7 @@ def main(first, file, other_file):
             child = start(command, folder, *arguments, watched=watched, kill_at=moment)
             assert os.WIFSIGNALED(os.waitpid(child, 0)[1])
             if command == "update":
-                os.waitpid(start(command, copy(folder, f"again-{moment}"), file), 0)
+                os.waitpid(start(command, copy(folder, f"again-{moment}"), file, "--device=cpu"), 0)
     both = copy(first, "both")
-    for child in [start("update", both, one) for one in (file, other_file, file)]:
+    for child in [start("update", both, one, "--device=cpu") for one in (file, other_file, file)]:
         os.waitpid(child, 0)
-
-
-if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))

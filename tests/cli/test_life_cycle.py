@@ -2,12 +2,10 @@ import csv
 import json
 import os
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
+from tests.cli.killer import interrupt_each_change
 from tests.cli.support import run, write_events
 from tests.user_models import stream
 from tgplug import Deployment
@@ -128,12 +126,14 @@ def test_ids_stay_text_in_a_spreadsheet(capsys, folder, tmp_path):
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-def test_a_killed_or_concurrent_change_leaves_a_whole_state(folder, tmp_path):
+def test_a_killed_or_concurrent_change_leaves_a_whole_state(tmp_path):
     events = EVENTS[200:].clone()
     events.t[:] = events.t[0]  # So that the two files may come in either order.
     files = [write_events(tmp_path / f"{i}.csv", events[50 * i : 50 * i + 50]) for i in (0, 1)]
-    command = [sys.executable, "-m", "tests.cli.killer", folder, *files]
-    subprocess.run(command, check=True, cwd=Path(__file__).parents[2], stdout=subprocess.DEVNULL)
+    # A rule, since a fork of a process that has used a GPU cannot run autograd.
+    folder = tmp_path / "run"
+    Deployment.fit(write_events(tmp_path / "past.csv", EVENTS[:200]), folder, model="recency")
+    interrupt_each_change(folder, *files)
 
     def state(path):
         meta, _ = Store(path).read("OnlineMetaWrapper")

@@ -1,4 +1,5 @@
 import errno
+import io
 import os
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import pytest
 
 from tests.cli.support import run
 from tests.deployment.support import DAYS, PAST
+from tgplug.cli import main
 from tgplug.deployment import Deployment
 
 
@@ -62,11 +64,6 @@ def test_settings_are_typed_as_in_a_shell(capsys, folder):
     assert "lr must be" in run(capsys, "configure", folder, "lr=fast", code=2)
 
 
-def test_ids_survive_an_encoding_that_lacks_their_letters(folder):
-    shown = shell("recommend", folder, "--source", "李", "-k", 8, PYTHONIOENCODING="cp1252")
-    assert "\\u674e" in shown and "\\u0447" in shown
-
-
 def test_a_full_disk_leaves_the_earlier_output(capsys, folder, tmp_path, monkeypatch):
     def fsync(descriptor):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -91,3 +88,12 @@ def test_the_advice_for_one_period_works_and_embeddings_come_out(capsys, tmp_pat
     for name, read in (("z.csv", pd.read_csv), ("z.parquet", pd.read_parquet)):
         size = run(capsys, "embeddings", folder, "--out", tmp_path / name, "--role", "source")
         assert read(tmp_path / name).set_index("source").shape == (12, size["width"])
+
+
+def test_ids_survive_an_encoding_that_lacks_their_letters(folder, monkeypatch):
+    terminal = io.TextIOWrapper(io.BytesIO(), encoding="cp1252", write_through=True)
+    monkeypatch.setattr(sys, "stdout", terminal)
+    monkeypatch.setattr(sys, "argv", ["tgplug", "recommend", str(folder), "--source", "李"])
+    with pytest.raises(SystemExit, match="0"):
+        main()
+    assert b"\\u674e" in terminal.buffer.getvalue() and b"\\u0447" in terminal.buffer.getvalue()

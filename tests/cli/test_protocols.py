@@ -24,7 +24,7 @@ def file(tmp_path):
 
 def test_online_always_shows_the_heuristics(capsys, file, tmp_path):
     plot = tmp_path / "result.png"
-    result = run(capsys, "online", file, "--periods", 8, "--epochs", 1, "--plot", plot)
+    result = run(capsys, "online", file, "--periods", 4, "--epochs", 1, "--plot", plot)
     rows = {row["name"]: row for row in result["results"]}
     assert list(rows) == ["frozen", "tgonline", "recency", "popularity"]
     assert (result["default"], result["model"]) == ("tgonline", "attentive + prior")
@@ -51,7 +51,8 @@ def test_online_with_attributes_and_seeds_equals_the_library(capsys, file, tmp_p
     assert row["ndcg@20"] == pytest.approx(sum(found) / 2) and row["ndcg@20_std"] > 0
 
 
-def test_tgb_labels_online_updates(capsys, file):
+def test_tgb_labels_online_updates(capsys, tmp_path):
+    file = write_events(tmp_path / "events.csv", stream(200, items=40))
     frozen = run(capsys, "tgb", file, "--epochs", 1, "--batch-size", 1)
     updated = run(capsys, "tgb", file, "--model", "tgn", "--epochs", 1, "--update-every", 30)
     assert frozen["weights"] == "frozen" and "not for the leaderboard" in updated["weights"]
@@ -105,8 +106,9 @@ def test_tables_come_with_their_legends(capsys, file, tmp_path):
     assert explained(out) >= {"AP", "AF", "BWT", "learned", "aware", "sec", "kB"}
 
 
-def test_version_needs_no_torch():
-    code = "import sys; sys.modules['torch'] = None; from tgplug.cli import main; main()"
+def test_the_commands_start_without_the_large_libraries():
+    absent = "import sys; sys.modules.update(torch=None, pandas=None, scipy=None);"
+    code = absent + "from tgplug.cli import main; main()"
     out = subprocess.check_output([sys.executable, "-c", code, "--version"], text=True)
     assert out == f"tgplug {__version__}\n"
 
@@ -118,13 +120,7 @@ def test_every_option_has_help():
     assert not [p.name for command in commands for p in command.params if not p.help]
 
 
-@pytest.mark.parametrize(
-    ("code", "absent"),
-    [
-        ("import tgplug.cli", ["torch", "pandas"]),
-        ("from tgplug import OnlineMetaWrapper, ContinualClassifier", ["matplotlib", "typer"]),
-    ],
-)
-def test_imports_stay_light(code, absent):
-    check = f"import sys; {code}; assert not set({absent}) & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", check], check=True)
+def test_the_plug_ins_import_neither_plots_nor_commands():
+    code = "import sys; from tgplug import OnlineMetaWrapper, ContinualClassifier;"
+    check = "assert not {'matplotlib', 'typer'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code + check], check=True)

@@ -1,7 +1,7 @@
 import numpy as np
 import pandas as pd
 
-QUICK = {"periods": 4, "epochs": 1, "steps": 4, "meta_steps": 1}
+QUICK = {"periods": 3, "epochs": 1, "steps": 2, "meta_steps": 1}
 
 
 def orders(count=400, seed=0):

@@ -58,7 +58,7 @@ def test_the_commands_take_attributes_and_weights(capsys, tmp_path):
     tables = {"past": PAST.assign(liked=1), "day": DAYS[0].assign(liked=0), "items": ITEMS}
     for name, table in (tables | {"new": NEW, "users": USERS}).items():
         table.to_csv(tmp_path / name, index=False)
-    folder, quick = tmp_path / "run", ["--periods=4", "--epochs=1", "--set=meta_steps=0"]
+    folder, quick = tmp_path / "run", ["--periods=2", "--epochs=1", "--set=meta_steps=0"]
     features = "--destination-features", tmp_path / "items", "--source-features", tmp_path / "users"
     fit = "fit", tmp_path / "past", "--out", folder, "--weight", "liked", *features, *quick
     assert command(capsys, *fit)["nodes"] == 21

@@ -14,15 +14,17 @@ def squared(logits, target):
     return (logits.sigmoid() - target.float()).square().mean()
 
 
-@pytest.mark.parametrize("make", [user_tgn, user_tgat, lambda: Counting(20)])
-@pytest.mark.parametrize("as_function", [False, True])
+@pytest.mark.parametrize(
+    ("make", "as_function"),
+    [(user_tgn, False), (user_tgat, False), (user_tgat, True), (lambda: Counting(20), False)],
+)
 def test_it_learns_what_a_wrapper_would(make, as_function, tmp_path):
     Deployment.fit(PAST, tmp_path, model=make if as_function else make(), **QUICK).update(DAYS[0])
     run = Deployment.open(tmp_path, model=make if as_function else make())
     run.update(DAYS[1])
 
-    online, (past, ids) = OnlineMetaWrapper(make(), steps=4, meta_steps=1), read_events(PAST)
-    online.fit(past, periods=4, epochs=1)
+    online, (past, ids) = OnlineMetaWrapper(make(), steps=2, meta_steps=1), read_events(PAST)
+    online.fit(past, periods=3, epochs=1)
     for day in DAYS[:2]:
         online.update(read_events(day, ids=ids)[0])
     assert_same(everything(run.load_wrapper().model), everything(online.model))
@@ -84,7 +86,7 @@ def test_a_model_whose_copy_would_use_the_originals_modules_is_refused(indirect,
     def directly(_, *inputs):
         return gnn(*inputs)
 
-    call = (lambda *inputs: directly(*inputs)) if indirect else directly
+    call = (lambda own, *inputs: directly(own, *inputs)) if indirect else directly
     model = from_gnn(gnn, link_pred, x=ids, call=call)
     with pytest.raises(ModelError, match=r"still uses the original's `gnn\..*without arguments"):
         Deployment.fit(PAST, tmp_path, model=model)

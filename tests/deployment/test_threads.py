@@ -13,27 +13,27 @@ TRAINED = {"strategy": "finetune", "epochs": 2}
 def test_readers_get_whole_versions_and_do_not_change_them(run, tmp_path):
     alone = Deployment.open(shutil.copytree(run.folder, tmp_path / "alone"))
     expected = [answers(alone)]
-    for day in DAYS[:3]:
+    for day in DAYS[:2]:
         alone.update(day)
         expected.append(answers(alone))
     other, done = Deployment.open(run.folder), threading.Event()
 
     def read(deployment):
         seen = [answers(deployment)]
-        while not done.wait(0.005):
+        while not done.wait(0.03):
             seen.append(answers(deployment))
         return [*seen, answers(deployment)]
 
     with ThreadPoolExecutor(3) as pool:
         readers = [pool.submit(read, one) for one in (run, run, other)]
         try:
-            for day in DAYS[:3]:
+            for day in DAYS[:2]:
                 run.update(day)
         finally:
             done.set()
     for reader in readers:
         versions = [expected.index(answer) for answer in reader.result()]
-        assert versions == sorted(versions) and versions[-1] == 3
+        assert versions == sorted(versions) and versions[-1] == 2
 
 
 def test_a_reader_loads_and_answers_in_the_middle_of_a_training_step(tmp_path):

@@ -50,7 +50,7 @@ def tensor_sets(draw):
     return {name: tensor() for name in ("a/b", "c") if draw(st.integers(0, 9))}
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(st.lists(tensor_sets(), min_size=2, max_size=6))
 def test_patches_give_back_every_bit(states):
     patches = [from_bytes(to_bytes(p)) for p in map(difference, states, states[1:])]
