@@ -1,4 +1,4 @@
-"""Small helpers that every layer of the package uses."""
+"""What every layer uses: progress, checks of options, and the modes that a model runs in."""
 
 import math
 from collections.abc import Callable, Collection, Iterator
@@ -14,43 +14,14 @@ from torch.overrides import TorchFunctionMode
 from tgplug._random import seeded as seeded
 from tgplug.errors import ModelError, SettingError
 
+_PRODUCTS = ("linear", "matmul", "__matmul__", "mm", "bmm")
+
 Progress = Callable[[str, int, int], None]
 """Told `(stage, done, total)` as long work advances."""
 
 
 def silent(stage: str, done: int, total: int) -> None:
     """The default `Progress`: says nothing."""
-
-
-@contextmanager
-def mode(module: nn.Module, *, training: bool) -> Iterator[None]:
-    """Put `module` in train or eval mode, then give each submodule its own mode back."""
-    flipped = [part for part in module.modules() if part.training != training]
-    try:
-        for part in flipped:
-            part.training = training
-        yield
-    finally:
-        for part in flipped:
-            part.training = not training
-
-
-def full_precision(device: torch.device) -> AbstractContextManager[object]:
-    """Autocast off. Times overflow float16, and what is stored outlives the caller's autocast."""
-    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
-
-
-@contextmanager
-def without_cudnn() -> Iterator[None]:
-    """cuDNN cannot differentiate a recurrent layer in eval mode, or twice."""
-    # `cudnn.flags` would also set the precision flags, which raises once a user has chosen those.
-    was_enabled = torch.backends.cudnn.enabled
-    try:
-        torch.backends.cudnn.enabled = False
-        yield
-    finally:
-        torch.backends.cudnn.enabled = was_enabled
 
 
 def require_choice(name: str, value: object, choices: Collection[object]) -> None:
@@ -91,15 +62,43 @@ def require_name(option: str, value: object, names: Collection[object], what: st
         raise SettingError(f"{option} must be one of {listed}, or {what}, not {value!r}.")
 
 
-_PRODUCTS = ("linear", "matmul", "__matmul__", "mm", "bmm")
-
-
 def require_float64(device: torch.device) -> None:
     if device.type == "mps":
         raise ModelError(
             "tgplug needs float64 for times, which Apple's MPS device lacks. "
             'Keep the model on the CPU: model.to("cpu").'
         )
+
+
+@contextmanager
+def mode(module: nn.Module, *, training: bool) -> Iterator[None]:
+    """Put `module` in train or eval mode, then give each submodule its own mode back."""
+    flipped = [part for part in module.modules() if part.training != training]
+    try:
+        for part in flipped:
+            part.training = training
+        yield
+    finally:
+        for part in flipped:
+            part.training = not training
+
+
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """cuDNN cannot differentiate a recurrent layer in eval mode, or twice."""
+    # `cudnn.flags` would also set the precision flags, which raises once a user has chosen those.
+    was_enabled = torch.backends.cudnn.enabled
+    try:
+        torch.backends.cudnn.enabled = False
+        yield
+    finally:
+        torch.backends.cudnn.enabled = was_enabled
+
+
+def full_precision(device: torch.device) -> AbstractContextManager[object]:
+    """Autocast off. Times overflow float16, and what is stored outlives the caller's autocast."""
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
 
 
 def safe_for_times(device: torch.device) -> AbstractContextManager[object]:

@@ -42,7 +42,7 @@ def seeded(device: torch.device, *key: float | str, wait: bool = True) -> Iterat
     try:
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
             for place in {torch.device("cpu"), device}:
-                _global_generator(place).manual_seed(_seed_of(key))
+                global_generator(place).manual_seed(_seed_of(key))
             yield
     finally:
         _turn.release()
@@ -80,7 +80,7 @@ class _OwnGenerator(TorchFunctionMode):
         # Dropout and its like know only the global generator, so they have to wait after all.
         own = self._generator(args, kwargs)
         with _turn:
-            shared = _global_generator(own.device)
+            shared = global_generator(own.device)
             before = shared.get_state()
             try:
                 shared.set_state(own.get_state())
@@ -97,7 +97,7 @@ class _OwnGenerator(TorchFunctionMode):
         return self.generators[device]
 
 
-def _global_generator(device: torch.device) -> torch.Generator:
+def global_generator(device: torch.device) -> torch.Generator:
     if device.type != "cuda":
         return torch.default_generator
     index = torch.cuda.current_device() if device.index is None else device.index

@@ -11,8 +11,10 @@ import torch.distributed as dist
 from tests.user_models import stream
 from tests.zoo import user_tgn, with_prior, wrap
 from tgplug import OnlineMetaWrapper
-from tgplug.evaluation import evaluate_tgb, ranking, tgb
+from tgplug.core import history_model
+from tgplug.evaluation import evaluate_tgb, ranking
 from tgplug.graph import as_events
+from tgplug.online import serving
 
 
 def model():
@@ -49,7 +51,8 @@ def test_two_processes_equal_one(tmp_path):
 if __name__ == "__main__":
     folder, rank = Path(sys.argv[1]), int(sys.argv[2])
     torch.set_num_threads(1)
-    ranking.PAIRS_AT_ONCE = tgb.PAIRS_AT_ONCE = 32  # Several blocks, to share out.
+    history_model.PAIRS_AT_ONCE = 32  # Several blocks, to share out.
+    serving._SOURCES_AT_ONCE = 4
     dist.init_process_group("gloo", init_method=(folder / "meet").as_uri(), rank=rank, world_size=2)
     torch.save(work(folder / str(rank)), folder / f"figures{rank}.pt")
     dist.destroy_process_group()

@@ -23,6 +23,7 @@ from tgplug.errors import CheckpointError
 from tgplug.graph import as_events
 from tgplug.graph.grid import Grid
 from tgplug.models import build_model
+from tgplug.models.prior.first import FirstScorer
 from tgplug.models.prior.partners import partners_of
 from tgplug.models.prior.signals import Moment
 
@@ -40,11 +41,10 @@ def alone(events):
     return wrap(tgplug.RecencyPrior(model), meta_steps=0)
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_the_prior_starts_as_the_model_itself(version):
+def test_the_prior_starts_as_the_model_itself():
     model = user_tgn().eval()
     model.observe(stream())
-    assert_same(all_scores(tgplug.RecencyPrior(model, version=version)), all_scores(model))
+    assert_same(all_scores(tgplug.RecencyPrior(model)), all_scores(model))
 
 
 def test_partners_and_walks_on_a_hand_worked_case():
@@ -143,10 +143,17 @@ def test_a_burst_of_dislikes_lifts_no_item():
     assert shares[0] > 0.5 and shares[1] == 0
 
 
+def prior_of_version(version, name="attentive"):
+    prior = tgplug.RecencyPrior(built_in(name))
+    if version == 1:
+        prior.scorer = FirstScorer()
+    return prior
+
+
 def test_weights_of_either_version_load_into_any_prior():
     for stored, into in ((1, 2), (2, 1)):
-        saved = tgplug.RecencyPrior(built_in("attentive"), version=stored)
-        prior = tgplug.RecencyPrior(built_in("attentive"), version=into)
+        saved = prior_of_version(stored)
+        prior = prior_of_version(into)
         prior.load_state_dict(saved.state_dict())
         assert prior.version == stored
 
@@ -155,5 +162,5 @@ def test_a_failed_load_of_the_other_version_leaves_the_prior_as_it_was():
     prior = with_prior(built_in("attentive"))
     before = everything(prior)
     with pytest.raises(CheckpointError):
-        unpack_model(prior, *pack_model(tgplug.RecencyPrior(built_in("tgat"), version=1)))
+        unpack_model(prior, *pack_model(prior_of_version(1, "tgat")))
     assert_same(everything(prior), before)

@@ -73,7 +73,7 @@ def work(rank):
 
 def results_in(folder):
     """What one process finds alone, and then each of two."""
-    command = [sys.executable, "-m", "tests.online.test_sharing", folder]
+    command = [sys.executable, "-m", "tests.online.test_processes", folder]
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     root = Path(__file__).parents[2]
     workers = [subprocess.Popen([*command, rank], cwd=root, env=environment) for rank in "01"]

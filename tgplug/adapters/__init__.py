@@ -6,6 +6,5 @@ from tgplug.adapters.encoder import from_encoder
 from tgplug.adapters.gnn import from_gnn
 from tgplug.adapters.tgm import from_tgm
 from tgplug.adapters.tgn import from_tgn
-from tgplug.core import TemporalModel as TemporalModel
 
 __all__ = ["check_model", "from_dyglib", "from_encoder", "from_gnn", "from_tgm", "from_tgn"]

@@ -14,8 +14,6 @@ from tgplug.adapters.encoder_model import (
     further_arguments,
 )
 from tgplug.core import TemporalModel
-from tgplug.core.features import NodeFeatures
-from tgplug.core.history_model import float_like
 from tgplug.errors import ModelError
 
 # Such a model lays out all of each row's neighbours, so its memory grows quickly with the rows.
@@ -68,15 +66,8 @@ def from_encoder(
     """
     if not isinstance(encoder, nn.Module):
         raise ModelError(f"encoder must be a torch.nn.Module, not {type(encoder).__name__}.")
-    features = None if x is None else NodeFeatures(x)
-    like = float_like(encoder, features)
-    if features is not None:
-        features = features.to(like.device)
-    run = _Run(encoder, call, inputs=3 if pairs else 2, has_features=x is not None)
-    size = 1 if features is None else len(features.weight)
-    kind = PairModel if pairs else NodeModel
-    model = kind(size, encoder, link_pred, features=features, like=like)
-    model._run = run
+    model = (PairModel if pairs else NodeModel)(encoder, link_pred, x)
+    model.run = _Run(encoder, call, inputs=3 if pairs else 2, has_features=x is not None)
     if history is not None:
         model.observe(history)
     return model
@@ -111,19 +102,19 @@ class _Run:
 
 class NodeModel(EncoderModel):
     default_settings = _DEFAULTS | {"negatives": 128, "batch_size": 200}
-    _run: _Run
+    run: _Run
 
     def _canonical_times(self, t: Tensor) -> Tensor:
         return t
 
-    def _encode(self, nodes: Tensor, t: Tensor) -> list[Tensor]:
-        z = torch.cat(self._run(self, nodes, t))
+    def encode(self, nodes: Tensor, t: Tensor) -> list[Tensor]:
+        z = torch.cat(self.run(self, nodes, t))
         return [z] if self.features is None else [self.features(nodes).to(z.dtype), z]
 
 
 class PairModel(BorrowingModel):
     default_settings = _DEFAULTS
-    _run: _Run
+    run: _Run
 
     @property
     def scores_pairs(self) -> bool:
@@ -131,7 +122,7 @@ class PairModel(BorrowingModel):
 
     def score_rows(self, src: Tensor, dst: Tensor, t: Tensor, **query: Tensor) -> Tensor:
         grid = torch.broadcast_tensors(src.unsqueeze(1), dst, t.unsqueeze(1))
-        ends = zip(*self._run(self, *(column.flatten() for column in grid)), strict=True)
+        ends = zip(*self.run(self, *(column.flatten() for column in grid)), strict=True)
         z_src, z_dst = map(torch.cat, ends)
         query = {name: values.repeat_interleave(dst.size(1), 0) for name, values in query.items()}
         return self.decoder(z_src, z_dst.unsqueeze(1), **query).view(grid[0].shape)

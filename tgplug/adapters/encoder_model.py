@@ -1,4 +1,4 @@
-"""What the adapters share: embed each distinct node once, then decode the pairs."""
+"""What the adapters share: embed each distinct node once, then run the link predictor on pairs."""
 
 import inspect
 from abc import abstractmethod
@@ -13,7 +13,14 @@ from torch.overrides import TorchFunctionMode
 from tgplug._common import mode, safe_for_times, seeded
 from tgplug.core import ParameterGroup, State
 from tgplug.core.features import NodeFeatures
-from tgplug.core.history_model import NODES_AT_ONCE, HistoryModel, Ranking, query_nodes
+from tgplug.core.history_model import (
+    NODES_AT_ONCE,
+    HistoryModel,
+    Ranking,
+    float_like,
+    query_nodes,
+    shareable,
+)
 from tgplug.errors import EventError, ModelError
 from tgplug.graph.clock import Clock
 from tgplug.graph.dedup import embed_ends, unique_pairs
@@ -22,6 +29,7 @@ LinkPredictor = Callable[..., Tensor]
 # On a CPU, a large grid of pairs goes through in tiles whose hidden layer stays in the cache.
 _LARGE, _TILE = 1 << 23, 1 << 19
 _GPU_TILE = 1 << 26
+_FEW_TIMES = 4
 
 
 class _DecoderTraits(NamedTuple):
@@ -58,6 +66,9 @@ class Decoder(nn.Module):
             if len(z_dst) == 1:
                 return z_src @ z_dst[0].T
             return (z_dst @ z_src.unsqueeze(2)).squeeze(2)
+        return shareable(self.in_tiles)(z_src, z_dst, **query)
+
+    def in_tiles(self, z_src: Tensor, z_dst: Tensor, **query: Tensor) -> Tensor:
         large, size = (_LARGE, _TILE) if z_src.is_cpu else (_GPU_TILE, _GPU_TILE)
         if z_src.numel() * z_dst.size(1) <= large:
             return self._logits(z_src, z_dst, query)
@@ -116,27 +127,31 @@ class _SigmoidWatcher(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-_FEW_TIMES = 4
-
-
 class BorrowingModel(HistoryModel):
-    """A user's `gnn`, `link_pred` and node features, borrowed by reference."""
+    """A user's `gnn`, `link_pred` and node features `x`, borrowed by reference.
+
+    It has a node for each row of `x`, or else `num_nodes`, and by default is `like` those modules.
+    """
 
     def __init__(
         self,
-        num_nodes: int,
         gnn: nn.Module,
         link_pred: LinkPredictor | None,
+        x: Tensor | nn.Embedding | None,
         *,
-        features: NodeFeatures | None,
-        like: Tensor,
+        num_nodes: int = 1,
+        like: Tensor | None = None,
         clock: Clock | None = None,
     ) -> None:
-        super().__init__(num_nodes, like=like, clock=clock)
+        features = None if x is None else NodeFeatures(x)
+        size = num_nodes if features is None else len(features.weight)
+        super().__init__(
+            size, like=float_like(gnn, features) if like is None else like, clock=clock
+        )
         self.gnn = gnn
         self.decoder = Decoder(link_pred)
         self.query_attributes = self.decoder.attributes
-        self.features = features
+        self.features = None if features is None else features.to(self.device)
 
     def resize(self, num_nodes: int, x: Tensor | None = None) -> None:
         if self.features is not None:
@@ -153,7 +168,7 @@ class EncoderModel(BorrowingModel):
     """Off only to measure what deduplication saves."""
 
     @abstractmethod
-    def _encode(self, nodes: Tensor, t: Tensor) -> list[Tensor]:
+    def encode(self, nodes: Tensor, t: Tensor) -> list[Tensor]:
         """Distinct `nodes` [U] at `t` [U], at each depth [U, D_l]."""
 
     @abstractmethod
@@ -211,9 +226,9 @@ class EncoderModel(BorrowingModel):
 
     def _encode_once(self, nodes: Tensor, t: Tensor) -> tuple[list[Tensor], Tensor]:
         if not self.dedup:
-            return self._encode(nodes, t), torch.arange(len(nodes), device=self.device)
+            return shareable(self.encode)(nodes, t), torch.arange(len(nodes), device=self.device)
         nodes, t, inverse = unique_pairs(nodes, t)
-        return self._encode(nodes, t), inverse
+        return shareable(self.encode)(nodes, t), inverse
 
 
 def further_arguments(function: Callable[..., Any], *, after: int) -> dict[str, bool]:

@@ -12,7 +12,6 @@ from tgplug.adapters.encoder_model import LinkPredictor
 from tgplug.adapters.message_passing import Call, MessagePassingModel
 from tgplug.core.contract import TemporalModel
 from tgplug.core.features import NodeFeatures
-from tgplug.core.history_model import float_like
 from tgplug.errors import EventError, ModelError
 from tgplug.graph.clock import Clock
 from tgplug.graph.events import Events
@@ -72,18 +71,7 @@ def from_gnn(
     require_count("num_layers", num_layers)
     require_count("num_neighbors", num_neighbors)
     require_count("refresh", refresh)
-    features = NodeFeatures(x)
-    like = float_like(gnn, features)
-    model = GNNModel(
-        len(features.weight),
-        gnn,
-        link_pred,
-        features=features.to(like.device),
-        call=call,
-        usual=("x", "edge_index", "rel_t", "msg"),
-        like=like,
-        clock=Clock.of(time_origin, time_unit),
-    )
+    model = GNNModel(gnn, link_pred, x, call=call, clock=Clock.of(time_origin, time_unit))
     model.num_layers, model.num_neighbors = int(num_layers), int(num_neighbors)
     model.refresh = int(refresh)
     model.layer_names = [_name_within(gnn, layer) for layer in layers or ()]
@@ -93,6 +81,7 @@ def from_gnn(
 
 
 class GNNModel(MessagePassingModel):
+    usual = ("x", "edge_index", "rel_t", "msg")
     saved_settings = ("num_layers", "num_neighbors", "refresh")
     features: NodeFeatures
     num_layers: int
@@ -111,7 +100,7 @@ class GNNModel(MessagePassingModel):
         times = self.history["t"]
         return torch.where(seen > 0, times[last.clamp(min=0)], times[0])
 
-    def _encode(self, nodes: Tensor, t: Tensor) -> list[Tensor]:
+    def encode(self, nodes: Tensor, t: Tensor) -> list[Tensor]:
         graph = sample_subgraph(
             self.history, nodes, t, hops=self.num_layers, size=self.num_neighbors, dedup=self.dedup
         )

@@ -1,4 +1,4 @@
-"""The weights of a user's `TGNMemory`, run as a pure function of our own state."""
+"""A TGN's memory: a table of the nodes' states that rewinds, and the weights that move it."""
 
 from __future__ import annotations
 
@@ -13,6 +13,17 @@ from tgplug.errors import ModelError
 from tgplug.graph.clock import Clock
 from tgplug.graph.history import DESTINATION, SOURCE, History
 from tgplug.graph.ragged import Column, find, reduce_by, where_each
+
+_PARTS = ("msg_s_module", "msg_d_module", "aggr_module", "time_enc")
+_SIZES = ("num_nodes", "raw_msg_dim", "memory_dim")
+_STATE_LOGIC = (
+    "forward",
+    "update_state",
+    "_update_memory",
+    "_get_updated_memory",
+    "_update_msg_store",
+    "_compute_msg",
+)
 
 
 class Rows(NamedTuple):
@@ -95,18 +106,6 @@ class MemoryTable:
             self._columns[1] = Column(self._columns[1].data.to(t.dtype))
         nodes, rows = self.before_newest
         self.before_newest = Patch(nodes, rows._replace(last_update=rows.last_update.to(t.dtype)))
-
-
-_PARTS = ("msg_s_module", "msg_d_module", "aggr_module", "time_enc")
-_SIZES = ("num_nodes", "raw_msg_dim", "memory_dim")
-_STATE_LOGIC = (
-    "forward",
-    "update_state",
-    "_update_memory",
-    "_get_updated_memory",
-    "_update_msg_store",
-    "_compute_msg",
-)
 
 
 class MemoryUpdater(nn.Module):

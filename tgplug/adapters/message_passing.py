@@ -12,38 +12,72 @@ from torch import Tensor, nn
 from torch_geometric.data import TemporalData
 
 from tgplug._common import mode, seeded
-from tgplug.adapters.encoder_model import EncoderModel, LinkPredictor
-from tgplug.core.features import NodeFeatures
+from tgplug.adapters.encoder_model import EncoderModel
 from tgplug.errors import EventError, ModelError
-from tgplug.graph.clock import Clock
 from tgplug.graph.events import Events
 from tgplug.graph.subgraph import Subgraph
 
+_ABOUT_EDGES = ("n_id", "e_id", "outgoing")
+_NAMED = ("edge_type", *_ABOUT_EDGES)
 Call = Callable[..., Tensor]
 Relay = Callable[[Subgraph, Tensor], tuple[Tensor, Tensor]]
 """From a subgraph and its rows' inputs [N, F] to some edges [M] and what they send instead."""
 
 
+class GNNArguments:
+    """The `usual` inputs go by position, whatever the GNN calls them, and any others by name.
+
+    A GNN that takes fewer inputs, or one such as `edge_type` in a usual place, gets all it can by
+    name. That is how `SAGEConv` and `RGCNConv` work as they stand.
+    """
+
+    def __init__(
+        self, gnn: nn.Module, call: Callable[..., Tensor] | None, usual: Sequence[str]
+    ) -> None:
+        if not isinstance(gnn, nn.Module):
+            raise ModelError(f"gnn must be a torch.nn.Module, not {type(gnn).__name__}.")
+        found = inspect.signature(gnn.forward if call is None else call).parameters.values()
+        own = [p for p in list(found)[call is not None :] if p.kind is not p.VAR_KEYWORD]
+        placed = [p.name for p in own if p.kind < p.VAR_POSITIONAL][: len(usual)]
+        takes_any = any(p.kind is p.VAR_POSITIONAL for p in own)
+        self.places = list(usual)
+        """What goes in each position."""
+        is_short = len(placed) < len(usual) and not takes_any
+        if set(placed) & set(_NAMED) or (is_short and "edge_index" in placed):
+            known = (*usual, *_NAMED, "edge_attr")
+            optional = [p.name for p in own if p.default is not p.empty and p.name not in known]
+            placed = list(takewhile(lambda name: name not in optional, placed))
+            self.places = [n if n in known else u for n, u in zip(placed, usual, strict=False)]
+        elif is_short:
+            listed = ", ".join(usual)
+            subject = (
+                f"gnn cannot be called as gnn({listed})" if call is None else "call does not fit"
+            )
+            raise ModelError(f"{subject}. Pass call=lambda gnn, {listed}: gnn(...).")
+        further = [p for p in own if p.name not in placed and p.kind is not p.VAR_POSITIONAL]
+        self.keywords = {p.name: p.default is p.empty for p in further}
+        """Each further argument, and whether it is required."""
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.places, *self.keywords]
+
+    def bind(self, inputs: Mapping[str, Tensor]) -> tuple[list[Tensor], dict[str, Tensor]]:
+        """Positional and keyword arguments out of `inputs`, which holds all that are required."""
+        keywords = {name: inputs[name] for name in self.keywords if name in inputs}
+        return [inputs[name] for name in self.places], keywords
+
+
 class MessagePassingModel(EncoderModel):
     """A user's `gnn`, whose `usual` arguments end in `msg`."""
 
+    usual: tuple[str, ...]
     relay: Relay | None = None
 
-    def __init__(
-        self,
-        num_nodes: int,
-        gnn: nn.Module,
-        link_pred: LinkPredictor | None,
-        *,
-        features: NodeFeatures | None,
-        call: Call | None,
-        usual: tuple[str, ...],
-        like: Tensor,
-        clock: Clock,
-    ) -> None:
-        arguments = GNNArguments(gnn, call, usual)
-        super().__init__(num_nodes, gnn, link_pred, features=features, like=like, clock=clock)
-        self._call, self._arguments = call, arguments
+    def __init__(self, gnn: nn.Module, *parts: Any, call: Call | None, **options: Any) -> None:
+        self._arguments = GNNArguments(gnn, call, self.usual)
+        super().__init__(gnn, *parts, **options)
+        self._call = call
         self._examples: dict[str, Tensor] = {}
         """One row of each attribute, which gives its shape while the history is empty."""
 
@@ -70,7 +104,7 @@ class MessagePassingModel(EncoderModel):
 
     def _require_attributes(self, events: Events) -> None:
         arguments = self._arguments
-        given = (*arguments.usual, *ABOUT_EDGES, *events.attributes, "edge_attr")
+        given = (*self.usual, *_ABOUT_EDGES, *events.attributes, "edge_attr")
         for name in arguments.names:
             is_packed = name == arguments.places[-1] and events.msg.size(1) > 0
             if name not in given and arguments.keywords.get(name, not is_packed):
@@ -110,7 +144,7 @@ class MessagePassingModel(EncoderModel):
         self, relay: Relay, graph: Subgraph, usual: dict[str, Tensor]
     ) -> tuple[Subgraph, dict[str, Tensor]]:
         """Each edge that `relay` names gets a new row to come from, since rows are shared."""
-        name = self._arguments.usual[0]
+        name = self.usual[0]
         edges, sent = relay(graph, usual[name])
         senders, edge_index = graph.edge_index[0, edges], graph.edge_index.clone()
         edge_index[0, edges] = len(graph.n_id) + torch.arange(len(edges), device=self.device)
@@ -157,52 +191,3 @@ class MessagePassingModel(EncoderModel):
         except (RuntimeError, AssertionError) as error:
             return error
         return None
-
-
-ABOUT_EDGES = ("n_id", "e_id", "outgoing")
-_NAMED = ("edge_type", *ABOUT_EDGES)
-
-
-class GNNArguments:
-    """The `usual` inputs go by position, whatever the GNN calls them, and any others by name.
-
-    A GNN that takes fewer inputs, or one such as `edge_type` in a usual place, gets all it can by
-    name. That is how `SAGEConv` and `RGCNConv` work as they stand.
-    """
-
-    def __init__(
-        self, gnn: nn.Module, call: Callable[..., Tensor] | None, usual: Sequence[str]
-    ) -> None:
-        if not isinstance(gnn, nn.Module):
-            raise ModelError(f"gnn must be a torch.nn.Module, not {type(gnn).__name__}.")
-        found = inspect.signature(gnn.forward if call is None else call).parameters.values()
-        own = [p for p in list(found)[call is not None :] if p.kind is not p.VAR_KEYWORD]
-        placed = [p.name for p in own if p.kind < p.VAR_POSITIONAL][: len(usual)]
-        takes_any = any(p.kind is p.VAR_POSITIONAL for p in own)
-        self.places = list(usual)
-        """What goes in each position."""
-        is_short = len(placed) < len(usual) and not takes_any
-        if set(placed) & set(_NAMED) or (is_short and "edge_index" in placed):
-            known = (*usual, *_NAMED, "edge_attr")
-            optional = [p.name for p in own if p.default is not p.empty and p.name not in known]
-            placed = list(takewhile(lambda name: name not in optional, placed))
-            self.places = [n if n in known else u for n, u in zip(placed, usual, strict=False)]
-        elif is_short:
-            listed = ", ".join(usual)
-            subject = (
-                f"gnn cannot be called as gnn({listed})" if call is None else "call does not fit"
-            )
-            raise ModelError(f"{subject}. Pass call=lambda gnn, {listed}: gnn(...).")
-        further = [p for p in own if p.name not in placed and p.kind is not p.VAR_POSITIONAL]
-        self.keywords = {p.name: p.default is p.empty for p in further}
-        """Each further argument, and whether it is required."""
-        self.usual = usual
-
-    @property
-    def names(self) -> list[str]:
-        return [*self.places, *self.keywords]
-
-    def bind(self, inputs: Mapping[str, Tensor]) -> tuple[list[Tensor], dict[str, Tensor]]:
-        """Positional and keyword arguments out of `inputs`, which holds all that are required."""
-        keywords = {name: inputs[name] for name in self.keywords if name in inputs}
-        return [inputs[name] for name in self.places], keywords

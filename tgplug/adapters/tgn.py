@@ -13,7 +13,6 @@ from tgplug.adapters.encoder_model import LinkPredictor
 from tgplug.adapters.memory import MemoryTable, MemoryUpdater, Patch, Rows
 from tgplug.adapters.message_passing import Call, MessagePassingModel
 from tgplug.core import State, TemporalModel, TemporalState
-from tgplug.core.features import NodeFeatures
 from tgplug.core.history_model import float_like
 from tgplug.errors import EventError, ModelError, SettingError
 from tgplug.graph.clock import Clock
@@ -22,6 +21,10 @@ from tgplug.graph.history import History
 from tgplug.graph.ragged import pair_key, reduce_by, where_set
 from tgplug.graph.subgraph import sample_subgraph
 from tgplug.storage import prefixed, section
+
+DROPPED = "dropped_by_loader"
+"""A column [E, 2] of the history: the ends of each event whose own loader no longer listed it."""
+_APPLIED = -1
 
 
 def from_tgn(
@@ -72,14 +75,13 @@ def from_tgn(
         >>> model.embed([0, 1]).shape
         torch.Size([2, 8])
     """
-    features = None if x is None else NodeFeatures(x)
-    model = TGNModel(memory, gnn, link_pred, features, call, Clock.of(time_origin, time_unit))
+    model = TGNModel(memory, gnn, link_pred, x, call=call, clock=Clock.of(time_origin, time_unit))
     if neighbor_loader is not None:
         if not isinstance(getattr(neighbor_loader, "size", None), int):
             raise ModelError("neighbor_loader must have a `size`, as LastNeighborLoader has.")
         model.num_neighbors = neighbor_loader.size
     if take_over:
-        take_over_state(model, memory, neighbor_loader, history)
+        _take_over(model, memory, neighbor_loader, history)
     elif history is not None:
         model.observe(history)
     return model
@@ -89,43 +91,28 @@ class TGNModel(MessagePassingModel):
     """Reads always apply the pending messages, as the stock loop does in train mode."""
 
     looks_back = False
+    usual = ("z", "last_update", "edge_index", "t", "msg")
     saved_settings = ("chunk_size", "num_neighbors")
     num_neighbors = 10
     chunk_size = 200
     """How many events move the memory at a time."""
 
     def __init__(
-        self,
-        memory: Any,
-        gnn: nn.Module,
-        link_pred: LinkPredictor | None,
-        features: NodeFeatures | None,
-        call: Call | None,
-        clock: Clock,
+        self, memory: Any, gnn: nn.Module, link_pred: LinkPredictor | None, x: Any, **options: Any
     ) -> None:
         updater = MemoryUpdater(memory)
-        like, num_nodes = float_like(updater), int(memory.num_nodes)
-        if features is not None:
-            if len(features.weight) < num_nodes:
-                rows = len(features.weight)
-                raise EventError(f"`x` has {rows} rows, but the memory has {num_nodes} nodes.")
-            features, num_nodes = features.to(like.device), len(features.weight)
-        super().__init__(
-            num_nodes,
-            gnn,
-            link_pred,
-            features=features,
-            call=call,
-            usual=("z", "last_update", "edge_index", "t", "msg"),
-            like=like,
-            clock=clock,
-        )
+        size = int(memory.num_nodes)
+        super().__init__(gnn, link_pred, x, num_nodes=size, like=float_like(updater), **options)
+        if self.num_nodes < size:
+            raise EventError(f"`x` has {self.num_nodes} rows, but the memory has {size} nodes.")
         self.updater = updater
         self.state = TGNState(self)
         self.add_state("", self.state)  # Without a name, as in checkpoints of format 1.
-        self._adds_features = features is not None and self._must_add(features.weight.size(1))
+        self._adds_features = x is not None and self._must_add()
 
-    def _must_add(self, width: int) -> bool:
+    def _must_add(self) -> bool:
+        assert self.features is not None
+        width = self.features.weight.size(1)
         dim, t = self.updater.dim, self.history.now()
         z = self._like.new_zeros(2, dim + width)
         refusal = self._gnn_refusal(self.updater.msg_dim, z=z, last_update=t.expand(2), t=t)
@@ -145,7 +132,7 @@ class TGNModel(MessagePassingModel):
             return now
         return torch.where(at_newest, self.history["t"][-1], now)
 
-    def _encode(self, nodes: Tensor, t: Tensor) -> list[Tensor]:
+    def encode(self, nodes: Tensor, t: Tensor) -> list[Tensor]:
         hidden = t < self.history.now()
         count = int(hidden.sum())
         if count in (0, len(nodes)):
@@ -214,7 +201,7 @@ class TGNState(TemporalState):
     def follow_history(self) -> None:
         """A history that was taken over says which events its loader still listed."""
         if DROPPED in self.model.history:
-            self.model.history.add_index("listed", still_listed)
+            self.model.history.add_index("listed", _still_listed)
             self.neighbor_index = "listed"
 
     def append(self, events: Events) -> None:
@@ -241,17 +228,16 @@ class TGNState(TemporalState):
         if not partial:
             self.reset()
             self.follow_history()
-        patch, hidden = (
-            Patch.from_state(section(name, state), self.model._like)
-            for name in ("rows", "before_newest")
-        )
+        like = self.table.rows.memory
+        patch = Patch.from_state(section("rows", state), like)
         self.model.grow(int(patch.nodes[-1]) + 1 if len(patch.nodes) else 0)
-        self.table.before_newest = hidden
+        self.table.before_newest = Patch.from_state(section("before_newest", state), like)
         self.table.follow_time_type(self.model.history["t"])
         self.table.write(patch)
 
     def reset(self) -> None:
-        self.table = MemoryTable(self.model.num_nodes, self.model.updater.dim, self.model._like)
+        like = torch.empty(0, dtype=self.model.dtype, device=self.model.device)
+        self.table = MemoryTable(self.model.num_nodes, self.model.updater.dim, like)
 
     def resize(self, num_nodes: int) -> None:
         self.table.resize(num_nodes)
@@ -294,15 +280,8 @@ def _with_messages(pending: Tensor, nodes: Tensor, chunk: Events, first: int) ->
     return torch.where(fresh[:, :, 1:] > 0, fresh, pending)
 
 
-DROPPED = "dropped_by_loader"
-"""A column [E, 2] of the history: the ends of each event whose own loader no longer listed it."""
-_APPLIED = -1
-
-
 @torch.no_grad()
-def take_over_state(
-    model: TGNModel, memory: Any, loader: Any, history: TemporalData | None
-) -> None:
+def _take_over(model: TGNModel, memory: Any, loader: Any, history: TemporalData | None) -> None:
     """Make the blank `model` read as `memory` and `loader` do, which have seen `history`."""
     if history is None or loader is None:
         raise SettingError("take_over needs neighbor_loader, and its events as history=.")
@@ -322,7 +301,7 @@ def take_over_state(
     model.state.follow_history()
 
 
-def still_listed(history: History, first: int) -> Tensor:
+def _still_listed(history: History, first: int) -> Tensor:
     """Selects the ends of events that the loader kept, and those of all later events."""
     if DROPPED in history:
         return ~history[DROPPED][first:]

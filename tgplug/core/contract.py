@@ -14,6 +14,8 @@ from tgplug.graph.events import Events
 State = dict[str, Tensor]
 PARTIAL = "partial"
 """The key that marks a partial snapshot."""
+FAST = 4.0
+"""The `lr_scale` of weights that start from nothing, and so bear larger steps than a deep net."""
 
 
 class TemporalState(Protocol):
@@ -67,10 +69,6 @@ class TemporalState(Protocol):
     def truncate(self, count: int) -> None:
         """Stop depending on the `count` oldest events, which the history is about to drop."""
         return
-
-
-FAST = 4.0
-"""The `lr_scale` of weights that start from nothing, and so bear larger steps than a deep net."""
 
 
 @dataclass(frozen=True)

@@ -129,7 +129,8 @@ class ForeignModel(HistoryModel):
 
     def training_stages(self) -> list[TrainingStage]:
         # Inherited stages would pass by the model's own `score`.
-        is_own = not type(self.model).training_stages.__module__.startswith("tgplug.")
+        base = HistoryModel if isinstance(self.model, HistoryModel) else TemporalModel
+        is_own = overrides(self.model, base, "training_stages")
         return self.model.training_stages() if is_own else super().training_stages()
 
     def resize(self, num_nodes: int, x: Tensor | None = None) -> None:

@@ -1,4 +1,8 @@
-"""Keeps chosen weights out of training."""
+"""Keeps weights out of training: those that the user names, and those of time encoders.
+
+A time encoder's input can be millions, so the smallest step turns its output into noise. Its
+weights are found by watching the model score a few events.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,6 +16,10 @@ from tgplug.core.history_model import HistoryModel
 from tgplug.errors import SettingError
 
 Freezable = nn.Module | Tensor | str
+_WAVES = ("CosBackward", "SinBackward")
+_QUERIES = 4
+# A layer with one input that grows this large reads a time, not a rating or an amount.
+_LARGE_INPUT = 1e4
 
 
 def weight_names(model: nn.Module, parts: Freezable | Iterable[Freezable]) -> tuple[str, ...]:
@@ -52,12 +60,6 @@ def frozen(weights: Iterable[Tensor]) -> Iterator[None]:
             weight.requires_grad = True
 
 
-_WAVES = ("CosBackward", "SinBackward")
-_QUERIES = 4
-# A layer with one input that grows this large reads a time, not a rating or an amount.
-_LARGE_INPUT = 1e4
-
-
 def time_encoder_weights(model: HistoryModel) -> set[Tensor]:
     """The trainable frequencies and phases of `model`, which must have observed an event.
 
@@ -71,7 +73,7 @@ def time_encoder_weights(model: HistoryModel) -> set[Tensor]:
             found.update(layer.parameters())
 
     events = model.history.events[-_QUERIES:]
-    query = {k: v for k, v in events.attributes.items() if k in model.query_attributes}
+    query = events.picked(model.query_attributes)
     with ExitStack() as stack:
         for layer in model.modules():
             if isinstance(layer, nn.Linear) and layer.in_features == 1:
@@ -79,7 +81,7 @@ def time_encoder_weights(model: HistoryModel) -> set[Tensor]:
         with torch.enable_grad(), mode(model, training=False), seeded(model.device, "trial"):
             now = model.read_times(None, 1)
             scores = model.score_rows(events.src, events.dst.unsqueeze(1), now, **query)
-    for step in steps_before(scores.grad_fn):
+    for step in _steps_before(scores.grad_fn):
         if step.name().startswith(_WAVES):
             weights = weights_before(step)
             found.update(weights if all(map(_is_vector, weights)) else ())
@@ -94,7 +96,7 @@ def _is_vector(weight: Tensor) -> bool:
     return not nn.parameter.is_lazy(weight) and weight.squeeze().dim() <= 1
 
 
-def steps_before(last: Any) -> Iterator[Any]:
+def _steps_before(last: Any) -> Iterator[Any]:
     """Each node of the graph that leads to the node `last`, once."""
     seen, waiting = {None}, [last]
     while waiting:
@@ -105,4 +107,5 @@ def steps_before(last: Any) -> Iterator[Any]:
 
 
 def weights_before(last: Any) -> set[Tensor]:
-    return {step.variable for step in steps_before(last) if hasattr(step, "variable")}
+    """The weights that the node `last` of the autograd graph depends on."""
+    return {step.variable for step in _steps_before(last) if hasattr(step, "variable")}

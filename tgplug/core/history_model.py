@@ -4,6 +4,7 @@ import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -31,27 +32,11 @@ from tgplug.storage import prefixed, section
 Ranking = Callable[..., Tensor]
 """Gives the logits [B, C] of sources [B] against destinations that were fixed beforehand."""
 
-PAIRS_AT_ONCE, COSTLY_PAIRS_AT_ONCE, NODES_AT_ONCE = 1 << 18, 1 << 12, 1 << 12
+PAIRS_AT_ONCE = 1 << 18
+NODES_AT_ONCE = _COSTLY_PAIRS_AT_ONCE = 1 << 12
 
-
-def in_blocks(
-    score_rows: Callable[..., Tensor],
-    pairs_at_once: int,
-    dst: Tensor,
-    t: Tensor,
-    src: Tensor,
-    /,
-    **query: Tensor,
-) -> Tensor:
-    """`score_rows` [B, C] for `dst` [C] and `t` [B or 1], a bounded number of pairs at a time."""
-    blocks = dst.split(min(NODES_AT_ONCE, pairs_at_once))
-    height, parts = pairs_at_once // len(blocks[0]), []
-    for first in range(0, len(src), height):
-        rows = slice(first, first + height)
-        asked = {name: values[rows] for name, values in query.items()}
-        when = t if len(t) == 1 else t[rows]
-        parts.append(torch.cat([score_rows(src[rows], b[None], when, **asked) for b in blocks], 1))
-    return torch.cat(parts)
+stand_ins: ContextVar[Mapping[object, Callable[..., Any]]] = ContextVar("stand_ins")
+"""What runs in place of a `shareable` method while several processes share a batch."""
 
 
 class HistoryModel(TemporalModel):
@@ -155,7 +140,8 @@ class HistoryModel(TemporalModel):
             return self._like.new_zeros(shape)
         query = self.read_attributes(attributes, len(src))
         with safe_for_times(self.device):
-            return self.score_rows(src, ids.reshape(len(ids), -1), times, **query).reshape(shape)
+            scores = shareable(self.score_rows)(src, ids.reshape(len(ids), -1), times, **query)
+        return scores.reshape(shape)
 
     @abstractmethod
     def score_rows(self, src: Tensor, dst: Tensor, t: Tensor) -> Tensor:
@@ -167,10 +153,13 @@ class HistoryModel(TemporalModel):
         It is kept until the state or the weights change. Override this to do the work that depends
         only on the destinations once.
         """
-        pairs = COSTLY_PAIRS_AT_ONCE if self.scores_pairs else PAIRS_AT_ONCE
-        return partial(in_blocks, self.score_rows, pairs, dst, t)
+        return partial(_in_blocks, self, dst, t)
 
     def training_stages(self) -> list[TrainingStage]:
+        return self._stages()
+
+    def _stages(self) -> list[TrainingStage]:
+        """The stages of tgplug's own models, which call `score_rows` and so pass by `score`."""
         return [TrainingStage(self, partial(score_unchecked, self))]
 
     def read_attributes(self, given: Mapping[str, Any], rows: int) -> dict[str, Tensor]:
@@ -179,7 +168,7 @@ class HistoryModel(TemporalModel):
             cure = f"Give link_pred an argument named `{name}`."
             warnings.warn(f"This model's scores do not depend on `{name}`. {cure}", stacklevel=3)
         wanted = (name for name in self.query_attributes if name in given)
-        return {name: query_attribute(given[name], name, rows, self.device) for name in wanted}
+        return {name: _query_attribute(given[name], name, rows, self.device) for name in wanted}
 
     def read_times(self, t: Any, rows: int) -> Tensor:
         """Checked query times, [rows] or [1]."""
@@ -333,11 +322,36 @@ class HistoryModel(TemporalModel):
         return self
 
 
+def shareable(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Offers a costly `method`, which gives a row for each of its first argument's, for sharing."""
+    return stand_ins.get({}).get(method, method)
+
+
+def pairs_at_once(model: HistoryModel) -> int:
+    return _COSTLY_PAIRS_AT_ONCE if model.scores_pairs else PAIRS_AT_ONCE
+
+
+def _in_blocks(
+    model: HistoryModel, dst: Tensor, t: Tensor, src: Tensor, /, **query: Tensor
+) -> Tensor:
+    """`score_rows` [B, C] for `dst` [C] and `t` [B or 1], a bounded number of pairs at a time."""
+    blocks = dst.split(min(NODES_AT_ONCE, pairs_at_once(model)))
+    height = pairs_at_once(model) // len(blocks[0])
+    parts = []
+    for first in range(0, len(src), height):
+        rows = slice(first, first + height)
+        asked = {name: values[rows] for name, values in query.items()}
+        when = t if len(t) == 1 else t[rows]
+        scores = [model.score_rows(src[rows], block[None], when, **asked) for block in blocks]
+        parts.append(torch.cat(scores, 1))
+    return torch.cat(parts)
+
+
 def score_unchecked(
     model: HistoryModel, src: Tensor, dst: Tensor, t: Tensor, **query: Tensor
 ) -> Tensor:
     """`model.score` for `dst` [B, K] without its checks, each of which would wait for a GPU."""
-    return model.score_rows(src, shared_row(dst), shared_row(t), **query)
+    return shareable(model.score_rows)(src, shared_row(dst), shared_row(t), **query)
 
 
 def float_like(*modules: nn.Module | None) -> Tensor:
@@ -374,7 +388,7 @@ def query_times(t: Any, rows: int, history: History) -> Tensor:
     return times.long() if times.is_floating_point() and (times == times.long()).all() else times
 
 
-def query_attribute(values: Any, field: str, rows: int, device: torch.device) -> Tensor:
+def _query_attribute(values: Any, field: str, rows: int, device: torch.device) -> Tensor:
     """One value for each of `rows` queries, from as many or from one for all."""
     given = torch.atleast_1d(as_tensor(values, field, "Number the values first.")).to(device)
     if len(given) not in (1, rows):
@@ -390,6 +404,6 @@ def shared_row(values: Tensor) -> Tensor:
 def refuse_large_ids(ids: Tensor, field: str, limit: int) -> None:
     rule = (
         f"ids must be below {limit:,}. Number the nodes from 0 with the id map of "
-        "tgplug.datasets.read_events, or raise model.max_nodes if there are that many"
+        "tgplug.io.read_events, or raise model.max_nodes if there are that many"
     )
     refuse_rows(ids >= limit, ids, field, rule)

@@ -4,12 +4,13 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch_geometric.data import TemporalData
 
 from tgplug.core.contract import ParameterGroup, State, TemporalModel, TemporalState
 from tgplug.core.foreign import with_history
-from tgplug.core.history_model import HistoryModel
+from tgplug.core.history_model import HistoryModel, shareable
 from tgplug.graph.events import Events
 
 
@@ -38,7 +39,8 @@ class ModelWrapper(HistoryModel):
 
     def __init__(self, model: TemporalModel) -> None:
         base = with_history(model)
-        super().__init__(base.num_nodes, like=base._like, clock=base.clock)
+        like = torch.empty(0, dtype=base.dtype, device=base.device)
+        super().__init__(base.num_nodes, like=like, clock=base.clock)
         self.model, self.history, self.max_nodes = base, base.history, base.max_nodes
         self.looks_back, self.default_settings = base.looks_back, base.default_settings
         self.query_attributes = base.query_attributes
@@ -62,7 +64,7 @@ class ModelWrapper(HistoryModel):
         return self.model.node_attributes
 
     def score_rows(self, src: Tensor, dst: Tensor, t: Tensor, **query: Tensor) -> Tensor:
-        return self.model.score_rows(src, dst, t, **query)
+        return shareable(self.model.score_rows)(src, dst, t, **query)
 
     def embed(self, nodes: Any, t: Any = None) -> Tensor:
         return self.model.embed(nodes, t)

@@ -107,10 +107,8 @@ class _Pool:
             yield pair_key(links.src, _any_of(self.destinations, len(links)))
             return
         for t in links.t.split(batch_size):
-            start, end = (
-                torch.searchsorted(self.t, t[0]),
-                torch.searchsorted(self.t, t[-1], right=True),
-            )
+            start = torch.searchsorted(self.t, t[0])
+            end = torch.searchsorted(self.t, t[-1], right=True)
             current = self.keys[start:end].unique()
             met = int(torch.searchsorted(self.first_times, t[0]))
             earlier = self.pairs[self.known if kind == "inductive" else 0 : met]

@@ -1,4 +1,4 @@
-"""The figures of the link protocol, and the tables made of them."""
+"""The standard link protocol (Poursafaei et al. 2022, DyGLib): one false pair per true link."""
 
 from __future__ import annotations
 
@@ -30,6 +30,14 @@ from tgplug.online.weights.parameters import trainable
 if TYPE_CHECKING:
     import pandas as pd
 
+Candidate = TemporalModel | OnlineMetaWrapper
+# Train as the protocol tests: each link at its own time, by itself against a false one.
+_TRAINING = {"loss": "bce", "advance": "event", "meta_steps": 0}
+PairScorer = Callable[[Tensor, Tensor, Events], Tensor]
+"""Scores [B, M] from M scorers for `src` and `dst` [B], asked at the times of B true links."""
+
+_PAIRS_AT_ONCE = 2048
+_EDGEBANK_WINDOW = 0.15
 _KEYS = ("name", "setting", "negatives")
 _METRICS = ("ap", "auc")
 _LATEX = str.maketrans(
@@ -122,11 +130,6 @@ class LinkResult:
             for (name, setting), line in table.items()
         ]
         return [["Model", "Setting", *columns], *body]
-
-
-Candidate = TemporalModel | OnlineMetaWrapper
-# Train as the protocol tests: each link at its own time, by itself against a false one.
-_TRAINING = {"loss": "bce", "advance": "event", "meta_steps": 0}
 
 
 def evaluate_links(
@@ -286,23 +289,16 @@ def _figures(
                 online.update(period)
 
     def score(src: Tensor, dst: Tensor, links: Events) -> Tensor:
-        asked = {k: v for k, v in links.attributes.items() if k in model.query_attributes}
-        return online.score(src, dst, links.t, **asked).unsqueeze(1)
+        return online.score(src, dst, links.t, **links.picked(model.query_attributes)).unsqueeze(1)
 
     return measure(split, chunks(), score, batch_size, progress).squeeze(2)
 
 
 def _edgebank_figures(split: LinkSplit, batch_size: int, progress: Progress) -> Tensor:
     """In each trial, those of the memory with the best AP. That flatters it, as DyGLib does."""
-    banks = EdgeBanks(split.train, split.stream)
+    banks = _EdgeBanks(split.train, split.stream)
     figures = measure(split, banks.chunks(batch_size), banks.score, batch_size, progress)
     return figures.take_along_dim(figures[:, :1].argmax(2, keepdim=True), dim=2).squeeze(2)
-
-
-PairScorer = Callable[[Tensor, Tensor, Events], Tensor]
-"""Scores [B, M] from M scorers for `src` and `dst` [B], asked at the times of B true links."""
-
-_PAIRS_AT_ONCE = 2048
 
 
 def measure(
@@ -349,11 +345,8 @@ def precision_and_auc(true: Tensor, false: Tensor) -> Tensor:
     return torch.stack([precision.mean(1), (below + not_above).mean(1) / (2 * false.size(1))])
 
 
-_WINDOW = 0.15
-
-
-class EdgeBanks:
-    """Follows `past` and then `stream`, with each pair's count and its first and last time."""
+class _EdgeBanks:
+    """EdgeBank's four memories, from each pair's count and its first and last time."""
 
     def __init__(self, past: Events, stream: Events) -> None:
         self.stream, self.seen = stream, 0
@@ -374,11 +367,12 @@ class EdgeBanks:
         """[B, 4]: 1 where a memory holds the pair from `src` [B] to `dst` [B], else 0."""
         place, found = find(self.pairs, pair_key(src, dst))
         count, last, now = self.count[place], self.last[place], self.t[self.seen - 1]
+        window_start = self.t[int((1 - _EDGEBANK_WINDOW) * (self.seen - 1))]
         distinct = (self.count > 0).sum()
         gaps = ((self.last - self.first) / (self.count - 1)).where(self.count > 1, 0)
         memories = [
             count > 0,  # Every pair.
-            last >= self.t[int((1 - _WINDOW) * (self.seen - 1))],  # Those of the newest events.
+            last >= window_start,  # Those of the newest events.
             last >= now - gaps.sum() / distinct,  # Those within the mean time between repeats.
             count >= self.seen / distinct,  # Those that are more frequent than the mean.
         ]

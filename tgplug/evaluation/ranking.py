@@ -1,4 +1,7 @@
-"""Scores one period against every destination, from the state at its start."""
+"""Ranks all destinations for one period, from the state at its start.
+
+Ties and NaN never favour the target.
+"""
 
 import torch
 from torch import Tensor

@@ -11,7 +11,7 @@ from torch_geometric.data import TemporalData
 from tgplug._common import Progress, mode, require_count, seeded, silent
 from tgplug._distributed import is_mine, summed
 from tgplug.core import HistoryModel, TemporalModel, with_history
-from tgplug.core.history_model import PAIRS_AT_ONCE, query_ids
+from tgplug.core.history_model import pairs_at_once, query_ids
 from tgplug.datasets.tgb.load import split_masks
 from tgplug.datasets.tgb.negatives import Negatives
 from tgplug.errors import EventError, SettingError
@@ -20,7 +20,6 @@ from tgplug.graph.ragged import pair_key, spread, where_set
 from tgplug.online import OnlineMetaWrapper
 
 _HITS_AT = 10
-_COSTLY_PAIRS_AT_ONCE = 4096
 
 
 def tgb_split(events: TemporalData | Events) -> tuple[Events, Events, Events]:
@@ -137,10 +136,6 @@ def model_to_stream(
     return model.history_model if isinstance(model, OnlineMetaWrapper) else with_history(model)
 
 
-def pairs_at_once(model: HistoryModel) -> int:
-    return _COSTLY_PAIRS_AT_ONCE if model.scores_pairs else PAIRS_AT_ONCE
-
-
 def read_scores(model: HistoryModel, src: Tensor, dst: Tensor, t: Any, **query: Tensor) -> Tensor:
     """Scores [B, C] of the candidates `dst` [B or 1, C], in eval mode."""
     with torch.no_grad(), mode(model, training=False), seeded(model.device, "read"):
@@ -222,9 +217,7 @@ class _All:
 def _ranks(model: HistoryModel, events: Events, rivals: _Listed | _All, first: int) -> Tensor:
     """Ranks [B] from 1, with ties at their mean rank."""
     candidates, own, counts = rivals.of(events, first)
-    query = {
-        key: value for key, value in events.attributes.items() if key in model.query_attributes
-    }
+    query = events.picked(model.query_attributes)
     scores = read_scores(model, events.src, candidates, events.t, **query)
     target = scores.gather(1, own.unsqueeze(1))
     ahead = 2 * ~(scores <= target) + (scores == target)

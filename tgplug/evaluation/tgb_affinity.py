@@ -10,8 +10,9 @@ from torch_geometric.data import TemporalData
 
 from tgplug._common import Progress, silent
 from tgplug.core import HistoryModel, TemporalModel
+from tgplug.core.history_model import pairs_at_once
 from tgplug.errors import EventError
-from tgplug.evaluation.tgb import model_to_stream, pairs_at_once, read_scores
+from tgplug.evaluation.tgb import model_to_stream, read_scores
 from tgplug.graph.events import Events, split_chunks
 from tgplug.online import OnlineMetaWrapper
 

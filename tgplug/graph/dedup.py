@@ -1,4 +1,4 @@
-"""Node deduplication (TGOnline, Section 3.5)."""
+"""Node deduplication (TGOnline, Section 3.5): each distinct node and time is embedded once."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""Checked events: the one door through which ids, times and features enter the package."""
+"""Checked events, and their periods. All ids, times and features enter the package here."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import hashlib
 import os
 import warnings
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -21,6 +21,7 @@ from tgplug._common import require_count
 from tgplug.errors import EventError
 from tgplug.graph.ragged import where_set
 
+WEIGHT = "weight"
 # `TemporalDataLoader` adds the last two to its batches. They describe no event.
 _NOT_ATTRIBUTES = ("src", "dst", "t", "msg", "n_id", "neg_dst")
 
@@ -70,6 +71,10 @@ class Events:
     def num_nodes(self) -> int:
         return int(self.nodes.max()) + 1 if len(self) else 0
 
+    def picked(self, names: Collection[str]) -> dict[str, Tensor]:
+        """The attributes that are among `names`."""
+        return {name: values for name, values in self.attributes.items() if name in names}
+
     def to(self, device: torch.device) -> Events:
         return self._map(lambda values: values.to(device))
 
@@ -95,7 +100,7 @@ class Events:
         fields = zip(*((part.src, part.dst, part.t, part.msg) for part in parts), strict=True)
         src, dst, t, msg = (torch.cat(field) for field in fields)
         return Events(
-            src, dst, t, msg, joined([p.attributes for p in parts], list(map(len, parts)))
+            src, dst, t, msg, _joined([p.attributes for p in parts], list(map(len, parts)))
         )
 
 
@@ -222,7 +227,7 @@ def _refuse_unread(data: Any) -> None:
     if isinstance(data, str | os.PathLike) or (is_frame and not _is_numbered(data)):
         raise EventError(
             f"The events are a {'DataFrame' if is_frame else 'path'}. Read it first: "
-            "`events, ids = tgplug.datasets.read_events(...)`, with `ids=` if there is a history."
+            "`events, ids = tgplug.io.read_events(...)`, with `ids=` if there is a history."
         )
 
 
@@ -251,15 +256,12 @@ def as_tensor(values: Any, field: str, cure_for_text: str) -> Tensor:
         raise EventError(f"`{field}` must be numbers, not {type(values).__name__}.") from error
 
 
-WEIGHT = "weight"
-
-
 def blank(name: str, like: Tensor, count: int) -> Tensor:
     """The attribute of `count` events that came without it: a weight of 1, anything else 0."""
     return like.new_full((count, *like.shape[1:]), int(name == WEIGHT))
 
 
-def joined(parts: Sequence[Mapping[str, Tensor]], sizes: Sequence[int]) -> dict[str, Tensor]:
+def _joined(parts: Sequence[Mapping[str, Tensor]], sizes: Sequence[int]) -> dict[str, Tensor]:
     """The attributes of consecutive groups of events, with blanks where a group lacks one."""
     kinds = {name: values for part in parts for name, values in part.items()}
     return {

@@ -15,6 +15,8 @@ from tgplug.graph.events import WEIGHT, Events, blank, require_alike
 from tgplug.graph.ragged import Column, gather, numbers, sort_by, spread, where_set
 
 SOURCE, DESTINATION = 0, 1
+_EXACT_IN_FLOAT64 = 2**53
+_ATTRIBUTE = "attributes/"
 
 
 class NodeIndex:
@@ -158,9 +160,6 @@ Selector = Callable[["History", int], Tensor | None]
 
 It may give `None` for as long as the log lacks a column that it needs.
 """
-
-_EXACT_IN_FLOAT64 = 2**53
-_ATTRIBUTE = "attributes/"
 
 
 class Neighbors(NamedTuple):

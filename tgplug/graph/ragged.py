@@ -1,4 +1,4 @@
-"""Ragged ranges, joins and sums, without Python loops."""
+"""Ragged ranges, joins and sums without Python loops, and a tensor that grows by rows."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,7 @@
-"""What is known about nodes apart from their events."""
+"""What is known about nodes apart from their events.
+
+A table's cells are kept as tokens: numbers that each stand for a value in a column.
+"""
 
 from __future__ import annotations
 
@@ -23,6 +26,14 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _NONE, _EMBEDDINGS = -1, 8191
+
+Column = dict[str, Any]
+"""How one column is read, as plain JSON: its `role`, `names` and `kind`, and what that needs."""
+
+_HASH_BITS, _MOST_COLUMNS, _MOST_VALUES = 20, 2047, 32
+_BINS = (4, 16)
+# More numeric columns than this are taken together as one vector, such as a text's embedding.
+_MOST_NUMBERS, _BANDS, _BITS_PER_BAND = 16, 24, 4
 
 
 class _Table(NamedTuple):
@@ -190,12 +201,12 @@ def _changed(table: _Table, frame: pd.DataFrame, role: str, id_limit: int) -> _T
     refuse_rows(twice, nodes, f"{role}.index", "each node may have only one row")
     if not len(nodes):
         return table
-    columns = with_columns_of(frame, role, table.columns)
+    columns = _with_columns_of(frame, role, table.columns)
     added = max(int(nodes.max()) + 2 - len(table.tokens), 0)
     tokens = pad(table.tokens.cpu(), (0, 0, 0, added), value=_NONE)
 
     old = tokens[nodes].long()
-    parts = list(tokens_in(frame, role, columns))
+    parts = list(_tokens_in(frame, role, columns))
     replaced = torch.from_numpy(np.array([number for number, _, _ in parts], dtype=np.int64))
     row, place = ((old != _NONE) & ~torch.isin(column_of(old), replaced)).nonzero().T
     keys = [(row << 32) | old[row, place]]
@@ -214,23 +225,11 @@ def _changed(table: _Table, frame: pd.DataFrame, role: str, id_limit: int) -> _T
     return _Table(columns, tokens.to(device), is_destination.to(device))
 
 
-if TYPE_CHECKING:
-    import pandas as pd
-
-Column = dict[str, Any]
-"""How one column is read, as plain JSON: its `role`, `names` and `kind`, and what that needs."""
-
-_HASH_BITS, _MOST_COLUMNS, _MOST_VALUES = 20, 2047, 32
-_BINS = (4, 16)
-# More numeric columns than this are taken together as one vector, such as a text's embedding.
-_MOST_NUMBERS, _BANDS, _BITS_PER_BAND = 16, 24, 4
-
-
 def column_of(tokens: Tensor) -> Tensor:
     return tokens >> _HASH_BITS
 
 
-def with_columns_of(table: pd.DataFrame, role: str, known: list[Column]) -> list[Column]:
+def _with_columns_of(table: pd.DataFrame, role: str, known: list[Column]) -> list[Column]:
     """`known`, and after them a way to read each new column of `table` that holds a value."""
     seen = {name for column in known if column["role"] == role for name in column["names"]}
     columns, numbers = [], []
@@ -256,7 +255,7 @@ def with_columns_of(table: pd.DataFrame, role: str, known: list[Column]) -> list
     return known + [{"role": role} | column for column in columns]
 
 
-def tokens_in(
+def _tokens_in(
     table: pd.DataFrame, role: str, columns: list[Column]
 ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
     """For each of `columns` in `table`: its number, and the row [P] of each of its tokens [P]."""

@@ -49,7 +49,7 @@ class Configurable:
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        is_users_subclass = not type(self).__module__.startswith("tgplug.")
+        is_users_subclass = type(self) is not OnlineMetaWrapper
         if name in NAMES and "settings" in vars(self):
             name, value = "settings", replace(self.settings, **self._storable({name: value}))
         elif not (is_users_subclass or name[0] == "_" or name in (*_ATTRIBUTES, *dir(self))):

@@ -1,10 +1,16 @@
-"""The first release's scorer, which a `RecencyPrior` takes on to load weights stored with it."""
+"""The first release's scorer, which a `RecencyPrior` takes on to load weights stored with it.
 
-from typing import NamedTuple
+Stored priors depend on every number here, so nothing in this file may change its results.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from tgplug.core.history_model import Ranking
 from tgplug.graph import History
 from tgplug.graph.grid import Grid
 from tgplug.graph.history import SOURCE
@@ -12,9 +18,30 @@ from tgplug.graph.ragged import find, pair_key, rank_in_group, reduce_by, split_
 from tgplug.models.prior.layers import mlp
 
 _HIDDEN, _RANK = 64, 16
+WINDOW = 256
+"""How many of a source's newest events its pairs are read from."""
+# The age of a node's n-th newest event measures its rate, at a scale that grows with n.
+_NTH = {
+    "all": (1, 2, 4, 16, 64),
+    "incoming": (1, 4, 16),
+    "fresh": (1, 2, 4, 8, 16, 32, 64),
+    "debut": (1, 2, 4, 8, 16, 32),
+}
+# How many of a node's newest partners a walk follows, at each of its three hops.
+_FAN_OUT = (16, 32, 4)
+_HALF_LIVES = (2.0, 8.0, 32.0)
+_NEVER = 2.0
+
+NODE_DIM = sum(len(nth) + 1 for nth in _NTH.values()) + 2
+PAIR_DIM = 11 + len(_HALF_LIVES)
+HABIT_DIM = 3
+WALK_DIM = 4
 
 
 class FirstScorer(nn.Module):
+    version = 1
+    pace: Mapping[str, Any] = {"step_share": 0.25}
+
     def __init__(self) -> None:
         super().__init__()
         self.source = mlp(NODE_DIM + HABIT_DIM, _HIDDEN // 2, _RANK, last_bias=1.0)
@@ -22,6 +49,9 @@ class FirstScorer(nn.Module):
         self.walk = mlp(NODE_DIM + HABIT_DIM, _HIDDEN // 2, WALK_DIM)
         self.trust = nn.Parameter(torch.ones(()))
         self.pair = mlp(PAIR_DIM + 2 * NODE_DIM + HABIT_DIM, _HIDDEN, _HIDDEN, 1)
+
+    def prepare(self, history: History, grid: Grid, t: Tensor, attributes: object) -> Ranking:
+        return partial(self, history, grid=grid, t=t)
 
     def forward(self, history: History, own: Tensor, src: Tensor, grid: Grid, t: Tensor) -> Tensor:
         dst, dtype = grid.dst, self.trust.dtype
@@ -48,26 +78,6 @@ class FirstScorer(nn.Module):
             + grid.lay_out(bonus, pairs.row, pairs.node, len(src))
             + grid.lay_out(nearness, reach.row, reach.node, len(src))
         )
-
-
-WINDOW = 256
-"""How many of a source's newest events its pairs are read from."""
-# The age of a node's n-th newest event measures its rate, at a scale that grows with n.
-_NTH = {
-    "all": (1, 2, 4, 16, 64),
-    "incoming": (1, 4, 16),
-    "fresh": (1, 2, 4, 8, 16, 32, 64),
-    "debut": (1, 2, 4, 8, 16, 32),
-}
-# How many of a node's newest partners a walk follows, at each of its three hops.
-_FAN_OUT = (16, 32, 4)
-_HALF_LIVES = (2.0, 8.0, 32.0)
-_NEVER = 2.0
-
-NODE_DIM = sum(len(nth) + 1 for nth in _NTH.values()) + 2
-PAIR_DIM = 11 + len(_HALF_LIVES)
-HABIT_DIM = 3
-WALK_DIM = 4
 
 
 class Pairs(NamedTuple):

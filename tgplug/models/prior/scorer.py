@@ -1,11 +1,16 @@
 """The networks that turn the prior's signals into logits."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
+from tgplug._common import full_precision
+from tgplug.core.history_model import Ranking
+from tgplug.graph import History
 from tgplug.graph.grid import Grid
 from tgplug.graph.ragged import gather, where_each
 from tgplug.models.attributes import NodeAttributes
@@ -41,6 +46,10 @@ class Candidates(NamedTuple):
 class Scorer(nn.Module):
     """A product of low rank for all pairs, and a network for the few that something connects."""
 
+    version = 2
+    pace: Mapping[str, Any] = {"step_share": 0.5, "fit_steps": 60, "batch_size": 128}
+    """The options of its `TrainingStage`."""
+
     def __init__(self, *, with_attributes: bool) -> None:
         super().__init__()
         self.trust = nn.Parameter(torch.ones(()))
@@ -58,16 +67,22 @@ class Scorer(nn.Module):
         self.reached = nn.Parameter(torch.zeros(_NARROW + _CELL_DIM))
         self.overlap = Overlap(_SOURCE_DIM) if with_attributes else None
 
-    def candidates(
-        self, moment: Moment, grid: Grid, attributes: NodeAttributes | None
-    ) -> Candidates:
-        signals = self._inputs(node_signals(moment, grid.dst.T).transpose(0, 1))
-        described = None if attributes is None else Described.of(attributes, grid.dst.flatten())
-        networks = self.target(signals), self.reached_target(signals)
-        return Candidates(moment, grid, signals, *networks, attributes, described)
+    def prepare(
+        self, history: History, grid: Grid, t: Tensor, attributes: NodeAttributes | None
+    ) -> Ranking:
+        """A function from the model's own logits [B, K] and `src` [B] to those with the prior."""
+        with full_precision(t.device):  # Masses and ages overflow half precision.
+            moment = Moment.at(history, t)
+            signals = self._inputs(node_signals(moment, grid.dst.T).transpose(0, 1))
+            described = None if attributes is None else Described.of(attributes, grid.dst.flatten())
+            networks = self.target(signals), self.reached_target(signals)
+        return partial(self, Candidates(moment, grid, signals, *networks, attributes, described))
 
-    def forward(self, own: Tensor, src: Tensor, candidates: Candidates) -> Tensor:
-        """Logits [B, K], given the model's `own`."""
+    def forward(self, candidates: Candidates, own: Tensor, src: Tensor) -> Tensor:
+        with full_precision(src.device):
+            return self._logits(candidates, own.to(self.trust.dtype), src)
+
+    def _logits(self, candidates: Candidates, own: Tensor, src: Tensor) -> Tensor:
         moment, grid, _, appeal, _, attributes, described = candidates
         partners = partners_of(moment, src)
         source = self._inputs(torch.cat([partners.habits, node_signals(moment, src)], dim=1))

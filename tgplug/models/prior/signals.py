@@ -1,4 +1,8 @@
-"""The indexes that the prior keeps over the history. Each picks some ends of some events."""
+"""What the prior reads from the history about single nodes.
+
+It keeps indexes that each pick some ends of some events. A `Moment` is what a query may see of
+them, and `node_signals` says from that how busy a node is, at many scales of time.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +16,17 @@ from tgplug.graph.history import NodeIndex, Selector, both_ends, incoming
 from tgplug.graph.ragged import sort_by
 
 _FRESH_WINDOW, _EARLY = 32, 16
+_SAMPLED_WEIGHTS, _HEAVIEST = 64, 4.0
+# The age of a node's n-th newest event measures its rate, at a scale that grows with n.
+_NTH = {
+    "all": (1, 2, 4, 16, 64),
+    "incoming": (1, 4, 16),
+    "fresh": (1, 2, 3, 4, 6, 8, 16, 32, 64, 128),
+    "debut": (1, 2, 4, 8, 16),
+    "early": (1, 4, 16, 64),
+}
+_NEVER, _RATED = 0.7, 8
+NODE_DIM = sum(len(nth) + 1 for nth in _NTH.values()) + 5
 
 
 def fresh(history: History, first: int) -> Tensor:
@@ -43,12 +58,12 @@ def early(history: History, first: int) -> Tensor:
 
 def wanted(history: History, first: int) -> Tensor | None:
     """Both ends of the events with a weight above 0. Without weights, "all" serves."""
-    return _wanted(history, first, both_ends(history, first)) if _weighs(history) else None
+    return None if history.weight is None else _wanted(history, first, both_ends(history, first))
 
 
 def wanted_incoming(history: History, first: int) -> Tensor | None:
     """Their destinations. Without weights, "incoming" serves."""
-    return _wanted(history, first, incoming(history, first)) if _weighs(history) else None
+    return None if history.weight is None else _wanted(history, first, incoming(history, first))
 
 
 INDEXES: dict[str, Selector] = {
@@ -72,16 +87,9 @@ def _among_first(history: History, first: int, count: int) -> Tensor:
     return _wanted(history, first, incoming(history, first) & is_among.unsqueeze(1))
 
 
-def _weighs(history: History) -> bool:
-    return history.weight is not None
-
-
 def _wanted(history: History, first: int, ends: Tensor) -> Tensor:
     weight = history.weight
     return ends if weight is None else ends & (weight[first:] > 0).unsqueeze(1)
-
-
-_SAMPLED_WEIGHTS, _HEAVIEST = 64, 4.0
 
 
 def log_count(count: Tensor) -> Tensor:
@@ -158,18 +166,6 @@ def _usual_weight(weight: Tensor, bound: Tensor) -> Tensor:
     sample = weight[bound.unsqueeze(1) * steps // _SAMPLED_WEIGHTS].float()
     logs = sample.log().where((sample > 0) & (bound > 0).unsqueeze(1), torch.nan)
     return logs.nanmean(1).nan_to_num(0).exp()
-
-
-# The age of a node's n-th newest event measures its rate, at a scale that grows with n.
-_NTH = {
-    "all": (1, 2, 4, 16, 64),
-    "incoming": (1, 4, 16),
-    "fresh": (1, 2, 3, 4, 6, 8, 16, 32, 64, 128),
-    "debut": (1, 2, 4, 8, 16),
-    "early": (1, 4, 16, 64),
-}
-_NEVER, _RATED = 0.7, 8
-NODE_DIM = sum(len(nth) + 1 for nth in _NTH.values()) + 5
 
 
 def scaled(log_age: Tensor) -> Tensor:

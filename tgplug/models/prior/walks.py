@@ -128,11 +128,7 @@ class Walks(nn.Module):
         entries = index.at(places)
         peer = moment.history.other_end(entries)
         others = where_set(peer != gather(src[row], partner))
-        partner, entries, peer = (
-            gather(partner, others),
-            gather(entries, others),
-            gather(peer, others),
-        )
+        partner, entries, peer = (gather(each, others) for each in (partner, entries, peer))
         row, e_id = gather(row, partner), entries >> 1
         age = moment[row].age(e_id) - _USUAL_AGE
         step = self.to_peer(

@@ -16,9 +16,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from tgplug._distributed import averaged, of_each, padded, rank_and_size, summed
-from tgplug._random import _global_generator
+from tgplug._random import global_generator
 from tgplug.adapters.encoder_model import Decoder, EncoderModel
 from tgplug.core import HistoryModel, ModelWrapper
+from tgplug.core.history_model import stand_ins
 from tgplug.online.weights.descent import gradients
 
 _ROUNDING = 1e-4
@@ -50,7 +51,11 @@ class SharedBatches(OneProcess):
     """
 
     def __init__(self, model: HistoryModel) -> None:
-        self.device, self.methods = model.device, list(_costly_methods(model))
+        self.device = model.device
+        self._stand_ins: dict[object, Callable[..., Any]] = {
+            method: partial(self._call, owner, method, least)
+            for owner, method, least in _costly_methods(model)
+        }
         self._calls: Counter[object] = Counter()
         self._whole: set[object] = set()
         self._inside = self._is_partial = False
@@ -58,13 +63,11 @@ class SharedBatches(OneProcess):
     @contextmanager
     def scoring(self) -> Iterator[None]:
         self._is_partial = False
+        token = stand_ins.set(self._stand_ins)
         try:
-            for owner, name, least in self.methods:
-                vars(owner)[name] = partial(self._call, owner, getattr(owner, name), least)
             yield
         finally:
-            for owner, name, _ in self.methods:
-                vars(owner).pop(name, None)
+            stand_ins.reset(token)
 
     def gradients(self, loss: Tensor, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Of the `loss` that was scored last."""
@@ -77,7 +80,8 @@ class SharedBatches(OneProcess):
     def _call(
         self, owner: nn.Module, method: Callable[..., Any], least: int, /, *args: Any, **query: Any
     ) -> Any:
-        (rank, size), rows = rank_and_size(), len(args[0])
+        rank, size = rank_and_size()
+        rows = len(args[0])
         whole, key = partial(method, *args, **query), (method, owner.training)
         width = max((each.size(1) for each in args if each.dim() > 1), default=1)
         is_small = rows < 2 * size or rows * width < least
@@ -111,7 +115,7 @@ class SharedBatches(OneProcess):
     @contextmanager
     def _trial(self) -> Iterator[Callable[[], bool]]:
         """Undoes the block's random draws, and gives a function that says if there were any."""
-        generators = [_global_generator(place) for place in {torch.device("cpu"), self.device}]
+        generators = [global_generator(place) for place in {torch.device("cpu"), self.device}]
         before = {generator: generator.get_state() for generator in generators}
         self._inside = True
         try:
@@ -164,15 +168,15 @@ def workers_for(model: HistoryModel, job: Callable[[], object]) -> OneProcess:
     return SharedBatches(model) if bool((digests == digests[0]).all()) else OneProcess()
 
 
-def _costly_methods(model: HistoryModel) -> Iterator[tuple[nn.Module, str, int]]:
-    """Methods whose result has a row for each of their first argument's, and their least grid."""
+def _costly_methods(model: HistoryModel) -> Iterator[tuple[nn.Module, Callable[..., Any], int]]:
+    """The `shareable` methods that are worth sharing, with their owners and their least grids."""
     while isinstance(model, ModelWrapper):
         model = model.model
     # By node and not by query, since a batch's queries have their candidates in common.
-    yield model, "_encode" if isinstance(model, EncoderModel) else "score_rows", 0
+    yield model, model.encode if isinstance(model, EncoderModel) else model.score_rows, 0
     for part in model.modules():
         if isinstance(part, Decoder) and part.link_pred is not None:
-            yield part, "forward", _LEAST_GRID
+            yield part, part.in_tiles, _LEAST_GRID
 
 
 def _keeps_statistics(module: nn.Module) -> bool:
