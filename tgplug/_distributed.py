@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 # In place of the number of rows of a sparse gradient.
-_ABSENT, _DENSE = -1, -2
+_ABSENT = -1
+_DENSE = -2
 
 
 def rank_and_size() -> tuple[int, int]:
@@ -63,7 +64,8 @@ def averaged(found: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> dict
     """
     if not weights:
         return {}
-    device, size = next(iter(weights.values())).device, rank_and_size()[1]
+    device = next(iter(weights.values())).device
+    size = rank_and_size()[1]
     rows = {name: len(grad._values()) if grad.is_sparse else _DENSE for name, grad in found.items()}
     (told,) = of_each(torch.tensor([rows.get(name, _ABSENT) for name in weights], device=device))
     counts = dict(zip(weights, told.T.tolist(), strict=True))

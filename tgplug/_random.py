@@ -72,7 +72,8 @@ class _OwnGenerator(TorchFunctionMode):
         self.generators: dict[torch.device, torch.Generator] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        name = getattr(func, "__name__", "")
+        kwargs = kwargs or {}
         if name in _TAKE_A_GENERATOR and kwargs.get("generator") is None:
             return func(*args, **kwargs | {"generator": self._generator(args, kwargs)})
         if name not in _TAKE_NONE and not (kwargs.get("training") or kwargs.get("dropout_p")):

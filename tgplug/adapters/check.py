@@ -13,7 +13,8 @@ from tgplug.core.history_model import float_like
 from tgplug.errors import EventError, ModelError
 from tgplug.graph.events import Events, as_events, split_chunks
 
-_SAMPLE, _QUERIES = 600, 32
+_SAMPLE = 600
+_QUERIES = 32
 
 
 def check_model(model: TemporalModel, events: TemporalData) -> None:
@@ -59,7 +60,9 @@ class _Trial:
     def __init__(self, model: TemporalModel, events: Events) -> None:
         times = events.t.unique()
         split = int((events.t < times[len(times) // 2]).sum())
-        self.model, self.past, self.future = model, events[:split], events[split:]
+        self.model = model
+        self.past = events[:split]
+        self.future = events[split:]
         self.queries = self.future[:_QUERIES]
         model.reset()
         self.observe(self.past)
@@ -93,7 +96,8 @@ def _logits(trial: _Trial) -> str | None:
     """Scores are finite logits, shaped like `dst`, with gradients."""
     q = trial.queries
     with torch.enable_grad():
-        flat, wide = trial.scores(), trial.model.score(q.src, q.dst.expand(len(q), -1), q.t)
+        flat = trial.scores()
+        wide = trial.model.score(q.src, q.dst.expand(len(q), -1), q.t)
     if flat.shape != q.dst.shape or wide.shape != (len(q), len(q)):
         return "Return [B] for `dst` [B], and [B, K] for `dst` [B, K]."
     if not wide.isfinite().all():
@@ -105,7 +109,8 @@ def _logits(trial: _Trial) -> str | None:
 
 def _reads(trial: _Trial) -> str | None:
     """Reads change nothing."""
-    before, first = trial.everything(), trial.scores()
+    before = trial.everything()
+    first = trial.scores()
     trial.model.train().eval().train().eval()
     if _equal(trial.scores(), first) and _same(trial.everything(), before):
         return None
@@ -135,7 +140,9 @@ def _no_leak(trial: _Trial) -> str | None:
 
 def _replay(trial: _Trial) -> str | None:
     """Replay is exact."""
-    model, start, first = trial.model, trial.model.snapshot(), trial.scores()
+    model = trial.model
+    start = trial.model.snapshot()
+    first = trial.scores()
     ends = []
     for _ in range(3):
         trial.observe(trial.future)

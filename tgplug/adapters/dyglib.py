@@ -20,7 +20,8 @@ from tgplug.core.features import NodeFeatures
 from tgplug.errors import EventError, ModelError
 from tgplug.graph import Events, History
 
-_BY_NODE, _BY_PAIR = "compute_node_temporal_embeddings", "compute_src_dst_node_temporal_embeddings"
+_BY_NODE = "compute_node_temporal_embeddings"
+_BY_PAIR = "compute_src_dst_node_temporal_embeddings"
 
 
 def from_dyglib(
@@ -55,7 +56,8 @@ def from_dyglib(
         ```
     """
     parts: Any = backbone
-    name, needed = type(backbone).__name__, (_BY_PAIR, "node_raw_features", "edge_raw_features")
+    name = type(backbone).__name__
+    needed = (_BY_PAIR, "node_raw_features", "edge_raw_features")
     if missing := [part for part in needed if not hasattr(backbone, part)]:
         raise ModelError(
             f"Unlike DyGLib's backbones, {name} has no {missing[0]}. Use from_encoder."
@@ -103,7 +105,8 @@ class _Run:
 
 def _on(backbone: Any, history: History, x: NodeFeatures) -> Any:
     """A shallow copy of `backbone`, with the same weights, whose graph is `history`."""
-    like, width = x.weight, backbone.edge_raw_features.size(1)
+    like = x.weight
+    width = backbone.edge_raw_features.size(1)
 
     def edge_features(e_id: Tensor) -> Tensor:
         msg = history["msg"]

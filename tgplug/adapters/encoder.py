@@ -89,7 +89,8 @@ class _Run:
             )
         if has_features and "x" not in further:
             raise ModelError("`x` was given, but the encoder has no argument named `x`.")
-        self.call, self.wanted = call, [name for name in offered if name in further]
+        self.call = call
+        self.wanted = [name for name in offered if name in further]
 
     def __call__(self, model: "NodeModel | PairModel", *columns: Tensor) -> list[Any]:
         known = {"history": model.history, "x": model.features}

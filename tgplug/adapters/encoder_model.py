@@ -27,7 +27,8 @@ from tgplug.graph.dedup import embed_ends, unique_pairs
 
 LinkPredictor = Callable[..., Tensor]
 # On a CPU, a large grid of pairs goes through in tiles whose hidden layer stays in the cache.
-_LARGE, _TILE = 1 << 23, 1 << 19
+_LARGE = 1 << 23
+_TILE = 1 << 19
 _GPU_TILE = 1 << 26
 _FEW_TIMES = 4
 
@@ -103,7 +104,8 @@ class Decoder(nn.Module):
     def _try_out(self, like: Tensor, query: State) -> _DecoderTraits:
         with seeded(like.device, "decoder"), mode(self, training=False):
             z = torch.randn(8, like.size(1), dtype=like.dtype, device="cpu").to(like.device)
-            z_src, z_dst = z[:3], z[None, 3:]
+            z_src = z[:3]
+            z_dst = z[None, 3:]
             query = {k: v[:1].expand(3, *v.shape[1:]) for k, v in query.items()}
             with _SigmoidWatcher() as watcher:
                 flat = self._all_pairs(z_src, z_dst, query, broadcast=False)

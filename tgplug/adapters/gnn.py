@@ -72,7 +72,8 @@ def from_gnn(
     require_count("num_neighbors", num_neighbors)
     require_count("refresh", refresh)
     model = GNNModel(gnn, link_pred, x, call=call, clock=Clock.of(time_origin, time_unit))
-    model.num_layers, model.num_neighbors = int(num_layers), int(num_neighbors)
+    model.num_layers = int(num_layers)
+    model.num_neighbors = int(num_neighbors)
     model.refresh = int(refresh)
     model.layer_names = [_name_within(gnn, layer) for layer in layers or ()]
     if history is not None:

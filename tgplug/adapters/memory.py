@@ -114,9 +114,12 @@ class MemoryUpdater(nn.Module):
     def __init__(self, memory: Any) -> None:
         super().__init__()
         self.cell = _require_stock_shape(memory)
-        self.msg_s_module, self.msg_d_module = memory.msg_s_module, memory.msg_d_module
-        self.aggr_module, self.time_enc = memory.aggr_module, memory.time_enc
-        self.dim, self.msg_dim = int(memory.memory_dim), int(memory.raw_msg_dim)
+        self.msg_s_module = memory.msg_s_module
+        self.msg_d_module = memory.msg_d_module
+        self.aggr_module = memory.aggr_module
+        self.time_enc = memory.time_enc
+        self.dim = int(memory.memory_dim)
+        self.msg_dim = int(memory.raw_msg_dim)
         # PyG's own gives a node without messages another node's, so we pick the last ourselves.
         forward = getattr(self.aggr_module, "forward", None)
         self.keeps_last = getattr(forward, "__qualname__", "") == "LastAggregator.forward"
@@ -138,7 +141,9 @@ class MemoryUpdater(nn.Module):
         rows = state.read(nodes, hide_newest=hide)
         ranges = (rows.pending - history.forgotten).clamp(min=0)
         waiting = _last_waiting(ranges, history) if self.keeps_last else None
-        messages, receivers, times = [], [], []
+        messages = []
+        receivers = []
+        times = []
         for role, module in ((SOURCE, self.msg_s_module), (DESTINATION, self.msg_d_module)):
             row, e_id = waiting[role] if waiting else _waiting(nodes, ranges, role, history)
             sender = state.read(history.other_end(2 * e_id + role), hide_newest=hide).memory
@@ -148,7 +153,9 @@ class MemoryUpdater(nn.Module):
             messages.append(module(rows.memory[row], sender, raw.to(sender.dtype), age))
             receivers.append(row)
             times.append(t)
-        message, row, t = torch.cat(messages), torch.cat(receivers), torch.cat(times)
+        message = torch.cat(messages)
+        row = torch.cat(receivers)
+        t = torch.cat(times)
         if self.keeps_last:
             merged = message.new_zeros(len(nodes), message.size(1)).index_copy(0, row, message)
         else:

@@ -131,7 +131,8 @@ class MessagePassingModel(EncoderModel):
         """`gnn` on `graph`, whose `edge_features` are `msg`."""
         if self.relay is not None:
             graph, usual = self._relayed(self.relay, graph, usual)
-        e_id, stored = graph.e_id, self.history.attributes
+        e_id = graph.e_id
+        stored = self.history.attributes
         wanted = stored.keys() & self._arguments.names
         picked = {name: stored[name].index_select(0, e_id) for name in wanted}
         attributes = {
@@ -146,7 +147,8 @@ class MessagePassingModel(EncoderModel):
         """Each edge that `relay` names gets a new row to come from, since rows are shared."""
         name = self.usual[0]
         edges, sent = relay(graph, usual[name])
-        senders, edge_index = graph.edge_index[0, edges], graph.edge_index.clone()
+        senders = graph.edge_index[0, edges]
+        edge_index = graph.edge_index.clone()
         edge_index[0, edges] = len(graph.n_id) + torch.arange(len(edges), device=self.device)
         added = {name: sent.to(usual[name])}
         if "last_update" in usual:

@@ -113,7 +113,8 @@ class TGNModel(MessagePassingModel):
     def _must_add(self) -> bool:
         assert self.features is not None
         width = self.features.weight.size(1)
-        dim, t = self.updater.dim, self.history.now()
+        dim = self.updater.dim
+        t = self.history.now()
         z = self._like.new_zeros(2, dim + width)
         refusal = self._gnn_refusal(self.updater.msg_dim, z=z, last_update=t.expand(2), t=t)
         if refusal is not None and width != dim:
@@ -147,7 +148,8 @@ class TGNModel(MessagePassingModel):
         return [torch.cat(part)[order.argsort()] for part in parts]
 
     def _encode_at(self, nodes: Tensor, t: Tensor, *, hide: bool) -> list[Tensor]:
-        size, index = self.num_neighbors, self.state.neighbor_index
+        size = self.num_neighbors
+        index = self.state.neighbor_index
         graph = sample_subgraph(self.history, nodes, t, hops=1, size=size, index=index)
         n_id, row = graph.n_id.unique(return_inverse=True)
         z, last_update, _ = self.state.updated(n_id, hide=hide)
@@ -206,7 +208,8 @@ class TGNState(TemporalState):
 
     def append(self, events: Events) -> None:
         history = self.model.history
-        first, old = history.total - len(events), len(history) - len(events)
+        first = history.total - len(events)
+        old = len(history) - len(events)
         self.table.follow_time_type(events.t)
         *earlier, last = split_chunks(events, self.model.chunk_size)
         with mode(self.model.updater, training=False):
@@ -263,7 +266,8 @@ class TGNState(TemporalState):
         if tie_goes_on:
             nodes = torch.cat([self.table.before_newest.nodes, after.nodes]).unique()
             return Patch(nodes, self.table.read(nodes, hide_newest=True))
-        early, before = chunk[chunk.t < chunk.t[-1]], self.table.read(after.nodes)
+        early = chunk[chunk.t < chunk.t[-1]]
+        before = self.table.read(after.nodes)
         pending = _with_messages(before.pending, after.nodes, early, first)
         touched = torch.isin(after.nodes, early.nodes)
         return Patch(after.nodes, after.rows._replace(pending=pending).where(touched, before))

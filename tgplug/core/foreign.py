@@ -73,7 +73,8 @@ class ForeignModel(HistoryModel):
 
     def score_rows(self, src: Tensor, dst: Tensor, t: Tensor) -> Tensor:
         """A pair with a node that the model has no room for scores 0."""
-        known_src, known_dst = src < self.num_nodes, dst < self.num_nodes
+        known_src = src < self.num_nodes
+        known_dst = dst < self.num_nodes
         score = self._decoded if self._is_score_decoded() else self._scored
         scores = score(src * known_src, dst * known_dst, t)
         return scores.where(known_src.unsqueeze(1) & known_dst, 0)
@@ -99,7 +100,8 @@ class ForeignModel(HistoryModel):
                 mode(self.model, training=False),
                 seeded(self.device, "trial"),
             ):
-                own, decoded = self._scored(*query), self._decoded(*query)
+                own = self._scored(*query)
+                decoded = self._decoded(*query)
             same_weights = weights_before(own.grad_fn) == weights_before(decoded.grad_fn)
             self._decodes = same_weights and torch.allclose(own, decoded.to(own), 1e-4, 1e-5)
         return bool(self._decodes)

@@ -98,7 +98,8 @@ def _is_vector(weight: Tensor) -> bool:
 
 def _steps_before(last: Any) -> Iterator[Any]:
     """Each node of the graph that leads to the node `last`, once."""
-    seen, waiting = {None}, [last]
+    seen = {None}
+    waiting = [last]
     while waiting:
         if (step := waiting.pop()) not in seen:
             seen.add(step)

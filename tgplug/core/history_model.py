@@ -279,7 +279,9 @@ class HistoryModel(TemporalModel):
         By default that covers state, size, settings and weights. With `nodes` it covers only the
         size and a partial `snapshot`, and is cheap.
         """
-        size, state, settings = self.num_nodes, self.snapshot(nodes, depth), self.settings()
+        size = self.num_nodes
+        state = self.snapshot(nodes, depth)
+        settings = self.settings()
         own = self.state_dict() if nodes is None else {}
         weights = {name: w.clone() for name, w in own.items() if not nn.parameter.is_lazy(w)}
         done = False

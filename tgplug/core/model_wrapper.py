@@ -41,8 +41,11 @@ class ModelWrapper(HistoryModel):
         base = with_history(model)
         like = torch.empty(0, dtype=base.dtype, device=base.device)
         super().__init__(base.num_nodes, like=like, clock=base.clock)
-        self.model, self.history, self.max_nodes = base, base.history, base.max_nodes
-        self.looks_back, self.default_settings = base.looks_back, base.default_settings
+        self.model = base
+        self.history = base.history
+        self.max_nodes = base.max_nodes
+        self.looks_back = base.looks_back
+        self.default_settings = base.default_settings
         self.query_attributes = base.query_attributes
         if not len(base.history) and base.last_time is not None:
             warnings.warn(

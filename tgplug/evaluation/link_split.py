@@ -62,7 +62,8 @@ class LinkSplit:
                 "Lower held_out (--held-out), or give more events."
             )
         is_new = ~(torch.isin(stream.src, train.nodes) & torch.isin(stream.dst, train.nodes))
-        is_target, is_test = MaskedEvents.whole(stream).kept, stream.t >= test.t[0]
+        is_target = MaskedEvents.whole(stream).kept
+        is_test = stream.t >= test.t[0]
         trials = []
         for split, inside, known_until in (
             ("validation", ~is_test, past.t[-1]),
@@ -94,11 +95,14 @@ class _Pool:
     """Draws false pairs out of `events`, as Poursafaei et al. (2022) define them."""
 
     def __init__(self, events: Events, known_until: Tensor) -> None:
-        self.t, self.keys = events.t.contiguous(), pair_key(events.src, events.dst)
-        self.sources, self.destinations = events.src.unique(), events.dst.unique()
+        self.t = events.t.contiguous()
+        self.keys = pair_key(events.src, events.dst)
+        self.sources = events.src.unique()
+        self.destinations = events.dst.unique()
         pairs, pair = self.keys.unique(return_inverse=True)
         first = reduce_by(pair, torch.arange(len(events)), len(pairs), "amin").sort().values
-        self.pairs, self.first_times = self.keys[first], self.t[first]
+        self.pairs = self.keys[first]
+        self.first_times = self.t[first]
         self.known = int(torch.searchsorted(self.first_times, known_until, right=True))
 
     def rivals(self, kind: str, links: Events, batch_size: int) -> Iterator[Tensor]:
@@ -121,7 +125,8 @@ class _Pool:
 
     def _random_pairs(self, count: int, current: Tensor) -> Tensor:
         """Pairs outside `current`, or any pairs if there is none outside it."""
-        found, is_full = current[:0], len(current) == len(self.sources) * len(self.destinations)
+        found = current[:0]
+        is_full = len(current) == len(self.sources) * len(self.destinations)
         while len(found) < count:
             pairs = pair_key(_any_of(self.sources, count), _any_of(self.destinations, count))
             found = torch.cat([found, pairs if is_full else pairs[~torch.isin(pairs, current)]])

@@ -198,7 +198,8 @@ def evaluate_links(
     require_count("periods", periods)
     if update_every is not None:
         require_count("update_every", update_every)
-    seeds, events = _seed_list(seeds), as_events(events).to(torch.device("cpu"))
+    seeds = _seed_list(seeds)
+    events = as_events(events).to(torch.device("cpu"))
     split = LinkSplit.of(events, held_out=held_out, batch_size=test_batch_size)
     runs = []
     for seed in seeds:
@@ -239,7 +240,8 @@ def _wrapped(
         with seeded(torch.device("cpu"), settings["seed"], "model"):
             made = made(settings["seed"])
     if isinstance(made, OnlineMetaWrapper):
-        made, settings = made.model, {**made.settings.given(), **settings}
+        settings = {**made.settings.given(), **settings}
+        made = made.model
     online = wrapped_copy(made, {**_TRAINING, **settings})
     reached = online.history_model.last_time
     if (
@@ -316,7 +318,8 @@ def measure(
     rows = [torch.arange(len(stream)), *(trial.rows for trial in split.trials)]
     pairs = torch.cat([pair_key(stream.src, stream.dst), *(t.rivals for t in split.trials)])
     row, order = torch.cat(rows).sort(stable=True)
-    found, done = [], 0
+    found = []
+    done = 0
     for chunk in chunks:
         first, end = torch.searchsorted(row, torch.tensor([done, done + len(chunk)])).tolist()
         for block in torch.arange(first, end).split(_PAIRS_AT_ONCE):
@@ -349,7 +352,8 @@ class _EdgeBanks:
     """EdgeBank's four memories, from each pair's count and its first and last time."""
 
     def __init__(self, past: Events, stream: Events) -> None:
-        self.stream, self.seen = stream, 0
+        self.stream = stream
+        self.seen = 0
         events = Events.cat([past, stream])
         self.t = (events.t - events.t[0]).double()
         self.pairs, self.pair = pair_key(events.src, events.dst).unique(return_inverse=True)
@@ -366,7 +370,9 @@ class _EdgeBanks:
     def score(self, src: Tensor, dst: Tensor, links: Events) -> Tensor:
         """[B, 4]: 1 where a memory holds the pair from `src` [B] to `dst` [B], else 0."""
         place, found = find(self.pairs, pair_key(src, dst))
-        count, last, now = self.count[place], self.last[place], self.t[self.seen - 1]
+        count = self.count[place]
+        last = self.last[place]
+        now = self.t[self.seen - 1]
         window_start = self.t[int((1 - _EDGEBANK_WINDOW) * (self.seen - 1))]
         distinct = (self.count > 0).sum()
         gaps = ((self.last - self.first) / (self.count - 1)).where(self.count > 1, 0)

@@ -147,7 +147,8 @@ def rank_then_update(
     everything = Events.cat(periods)
     destinations = everything.dst.unique()
     for index in range(first, len(periods)):
-        period, past = periods[index], everything[: sum(map(len, periods[:index]))]
+        period = periods[index]
+        past = everything[: sum(map(len, periods[:index]))]
         if not len(period):
             continue
         metrics = rank_period(online, period, past, destinations)
@@ -220,7 +221,8 @@ def tune_online(
     """
     require_count("validation", validation, least=2)
     events = as_events(events)
-    parts, first = split_periods(events, periods), periods - validation
+    parts = split_periods(events, periods)
+    first = periods - validation
     grid = [{"lr": a, "sigma": b, "restart": c} for a, b, c in product(lr, sigma, restart)]
     if first < 1 or not grid:
         raise SettingError("Leave a period before validation, and a value for each setting.")

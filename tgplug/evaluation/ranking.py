@@ -49,11 +49,14 @@ def rank_sources(ranker: Ranker, period: Events, destinations: Tensor) -> dict[s
 def rank_links(ranker: Ranker, period: Events, destinations: Tensor) -> tuple[Tensor, Batch]:
     """The ranks [P] of the period's distinct links with a weight above 0, and those links."""
     model = ranker.model
-    period, destinations = period.to(model.device), destinations.to(model.device)
-    targets, now = period[MaskedEvents.whole(period).kept], model.read_times(None, 1)
+    period = period.to(model.device)
+    destinations = destinations.to(model.device)
+    targets = period[MaskedEvents.whole(period).kept]
+    now = model.read_times(None, 1)
     queries = Queries(MaskedEvents.whole(targets), now, model.query_attributes)
     links = queries.batch(torch.arange(len(queries), device=model.device))
-    column, rank = torch.searchsorted(destinations, links.dst), torch.zeros_like(links.row)
+    column = torch.searchsorted(destinations, links.dst)
+    rank = torch.zeros_like(links.row)
     starts = [*queries.first.tolist(), len(rank)]
 
     def note_ranks(rows: slice, scores: Tensor) -> None:

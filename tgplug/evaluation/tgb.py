@@ -162,8 +162,11 @@ class _Listed:
             raise EventError(
                 f"`negatives` has {len(negatives)} rows, but there are {len(t)} events."
             )
-        self._negatives, self._order = negatives, t.argsort(stable=True).cpu()
-        self._device, self._id_limit, self.num_nodes = model.device, model.id_limit, 0
+        self._negatives = negatives
+        self._order = t.argsort(stable=True).cpu()
+        self._device = model.device
+        self._id_limit = model.id_limit
+        self.num_nodes = 0
         self.width = (
             negatives.longest if isinstance(negatives, Negatives) else max(map(len, negatives))
         )
@@ -176,12 +179,16 @@ class _Listed:
         sizes = torch.tensor([len(one) for one in lists], device=self._device)
         row, column = spread(torch.ones_like(sizes), sizes)
         is_asked = torch.bincount(torch.cat([events.dst, ids])) > 0
-        shared, place = where_set(is_asked), is_asked.cumsum(0) - 1
+        shared = where_set(is_asked)
+        place = is_asked.cumsum(0) - 1
         width = int(sizes.max()) + 1
         if len(shared) <= 2 * width:  # The lists mostly agree, so score their union once.
-            candidates, own, column = shared[None], place[events.dst], place.take(ids)
+            candidates = shared[None]
+            own = place[events.dst]
+            column = place.take(ids)
         else:
-            candidates, own = events.dst.unsqueeze(1).repeat(1, width), torch.zeros_like(sizes)
+            candidates = events.dst.unsqueeze(1).repeat(1, width)
+            own = torch.zeros_like(sizes)
             candidates[row, column] = ids
         cells = len(events) * candidates.size(1)
         counts = torch.bincount(row * candidates.size(1) + column, minlength=cells)

@@ -65,7 +65,8 @@ def evaluate_affinity(
             else:
                 history_model.append(chunk)
 
-    figures, done = [], 0
+    figures = []
+    done = 0
     with history_model.transaction(stream.nodes) if update_every is None else nullcontext():
         for t, nodes, y in labels:
             before = int(torch.searchsorted(stream.t.contiguous(), t))
@@ -87,7 +88,8 @@ def last_label_ndcg(earlier: Iterable[Label], labels: Iterable[Label], num_nodes
         >>> round(last_label_ndcg([(1, node, first)], [(2, node, first), (3, node, second)], 1), 3)
         0.815
     """
-    last, figures = None, []
+    last = None
+    figures = []
     for counts, part in ((False, earlier), (True, labels)):
         for _, nodes, y in part:
             last = y.new_zeros(num_nodes, y.size(1)) if last is None else last

@@ -20,13 +20,15 @@ class Adjacency:
     runs: tuple[Tensor, ...] = ()
 
     def with_links(self, src: Tensor, dst: Tensor) -> Adjacency:
-        runs, new = list(self.runs), torch.cat([pair_key(src, dst), pair_key(dst, src)])
+        runs = list(self.runs)
+        new = torch.cat([pair_key(src, dst), pair_key(dst, src)])
         while runs and len(runs[-1]) <= 2 * len(new):
             new = torch.cat([runs.pop(), new])
         return Adjacency((*runs, new.unique()))
 
     def are_linked(self, u: Tensor, v: Tensor) -> Tensor:
-        keys, linked = pair_key(u, v), torch.zeros_like(u, dtype=torch.bool)
+        keys = pair_key(u, v)
+        linked = torch.zeros_like(u, dtype=torch.bool)
         for run in self.runs:
             linked |= find(run, keys)[1]
         return linked
@@ -37,7 +39,8 @@ class Adjacency:
         shared = torch.zeros_like(u, dtype=torch.bool)
         for run in self.runs:
             small = torch.where(u_degree <= v_degree, u, v)  # type: ignore[arg-type]
-            large, (first, count) = u + v - small, _slab(run, small)
+            large = u + v - small
+            (first, count) = _slab(run, small)
             _, sizes = (count.cumsum(0) // _WALKS_AT_ONCE).unique_consecutive(return_counts=True)
             for part in torch.arange(len(u), device=u.device).split(sizes.tolist()):
                 row, place = spread(first[part], count[part])

@@ -120,7 +120,9 @@ def checked_rows(data: TemporalData | Events) -> Events:
                 f"The events ({type(data).__name__}) have no `{field}`. "
                 "Pass TemporalData(src=..., dst=..., t=...)."
             )
-    src, dst, t = as_ids(data.src, "src"), as_ids(data.dst, "dst"), as_times(data.t)
+    src = as_ids(data.src, "src")
+    dst = as_ids(data.dst, "dst")
+    t = as_times(data.t)
     for field, value in (("src", src), ("dst", dst), ("t", t)):
         if value.dim() != 1:
             raise EventError(f"`{field}` must have one dimension, not shape {list(value.shape)}.")
@@ -154,7 +156,8 @@ def already_in(events: Events, log: Events) -> Tensor:
     fields = both.src[:, None], both.dst[:, None], both.t[:, None], both.msg.float()
     rows = np.hstack([np.ascontiguousarray(f.cpu().numpy()).view(np.uint8) for f in fields])
     _, kinds = np.unique(rows.view(f"V{rows.shape[1]}").ravel(), return_inverse=True)
-    own, held = kinds[: len(events)], np.bincount(kinds[len(events) :], minlength=len(both))
+    own = kinds[: len(events)]
+    held = np.bincount(kinds[len(events) :], minlength=len(both))
     order = own.argsort(kind="stable")
     earlier_twins = np.empty_like(own)
     earlier_twins[order] = np.arange(len(own)) - np.searchsorted(own[order], own[order])

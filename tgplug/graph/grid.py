@@ -18,7 +18,9 @@ class Grid:
     """
 
     def __init__(self, dst: Tensor, num_nodes: int, *, distinct: bool = False) -> None:
-        self.dst, self.width, self._distinct = dst, dst.size(1), distinct
+        self.dst = dst
+        self.width = dst.size(1)
+        self._distinct = distinct
         if len(dst) == 1:
             self._column = dst.new_full((num_nodes + 1,), -1)
             self._column[dst[0].clamp(max=num_nodes)] = torch.arange(self.width, device=dst.device)

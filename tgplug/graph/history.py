@@ -14,7 +14,8 @@ from tgplug.graph.clock import just_after
 from tgplug.graph.events import WEIGHT, Events, blank, require_alike
 from tgplug.graph.ragged import Column, gather, numbers, sort_by, spread, where_set
 
-SOURCE, DESTINATION = 0, 1
+SOURCE = 0
+DESTINATION = 1
 _EXACT_IN_FLOAT64 = 2**53
 _ATTRIBUTE = "attributes/"
 
@@ -57,13 +58,15 @@ class NodeIndex:
         count = self._count.data[rows]
         needed = count + added
         is_full = needed > self._room.data[rows]
-        room, moving = 2 * needed * is_full, count * is_full
+        room = 2 * needed * is_full
+        moving = count * is_full
         last, longest, all_room, moved = numbers(nodes[-1], needed.max(), room.sum(), moving.sum())
         size = max(len(self._start), last + 2)
         for column in (self._start, self._count, self._room):
             column.resize(size)
         if all_room:
-            start, old_start = len(self._pool) + room.cumsum(0) - room, self._start.data[nodes]
+            start = len(self._pool) + room.cumsum(0) - room
+            old_start = self._start.data[nodes]
             self._pool.resize(len(self._pool) + all_room)
             row, places = spread(old_start, moving, moved)
             self._pool.data[places + (start - old_start)[row]] = self._pool.data[places]
@@ -117,12 +120,14 @@ class NodeIndex:
     ) -> tuple[Tensor, Tensor]:
         """Up to `limit` newest entries before `bound`, oldest first: row in `nodes`, entry [M]."""
         start, count = self.before(nodes, None)
-        limit, size = self._longest if limit is None else limit, None
+        limit = self._longest if limit is None else limit
+        size = None
         if bound is not None:
             # Mostly the bound hides nothing, and then one wait gives the size too.
             hides, size = numbers((bound < self._num_events).any(), count.clamp(max=limit).sum())
             if hides:
-                count, size = self.search(start, count, bound), None
+                count = self.search(start, count, bound)
+                size = None
         taken = count.clamp(max=limit)
         return self._entries(start + count - taken, taken, size)
 
@@ -148,7 +153,9 @@ class NodeIndex:
 
     def search(self, start: Tensor, count: Tensor, bound: Tensor | int) -> Tensor:
         """How many of each slab's `count` entries have `e_id < bound`, by bisection."""
-        found, last, limit = start - 1, start + count - 1, 2 * bound
+        found = start - 1
+        last = start + count - 1
+        limit = 2 * bound
         for bit in reversed(range(self._longest.bit_length())):
             probe = torch.minimum(found + (1 << bit), last)
             found = torch.where(self.at(probe.clamp(min=0)) < limit, probe, found)
@@ -273,7 +280,8 @@ class History:
         """The `k` newest events of `nodes` [B], in either direction, strictly before `t` [B]."""
         nth = torch.arange(1, k + 1, device=self.device)
         entries, _ = self.index().nth_newest(nodes, self.bound(self.now() if t is None else t), nth)
-        mask, entries = entries >= 0, entries.clamp(min=0)
+        mask = entries >= 0
+        entries = entries.clamp(min=0)
         if not len(self):
             return Neighbors(entries, entries, mask, entries)
         return Neighbors(self.other_end(entries), entries >> 1, mask, self["t"][entries >> 1])
@@ -283,7 +291,8 @@ class History:
         events = events.to(self.device)
         if not len(self) or not len(events):
             return events
-        width, expected = events.msg.size(1), self["msg"].size(1)
+        width = events.msg.size(1)
+        expected = self["msg"].size(1)
         if width != expected:
             raise EventError(
                 f"`msg` has {width} features from row 0 on; the history has {expected}."
@@ -291,7 +300,8 @@ class History:
         for name, column in self.attributes.items():
             if name in events.attributes:
                 require_alike(name, events.attributes[name], column)
-        t, old = events.t, self["t"]
+        t = events.t
+        old = self["t"]
         if t.dtype == old.dtype:
             return events
         if t.is_floating_point() and bool((t == t.long()).all()):
@@ -324,7 +334,8 @@ class History:
         That part leads back to now from any log that differs only in those events or beyond.
         """
         if depth is None:
-            rows, depth = {name: c.share() for name, c in self._columns.items()}, len(self)
+            rows = {name: c.share() for name, c in self._columns.items()}
+            depth = len(self)
         else:
             rows = {name: c.data[len(self) - depth :].clone() for name, c in self._columns.items()}
         return rows | {"start": torch.tensor(self.total - depth, device="cpu")}
@@ -355,12 +366,15 @@ class History:
             column.resize(length)
 
     def _append(self, rows: Mapping[str, Tensor]) -> None:
-        first, undone = len(self), None
+        first = len(self)
+        undone = None
         if len(rows["t"]):
-            undone, self._undone = self._undone, None
+            undone = self._undone
+            self._undone = None
         # An update goes back and forth over the same events, which need no indexing again.
         redone = undone if undone is not None and undone.is_redone_by(first, rows) else None
-        self._indexes_whole, has_new_column = False, bool(rows.keys() - self._columns.keys())
+        self._indexes_whole = False
+        has_new_column = bool(rows.keys() - self._columns.keys())
         for name in self._columns.keys() - rows.keys():
             missing = blank(name.removeprefix(_ATTRIBUTE), self[name], len(rows["t"]))
             self._columns[name].append(missing)
@@ -390,7 +404,8 @@ class History:
         self._rebuild_indexes()
 
     def _rebuild_indexes(self) -> None:
-        self._indexes_whole, self._undone = False, None
+        self._indexes_whole = False
+        self._undone = None
         self._indexes = {name: NodeIndex(self.device) for name in self._selectors}
         self._index_from(0)
 

@@ -119,6 +119,7 @@ class Column:
             with torch.inference_mode(False):
                 buffer = self.data.new_empty(length + length // 2, *self.data.shape[1:])
             buffer[:kept] = self.data
-            self._buffer, self._shared = buffer, 0
+            self._buffer = buffer
+            self._shared = 0
         self.data = self._buffer[:length]
         return self.data[kept:]

@@ -39,14 +39,18 @@ def sample_subgraph(
     A row is a node at a time, and a neighbour is taken at the time of the event that leads to it.
     Edges point only towards the roots, so no root's result depends on the other roots.
     """
-    levels, edges, sampled, times = [nodes], [], [], []
+    levels = [nodes]
+    edges = []
+    sampled = []
+    times = []
     first = 0
     for hop in range(1, hops + 1):
         centre, entries = history.index(index).newest(nodes, history.bound(t), size)
         sampled.append(entries)
         times.append(t[centre])
         next_first = first + len(nodes)
-        nodes, t = history.other_end(entries), history["t"][entries >> 1]
+        nodes = history.other_end(entries)
+        t = history["t"][entries >> 1]
         if not dedup or (hop == hops and not nodes.is_cpu and len(nodes) <= _FEW_LEAVES):
             row = torch.arange(len(nodes), device=nodes.device)
         elif hop < hops:
@@ -57,5 +61,6 @@ def sample_subgraph(
         edges.append(torch.stack([row + next_first, centre + first]))
         first = next_first
     entries = torch.cat(sampled)
-    n_id, edge_index = torch.cat(levels), torch.cat(edges, dim=1)
+    n_id = torch.cat(levels)
+    edge_index = torch.cat(edges, dim=1)
     return Subgraph(n_id, edge_index, entries >> 1, torch.cat(times), entries & 1 == SOURCE)

@@ -25,15 +25,20 @@ from tgplug.graph.ragged import find, rank_in_group, where_set
 if TYPE_CHECKING:
     import pandas as pd
 
-_NONE, _EMBEDDINGS = -1, 8191
+_NONE = -1
+_EMBEDDINGS = 8191
 
 Column = dict[str, Any]
 """How one column is read, as plain JSON: its `role`, `names` and `kind`, and what that needs."""
 
-_HASH_BITS, _MOST_COLUMNS, _MOST_VALUES = 20, 2047, 32
+_HASH_BITS = 20
+_MOST_COLUMNS = 2047
+_MOST_VALUES = 32
 _BINS = (4, 16)
 # More numeric columns than this are taken together as one vector, such as a text's embedding.
-_MOST_NUMBERS, _BANDS, _BITS_PER_BAND = 16, 24, 4
+_MOST_NUMBERS = 16
+_BANDS = 24
+_BITS_PER_BAND = 4
 
 
 class _Table(NamedTuple):
@@ -122,7 +127,8 @@ class NodeAttributes(TemporalState):
 
     def holders(self, tokens: Tensor) -> Tensor:
         """How many nodes have each of `tokens`, which some node has."""
-        everyone, counted = self._table.tokens, self._holders
+        everyone = self._table.tokens
+        counted = self._holders
         if counted is None or counted[0] is not everyone:
             values, counts = everyone[everyone != _NONE].unique(return_counts=True)
             self._holders = counted = everyone, values.long(), counts
@@ -232,7 +238,8 @@ def column_of(tokens: Tensor) -> Tensor:
 def _with_columns_of(table: pd.DataFrame, role: str, known: list[Column]) -> list[Column]:
     """`known`, and after them a way to read each new column of `table` that holds a value."""
     seen = {name for column in known if column["role"] == role for name in column["names"]}
-    columns, numbers = [], []
+    columns = []
+    numbers = []
     for name, cells in table.items():
         if name in seen or cells.isna().all():
             continue
@@ -244,7 +251,8 @@ def _with_columns_of(table: pd.DataFrame, role: str, known: list[Column]) -> lis
             numbers.append(name)
     values = _numbers(table, numbers)
     if len(numbers) > _MOST_NUMBERS:
-        mean, deviation = np.nanmean(values, 0).tolist(), np.nanstd(values, 0).tolist()
+        mean = np.nanmean(values, 0).tolist()
+        deviation = np.nanstd(values, 0).tolist()
         columns.append({"names": numbers, "kind": "vector", "mean": mean, "deviation": deviation})
     else:
         for name, own in zip(numbers, values.T, strict=True):

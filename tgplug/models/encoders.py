@@ -33,9 +33,11 @@ class AttentiveLayer(nn.Module):
 
     def __init__(self, dim: int, edge_dim: int) -> None:
         super().__init__()
-        self.own, self.neighbor = nn.Linear(dim, dim), nn.Linear(dim, dim, bias=False)
+        self.own = nn.Linear(dim, dim)
+        self.neighbor = nn.Linear(dim, dim, bias=False)
         self.edge = nn.Linear(edge_dim, dim, bias=False)
-        self.attend_nodes, self.attend_edge = nn.Linear(dim, 2), nn.Linear(edge_dim, 1, bias=False)
+        self.attend_nodes = nn.Linear(dim, 2)
+        self.attend_edge = nn.Linear(edge_dim, 1, bias=False)
         # From the first step, a node scores high against its own neighbours.
         nn.init.eye_(self.own.weight)
         nn.init.eye_(self.neighbor.weight)
@@ -64,7 +66,9 @@ class TemporalEncoder(nn.Module):
 
     def __init__(self, project: nn.Module, convs: list[nn.Module]) -> None:
         super().__init__()
-        self.project, self.gaps, self.convs = project, GapEncoder(), nn.ModuleList(convs)
+        self.project = project
+        self.gaps = GapEncoder()
+        self.convs = nn.ModuleList(convs)
 
     def forward(
         self,

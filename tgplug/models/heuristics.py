@@ -57,7 +57,8 @@ class Popularity(HistoryModel):
         return self._for_sources(self._for_anyone(dst, t), src, Grid(dst, self.num_nodes), t)
 
     def prepare_ranking(self, dst: Tensor, t: Tensor) -> Ranking:
-        level, grid = self._for_anyone(dst[None], t), Grid(dst[None], self.num_nodes, distinct=True)
+        level = self._for_anyone(dst[None], t)
+        grid = Grid(dst[None], self.num_nodes, distinct=True)
         return lambda src: self._for_sources(level, src, grid, t)
 
     def _for_anyone(self, dst: Tensor, t: Tensor) -> Tensor:

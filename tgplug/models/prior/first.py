@@ -17,7 +17,8 @@ from tgplug.graph.history import SOURCE
 from tgplug.graph.ragged import find, pair_key, rank_in_group, reduce_by, split_key
 from tgplug.models.prior.layers import mlp
 
-_HIDDEN, _RANK = 64, 16
+_HIDDEN = 64
+_RANK = 16
 WINDOW = 256
 """How many of a source's newest events its pairs are read from."""
 # The age of a node's n-th newest event measures its rate, at a scale that grows with n.
@@ -54,7 +55,8 @@ class FirstScorer(nn.Module):
         return partial(self, history, grid=grid, t=t)
 
     def forward(self, history: History, own: Tensor, src: Tensor, grid: Grid, t: Tensor) -> Tensor:
-        dst, dtype = grid.dst, self.trust.dtype
+        dst = grid.dst
+        dtype = self.trust.dtype
         bound = history.bound(t)
         own_bound = bound.expand(len(src))
         pairs = pair_features(history, src, own_bound)
@@ -121,13 +123,17 @@ def pair_features(history: History, src: Tensor, bound: Tensor) -> Pairs:
     back = length[row] - 1 - rank_in_group(row)
     keys, pair = pair_key(row, history.other_end(entries)).unique(return_inverse=True)
     owner, node = split_key(keys)
-    e_id, sent, now = entries >> 1, entries & 1 == SOURCE, bound[owner]
+    e_id = entries >> 1
+    sent = entries & 1 == SOURCE
+    now = bound[owner]
 
     def per_pair(values: Tensor, how: str) -> Tensor:
         return reduce_by(pair, values, len(keys), how)
 
-    last, count = per_pair(e_id, "amax"), torch.bincount(pair, minlength=len(keys))
-    sent_count, last_back = per_pair(sent.long(), "sum"), per_pair(back, "amin")
+    last = per_pair(e_id, "amax")
+    count = torch.bincount(pair, minlength=len(keys))
+    sent_count = per_pair(sent.long(), "sum")
+    last_back = per_pair(back, "amin")
     rank = torch.empty_like(owner)
     rank[pair_key(owner, last_back).argsort()] = rank_in_group(owner)
     features = [
@@ -158,15 +164,21 @@ def walk_features(history: History, src: Tensor, bound: Tensor, partners: Pairs)
     Two hops find friends of friends. Three find what others who visited the same items visited.
     """
     row = torch.arange(len(src), device=src.device)
-    node, previous, mass = src, src, torch.ones_like(src, dtype=torch.float32)
+    node = src
+    previous = src
+    mass = torch.ones_like(src, dtype=torch.float32)
     hops = []
     for fan_out in _FAN_OUT:
         walker, entries = history.index("fresh").newest(node, bound[row], fan_out)
         mass = mass * torch.bincount(walker, minlength=len(node)).float().rsqrt()
         step = history.other_end(entries)
         onward = (step != previous[walker]) & (step != src[row[walker]])
-        walker, step = walker[onward], step[onward]
-        row, previous, node, mass = row[walker], node[walker], step, mass[walker]
+        walker = walker[onward]
+        step = step[onward]
+        row = row[walker]
+        previous = node[walker]
+        node = step
+        mass = mass[walker]
         hops.append((pair_key(row, node), mass))
     keys, masses = zip(*hops[1:], strict=True)
     ends, end = torch.cat(keys).unique(return_inverse=True)

@@ -36,7 +36,8 @@ class PowerLaws(nn.Module):
     def forward(self, **logs: Tensor) -> Tensor:
         """[C, P], from the logarithm [P] of each input."""
         inputs = torch.stack([logs[name].to(self.exponents.dtype) for name in self.inputs])
-        log_scale, exponents = self.exponents[:, :1], self.exponents[:, 1:]
+        log_scale = self.exponents[:, :1]
+        exponents = self.exponents[:, 1:]
         return torch.addmm(log_scale, exponents, inputs).clamp(max=_LARGEST_LOG).exp()
 
 

@@ -12,7 +12,8 @@ from tgplug.models.prior.partners import Partners
 from tgplug.models.prior.signals import Moment, log_count
 from tgplug.models.prior.walks import PARTNERS
 
-_COLUMNS, _CONTEXT = 16, 8
+_COLUMNS = 16
+_CONTEXT = 8
 
 
 class Described(NamedTuple):
@@ -56,8 +57,10 @@ class Overlap(nn.Module):
         width: int,
     ) -> Tensor:
         """[B, `width`], for candidates that all rows share, or for `width` of each row's own."""
-        rows, chosen = len(source), where_set(partners.rank < PARTNERS)
-        row, age = partners.row[chosen], moment[partners.row[chosen]].age(partners.last[chosen])
+        rows = len(source)
+        chosen = where_set(partners.rank < PARTNERS)
+        row = partners.row[chosen]
+        age = moment[partners.row[chosen]].age(partners.last[chosen])
         mass = self.recency(rank=log_count(partners.rank[chosen]), age=age - 8)
         if partners.weight is not None:
             mass = mass * partners.weight[chosen]

@@ -14,7 +14,8 @@ WINDOW = 1024
 """How many of a source's newest events its partners are read from."""
 _HALF_LIVES = (2.0, 8.0, 32.0)
 _NEVER = 3.0
-PAIR_DIM, HABIT_DIM = 12 + len(_HALF_LIVES), 3
+PAIR_DIM = 12 + len(_HALF_LIVES)
+HABIT_DIM = 3
 
 
 class Partners(NamedTuple):
@@ -43,7 +44,9 @@ def partners_of(moment: Moment, src: Tensor) -> Partners:
     back = gather(length.cumsum(0) - 1, row) - torch.arange(len(row), device=row.device)
     keys, pair = pair_key(row, history.other_end(entries)).unique(return_inverse=True)
     owner, node = split_key(keys)
-    e_id, sent, now = entries >> 1, entries & 1 == SOURCE, moment[owner]
+    e_id = entries >> 1
+    sent = entries & 1 == SOURCE
+    now = moment[owner]
 
     def per_pair(values: Tensor, how: str = "sum") -> Tensor:
         return reduce_by(pair, values, len(keys), how)
@@ -54,9 +57,11 @@ def partners_of(moment: Moment, src: Tensor) -> Partners:
     def age(e_id: Tensor) -> Tensor:
         return scaled(now.age(e_id)).where(e_id >= 0, _NEVER)
 
-    count, sent_count = count_by(pair, len(keys)), per_pair(sent.long())
+    count = count_by(pair, len(keys))
+    sent_count = per_pair(sent.long())
     last_sent, last_received = (per_pair(e_id.where(way, -1), "amax") for way in (sent, ~sent))
-    last, last_back = last_sent.maximum(last_received), per_pair(back, "amin")
+    last = last_sent.maximum(last_received)
+    last_back = per_pair(back, "amin")
     rank = torch.empty_like(owner)
     rank[pair_key(owner, last_back).argsort()] = rank_in_group(owner)
     weight = moment[row].weight(e_id)

@@ -23,7 +23,9 @@ from tgplug.models.prior.walks import WALK_DIM, Walks
 _SOURCE_DIM = NODE_DIM + HABIT_DIM
 # Beside the walks: the model's logit, the attributes' overlap, and whether both ends are one node.
 _CELL_DIM = WALK_DIM + 3
-_NARROW, _WIDE, _RANK = 32, 64, 16
+_NARROW = 32
+_WIDE = 64
+_RANK = 16
 # Whether a pair has met moves its logit furthest, so that network's output is magnified.
 _PAIR_GAIN = 2.0
 
@@ -112,7 +114,8 @@ class Scorer(nn.Module):
         candidates: Candidates,
     ) -> tuple[Tensor, Tensor]:
         """The cells of partners, of reached nodes and of the sources, and what to add there."""
-        grid, size = candidates.grid, own.numel()
+        grid = candidates.grid
+        size = own.numel()
         arrivals = self.walks(candidates.moment, src, partners, grid)
         partner_cells = grid.cells(partners.row, partners.node)
         own_cells = grid.cells(torch.arange(len(src), device=src.device), src)

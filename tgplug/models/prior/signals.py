@@ -15,8 +15,10 @@ from tgplug.graph import History
 from tgplug.graph.history import NodeIndex, Selector, both_ends, incoming
 from tgplug.graph.ragged import sort_by
 
-_FRESH_WINDOW, _EARLY = 32, 16
-_SAMPLED_WEIGHTS, _HEAVIEST = 64, 4.0
+_FRESH_WINDOW = 32
+_EARLY = 16
+_SAMPLED_WEIGHTS = 64
+_HEAVIEST = 4.0
 # The age of a node's n-th newest event measures its rate, at a scale that grows with n.
 _NTH = {
     "all": (1, 2, 4, 16, 64),
@@ -25,13 +27,15 @@ _NTH = {
     "debut": (1, 2, 4, 8, 16),
     "early": (1, 4, 16, 64),
 }
-_NEVER, _RATED = 0.7, 8
+_NEVER = 0.7
+_RATED = 8
 NODE_DIM = sum(len(nth) + 1 for nth in _NTH.values()) + 5
 
 
 def fresh(history: History, first: int) -> Tensor:
     """Both ends of each wanted event whose ends had not met in the source's last 32 events."""
-    src, dst = history["src"][first:], history["dst"][first:]
+    src = history["src"][first:]
+    dst = history["dst"][first:]
     sources = src.unique() if first else src[:0]
     row, earlier = history.index().newest(sources, src.new_full((1,), first), _FRESH_WINDOW)
     node = torch.cat([sources[row], torch.stack([src, dst], dim=1).flatten()])
@@ -77,7 +81,8 @@ INDEXES: dict[str, Selector] = {
 
 
 def _among_first(history: History, first: int, count: int) -> Tensor:
-    index, src = history.index(), history["src"][first:]
+    index = history.index()
+    src = history["src"][first:]
     by_node = len(index.counts) < len(src)  # As in loading: one look-up a node is then cheaper.
     asked = torch.arange(len(index.counts), device=src.device) if by_node else src
     start, length = index.before(asked, None)
@@ -112,7 +117,8 @@ class Moment:
 
     @staticmethod
     def at(history: History, t: Tensor) -> Moment:
-        bound, times = history.bound(t), _times(history)
+        bound = history.bound(t)
+        times = _times(history)
         newest = times[(bound - 1).clamp(min=0)]
         pace = (bound / (newest - times[0]).double()).nan_to_num(0, 0)
         sees_all = bool((bound == len(history)).all())
@@ -125,7 +131,9 @@ class Moment:
         if len(self.bound) == 1:
             return self
         usual = None if self.usual_weight is None else self.usual_weight[row]
-        bound, t, pace = self.bound[row], self.t[row], self.pace[row]
+        bound = self.bound[row]
+        t = self.t[row]
+        pace = self.pace[row]
         return Moment(self.history, bound, self.sees_all, t, pace, usual)
 
     @property
@@ -186,7 +194,8 @@ def node_signals(moment: Moment, nodes: Tensor) -> Tensor:
         ages = scaled(moment.age(entries >> 1)).where(back >= 0, never)
         columns += [*ages, (log_count(count) - 2) / 1.5]
         if name == "all":
-            has_any, newest = count > 0, entries[0].where(count > 0, 0)
+            has_any = count > 0
+            newest = entries[0].where(count > 0, 0)
             columns += [
                 scaled(moment.elapsed(newest >> 1)).where(has_any, never),
                 scaled(moment.age(index.at(start) >> 1)).where(has_any, never),

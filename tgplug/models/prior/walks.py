@@ -28,12 +28,19 @@ from tgplug.models.prior.signals import Moment, log_count
 PARTNERS = 32
 """How many of a source's latest partners the walks start from."""
 # Meetings to read for a source in all, and the most for one partner.
-_MEETINGS, _MEETINGS_OF_ONE = 1024, 256
-_FEWEST_PEERS, _MOST_PEERS, _PARTNERS_OF_PEER = 32, 768, 24
+_MEETINGS = 1024
+_MEETINGS_OF_ONE = 256
+_FEWEST_PEERS = 32
+_MOST_PEERS = 768
+_PARTNERS_OF_PEER = 24
 # What follows what: around the newest meetings with the latest partners, this far back and on.
-_LATEST, _NEWEST_MEETINGS, _BEFORE, _AFTER = 4, 16, 2, 4
+_LATEST = 4
+_NEWEST_MEETINGS = 16
+_BEFORE = 2
+_AFTER = 4
 # Logarithms are taken relative to these, so that the masses start near 1.
-_USUAL_AGE, _USUAL_DEGREE = 8.0, 2.0
+_USUAL_AGE = 8.0
+_USUAL_DEGREE = 2.0
 WALK_DIM = 12
 
 
@@ -107,11 +114,15 @@ class Walks(nn.Module):
         ]
 
     def _meetings(self, moment: Moment, src: Tensor, partners: Partners) -> _Meetings:
-        index, chosen = moment.wanted("fresh"), where_set(partners.rank < PARTNERS)
-        row, rank, last = partners.row[chosen], partners.rank[chosen], partners.last[chosen]
+        index = moment.wanted("fresh")
+        chosen = where_set(partners.rank < PARTNERS)
+        row = partners.row[chosen]
+        rank = partners.rank[chosen]
+        last = partners.last[chosen]
         now = moment[row]
         start, count = index.before(partners.node[chosen], now.cut)
-        log_rank, degree = log_count(rank), log_count(count)
+        log_rank = log_count(rank)
+        degree = log_count(count)
         mass = self.to_partner(
             rank=log_rank,
             age=now.age(last) - _USUAL_AGE,
@@ -122,14 +133,16 @@ class Walks(nn.Module):
         siblings = count_by(row, len(src))[row]
         taken = count.minimum((_MEETINGS // siblings).clamp(max=_MEETINGS_OF_ONE))
         if partners.weight is not None:
-            mass, taken = mass * partners.weight[chosen], taken * (partners.weight[chosen] > 0)
+            mass = mass * partners.weight[chosen]
+            taken = taken * (partners.weight[chosen] > 0)
 
         partner, places = spread(start + count - taken, taken)
         entries = index.at(places)
         peer = moment.history.other_end(entries)
         others = where_set(peer != gather(src[row], partner))
         partner, entries, peer = (gather(each, others) for each in (partner, entries, peer))
-        row, e_id = gather(row, partner), entries >> 1
+        row = gather(row, partner)
+        e_id = entries >> 1
         age = moment[row].age(e_id) - _USUAL_AGE
         step = self.to_peer(
             age=age, apart=_apart(e_id, gather(last, partner)), received=entries & 1
@@ -151,20 +164,25 @@ class Walks(nn.Module):
         taken = count.clamp(max=_PARTNERS_OF_PEER)
         origin, places, cells = _listed(moment, row, start + count - taken, taken, grid)
         entries = index.at(places)
-        now, e_id = moment[gather(row, origin)], entries >> 1
+        now = moment[gather(row, origin)]
+        e_id = entries >> 1
         apart = _apart(e_id, gather(met, origin))
         step = self.from_peer(age=now.age(e_id) - _USUAL_AGE, apart=apart, received=entries & 1)
         return Arrivals(cells, _weighed(pick(mass, origin) * step, now, e_id))
 
     def _next_to(self, moment: Moment, met: _Meetings, recent: Tensor, grid: Grid) -> Arrivals:
         index = moment.wanted("fresh")
-        row, peer, meeting = met.row[recent], met.peer[recent], met.e_id[recent]
+        row = met.row[recent]
+        peer = met.peer[recent]
+        meeting = met.e_id[recent]
         start, count = index.before(peer, moment[row].cut)
         centre = start + index.search(start, count, meeting)
-        first, end = start.maximum(centre - _BEFORE), (start + count).minimum(centre + _AFTER + 1)
+        first = start.maximum(centre - _BEFORE)
+        end = (start + count).minimum(centre + _AFTER + 1)
         origin, places, cells = _listed(moment, row, first, end - first, grid)
         steps = places - gather(centre, origin)
-        now, e_id = moment[gather(row, origin)], index.at(places) >> 1
+        now = moment[gather(row, origin)]
+        e_id = index.at(places) >> 1
         step = self.to_next(
             age=now.age(e_id) - _USUAL_AGE,
             apart=_apart(e_id, gather(meeting, origin)),

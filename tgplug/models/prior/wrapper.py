@@ -115,7 +115,8 @@ class RecencyPrior(ModelWrapper):
     def _score_over_fixed_model(
         self, src: Tensor, dst: Tensor, t: Tensor, **query: Tensor
     ) -> Tensor:
-        dst, t = shared_row(dst), shared_row(t)
+        dst = shared_row(dst)
+        t = shared_row(t)
         with torch.no_grad(), mode(self.model, training=False):
             own = super().score_rows(src, dst, t, **query)
         return self._prepare(Grid(dst, self.num_nodes), t)(own, src)
@@ -126,5 +127,6 @@ class RecencyPrior(ModelWrapper):
         Every such node among the negatives is sure to appear before training ends, and a prior
         that learned this would overrate unseen nodes once deployed.
         """
-        met, attributes = self.history.index().before(period.dst, None)[1] > 0, self.node_attributes
+        met = self.history.index().before(period.dst, None)[1] > 0
+        attributes = self.node_attributes
         return met if attributes is None else met | attributes.is_destination(period.dst)

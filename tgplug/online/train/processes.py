@@ -82,7 +82,8 @@ class SharedBatches(OneProcess):
     ) -> Any:
         rank, size = rank_and_size()
         rows = len(args[0])
-        whole, key = partial(method, *args, **query), (method, owner.training)
+        whole = partial(method, *args, **query)
+        key = (method, owner.training)
         width = max((each.size(1) for each in args if each.dim() > 1), default=1)
         is_small = rows < 2 * size or rows * width < least
         if self._inside or key in self._whole or is_small or _keeps_statistics(owner):
