@@ -109,3 +109,9 @@ def all_scores(model, t=None):
 
 def wrap(model, **settings):
     return tgplug.OnlineMetaWrapper(model, **{"steps": 4, "meta_steps": 2, **settings})
+
+
+def briefly_fitted(model, events, **settings):
+    """The shortest `fit` that still trains and meta-trains."""
+    online = wrap(model, **{"steps": 2, "meta_steps": 1, **settings})
+    return online.fit(events, periods=4, epochs=1)

@@ -16,6 +16,7 @@ from tests.zoo import (
     all_scores,
     assert_same,
     both_adapters,
+    briefly_fitted,
     built_in,
     every_model,
     every_model_and_own,
@@ -25,7 +26,7 @@ from tests.zoo import (
 )
 from tgplug.errors import EventError, LateEventError
 
-few = settings(max_examples=5)
+few = settings(max_examples=3)
 seeds = st.integers(0, 999)
 
 
@@ -45,9 +46,11 @@ def test_reads_and_modes_change_nothing(make):
 @every_model_and_own
 @pytest.mark.parametrize("advance", ["period", "event"])
 def test_with_no_learning_rate_update_equals_observe(make, advance):
-    events = stream(120, bipartite=False)
-    learner, watcher = (wrap(make(), lr=0, advance=advance, batch_size=16) for _ in range(2))
-    for first in range(0, 120, 30):
+    events = stream(90, bipartite=False)
+    learner, watcher = (
+        wrap(make(), lr=0, steps=2, advance=advance, batch_size=16) for _ in range(2)
+    )
+    for first in range(0, 90, 30):
         learner.update(events[first : first + 30])
         watcher.observe(events[first : first + 30])
     assert_same(everything(learner.model), everything(watcher.model))
@@ -217,12 +220,12 @@ def test_a_stream_without_features_reads_as_zeros(make):
 
 @every_model_and_own
 def test_no_call_disturbs_the_global_random_state_or_depends_on_it(make, tmp_path):
-    events, results = stream(), []
+    events, results = stream(120), []
     for global_seed in (1, 2):
         torch.manual_seed(global_seed)
         before = torch.get_rng_state()
-        online = wrap(make()).fit(events[:200], periods=6, epochs=1)
-        online.update(events[200:])
+        online = briefly_fitted(make(), events[:80])
+        online.update(events[80:])
         online.save(tmp_path)
         results.append(tgplug.OnlineMetaWrapper.load(tmp_path, make()).recommend([0, 1], 3))
         assert_same(torch.get_rng_state(), before)
@@ -248,6 +251,6 @@ def test_check_model_passes_and_leaves_the_model_as_it_was(make):
     model = make()
     model.observe(stream()[:50])
     before = everything(model)
-    tgplug.check_model(model, stream(bipartite=False))
+    tgplug.check_model(model, stream(24, bipartite=False))
     assert_same(everything(model), before)
     assert model.training

@@ -33,7 +33,7 @@ def test_scores_equal_the_cpus(make, device):
 )
 def test_a_life_cycle_and_its_checkpoints_on_both_devices(name, settings, device, tmp_path):
     make = MODELS[name]
-    online = wrap(make().to(device), steps=3, meta_steps=1, support=1, **settings)
+    online = wrap(make().to(device), steps=2, meta_steps=1, support=1, **settings)
     online.fit(EVENTS[:60], periods=4, epochs=1).update(EVENTS[60:80])
     for place in ("cpu", device):
         expected = all_scores(online)

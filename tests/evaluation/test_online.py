@@ -10,11 +10,11 @@ from torch_geometric.data import TemporalData
 
 from tests.user_models import stream
 from tests.zoo import NODES, Counting, assert_same, built_in, everything, wrap
-from tgplug import datasets
 from tgplug.errors import EventError, SettingError
 from tgplug.evaluation import evaluate_online, tune_online
 from tgplug.evaluation.ranking import rank_period, rank_sources, recall_and_ndcg, target_ranks
 from tgplug.graph import as_events
+from tgplug.io import read_events
 from tgplug.models import build_model
 from tgplug.online import OnlineMetaWrapper
 from tgplug.online.settings import PRESETS
@@ -82,7 +82,7 @@ def test_no_strategy_sees_a_period_before_it_is_tested(strategy):
     events, model = stream(300, ties=False), built_in("attentive")
     before, altered = everything(model), events.clone()
     altered.dst[240:] = altered.dst[240:].flip(0)
-    options = SMALL | ({} if strategy == "frozen" else {"steps": 2})
+    options = SMALL | ({} if strategy == "frozen" else {"steps": 2, "meta_steps": 1})
     first, second = (
         evaluate_online(model, e, strategy=strategy, **options) for e in (events, altered)
     )
@@ -111,7 +111,7 @@ def test_tuning_prefers_the_rate_that_learns():
 
 
 def test_recency_on_wikipedia(real_data):
-    events, _ = datasets.read_events(real_data / "wikipedia.csv")
+    events, _ = read_events(real_data / "wikipedia.csv")
     result = evaluate_online(build_model("recency", events), events).test
     assert (result["recall@20"], result["ndcg@20"]) == pytest.approx((0.690, 0.596), abs=0.001)
 

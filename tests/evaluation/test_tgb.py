@@ -12,9 +12,10 @@ from tgplug.errors import EventError, SettingError
 from tgplug.evaluation import evaluate_tgb, tgb_split
 from tgplug.graph import as_events
 from tgplug.graph.events import split_chunks
+from tgplug.io import read_events
 from tgplug.models import build_model
 
-EVENTS = as_events(stream(100))
+EVENTS = as_events(stream(85))
 PAST, NEXT = EVENTS[:61], EVENTS[61:]
 
 
@@ -93,9 +94,7 @@ def test_wrong_negatives_are_refused_and_change_nothing():
 
 def test_an_export_gets_our_mrr_from_tgbs_own_loader_and_evaluator(tmp_path):
     data = stream(300, items=30, msg_dim=0)
-    events, ids = datasets.read_events(
-        pd.DataFrame({"user": data.src, "item": data.dst, "time": data.t})
-    )
+    events, ids = read_events(pd.DataFrame({"user": data.src, "item": data.dst, "time": data.t}))
     folder = datasets.export_tgb(
         datasets.LinkDataset(name="shop", events=events, ids=ids), tmp_path, num_negatives=15
     )

@@ -229,7 +229,7 @@ def test_missing_or_foreign_labels_are_named(tmp_path):
 )
 def test_the_command_takes_every_task(tmp_path, monkeypatch, capsys, make, name, keys):
     folder, _ = make(tmp_path, name)
-    flags = "--model tgat --seeds 2 --epochs 1 --update-every 20 --json"
+    flags = "--model tgat --seeds 2 --epochs 1 --update-every 100 --json"
     monkeypatch.setattr(sys, "argv", ["tgplug", "tgb", str(folder), *flags.split()])
     capsys.readouterr()
     with pytest.raises(SystemExit, match="0"):

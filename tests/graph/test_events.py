@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch_geometric.data import TemporalData
 
-from tgplug.datasets import read_events
 from tgplug.errors import EventError
 from tgplug.graph.events import Events, already_in, as_events, as_ids, as_times
+from tgplug.io import read_events
 
 FRAME = pd.DataFrame({"src": ["a"], "dst": ["b"], "t": [1]})
 

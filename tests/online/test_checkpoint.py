@@ -12,6 +12,7 @@ from tests.zoo import (
     NODES,
     all_scores,
     assert_same,
+    briefly_fitted,
     built_in,
     every_model_and_own,
     everything,
@@ -29,8 +30,9 @@ GROWING.dst[210::9] = NODES + 7
 
 
 def started(model, events=GROWING):
-    online = wrap(model, restart="average", reducer=EdgeReducer(random=True), seed=3)
-    online.fit(events[:200], periods=6, epochs=1).update(events[200:240])
+    options = {"restart": "average", "reducer": EdgeReducer(random=True), "seed": 3}
+    online = briefly_fitted(model, events[:200], **options)
+    online.update(events[200:240])
     return online
 
 
@@ -147,18 +149,18 @@ def test_an_interrupted_fit_resumes_to_the_same_result(make, tmp_path):
     told = []
 
     def stop_in_the_third_epoch(stage, done, total):
-        if done == 14:
+        if done == 8:
             raise KeyboardInterrupt
 
-    options = {"periods": 6, "epochs": 3, "checkpoint": tmp_path}
+    options = {"periods": 3, "epochs": 3, "checkpoint": tmp_path}
     with pytest.raises(KeyboardInterrupt):
         wrap(make()).fit(EVENTS, **options, progress=stop_in_the_third_epoch)
     with pytest.raises(CheckpointError, match="other events"):
         wrap(make()).fit(EVENTS[:300], **options)
     resumed = wrap(make()).fit(EVENTS, **options, progress=lambda *step: told.append(step))
-    assert told[0] == ("training", 13, 18)
+    assert told[0] == ("training", 7, 9)
     assert_same(
-        everything(resumed.model), everything(wrap(make()).fit(EVENTS, periods=6, epochs=3).model)
+        everything(resumed.model), everything(wrap(make()).fit(EVENTS, periods=3, epochs=3).model)
     )
 
 

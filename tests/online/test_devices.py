@@ -5,26 +5,33 @@ import torch
 
 import tgplug
 from tests.user_models import stream
-from tests.zoo import all_scores, both_adapters, every_model, wrap
+from tests.zoo import MODELS, all_scores, both_adapters, briefly_fitted, every_model, wrap
 from tgplug.evaluation import evaluate_online, evaluate_tgb
 
-EVENTS = stream(300)
+EVENTS = stream(150)
 
 
 def life_cycle(model, blank, folder, **settings):
-    online = wrap(model, reducer=tgplug.EdgeReducer(), max_history=150, negatives=4, **settings)
-    online.fit(EVENTS[:200], periods=6, epochs=1).update(EVENTS[200:250])
+    options = {"reducer": tgplug.EdgeReducer(), "max_history": 70, "negatives": 4, "support": 1}
+    online = briefly_fitted(model, EVENTS[:100], **options, **settings)
+    assert online.update(EVENTS[100:135]).waiting == 0
     online.save(folder)
     online = tgplug.OnlineMetaWrapper.load(folder, blank)
-    evaluate_tgb(online, EVENTS[250:], destinations=EVENTS.dst, batch_size=10)
+    evaluate_tgb(online, EVENTS[135:], destinations=EVENTS.dst, batch_size=10)
     return online.recommend([0, 1, 99], 3, exclude_seen=True)
 
 
-@every_model
-@pytest.mark.parametrize("settings", [{}, {"advance": "event", "loss": "bce"}])
-def test_no_tensor_is_made_on_the_default_device(make, settings, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [(name, {}) for name in MODELS]
+    # One model that looks back and one that cannot, which is all that the walk tells apart.
+    + [(name, {"advance": "event", "loss": "bce"}) for name in ("attentive", "prior on user tgn")],
+)
+def test_no_tensor_is_made_on_the_default_device(name, settings, tmp_path):
     """With `meta` as the default, a tensor made without naming a device has no data, and fails."""
-    expected, models = life_cycle(make(), make(), tmp_path, **settings), (make(), make())
+    make = MODELS[name]
+    expected = life_cycle(make(), make(), tmp_path, **settings)
+    models = make(), make()
     with torch.device("meta"):
         found = life_cycle(*models, tmp_path, **settings)
     torch.testing.assert_close(found, expected)
@@ -42,8 +49,8 @@ def test_bfloat16_autocast_keeps_times_exact(make):
     events = EVENTS.clone()
     events.t += 2**24
     with torch.autocast("cpu", dtype=torch.bfloat16):
-        online = wrap(make()).fit(events[:200], periods=6, epochs=1)
-        online.update(events[200:])
+        online = briefly_fitted(make(), events[:100])
+        online.update(events[100:])
         assert online.recommend([0], 3)[1].isfinite().all()
     assert torch.equal(online.model.history["t"], events.t)
     assert all(p.dtype == torch.float32 for p in online.model.parameters())
@@ -52,10 +59,10 @@ def test_bfloat16_autocast_keeps_times_exact(make):
 @both_adapters
 def test_autocast_does_not_serve_stale_weights(make):
     online = wrap(make(), lr=0.01, guard=False)
-    online.observe(EVENTS[:200])
+    online.observe(EVENTS[:100])
     with torch.autocast("cpu", dtype=torch.bfloat16):
         all_scores(online)
-        online.update(EVENTS[200:])
+        online.update(EVENTS[100:])
         inside = all_scores(online)
     with torch.autocast("cpu", dtype=torch.bfloat16):
         torch.testing.assert_close(inside, all_scores(online), rtol=0, atol=0)

@@ -17,8 +17,10 @@ EVENTS = stream(320)
 
 
 def run(model=None, **settings):
-    online = wrap(user_tgat() if model is None else model, **settings)
-    online.fit(EVENTS[:200], periods=5, epochs=1).update(EVENTS[200:240])
+    online = wrap(
+        user_tgat() if model is None else model, **{"steps": 2, "meta_steps": 1, **settings}
+    )
+    online.fit(EVENTS[:200], periods=4, epochs=1).update(EVENTS[200:240])
     online.update(EVENTS[240:280])
     return online
 
@@ -179,7 +181,7 @@ def test_presets_are_the_protocols_strategies():
 @pytest.mark.parametrize("make", [user_tgn, user_tgat])
 def test_tiny_updates_wait_and_then_train_as_one(make, tmp_path):
     online, observer, whole = (
-        wrap(make()).fit(EVENTS[:200], periods=5, epochs=1) for _ in range(3)
+        wrap(make(), meta_steps=0).fit(EVENTS[:200], periods=5, epochs=1) for _ in range(3)
     )
     for row in range(200, 206):
         assert online.update(EVENTS[row : row + 1]).waiting == row - 199

@@ -7,7 +7,6 @@ import torch
 
 from tests.user_models import stream
 from tests.zoo import assert_same, built_in, everything, user_tgat, user_tgn, with_prior, wrap
-from tgplug import OnlineMetaWrapper
 
 EVENTS, IDS = stream(600), "features.table.weight"
 
@@ -71,5 +70,5 @@ def test_weights_stay_trainable_or_frozen_as_they_were(lr):
     model = with_prior(user_tgat())
     model.model.gnn.conv2.requires_grad_(False)
     before = [weight.requires_grad for weight in model.parameters()]
-    OnlineMetaWrapper(model, lr=lr).fit(EVENTS[:400], periods=8, epochs=0).update(EVENTS[400:])
+    wrap(model, lr=lr).fit(EVENTS[:400], periods=8, epochs=0).update(EVENTS[400:])
     assert [weight.requires_grad for weight in model.parameters()] == before

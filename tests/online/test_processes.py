@@ -1,20 +1,34 @@
-"""Two processes share out the batches of `fit`, and end where one process does."""
+"""Two processes share out `fit` and evaluation, and end where one process does."""
 
-import os
 import subprocess
 import sys
 from collections import Counter
+from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
 import tgplug
 from tests.user_models import stock_tgat, stream
-from tests.zoo import NODES, Counting, all_scores, built_in, user_tgat, user_tgn, with_prior, wrap
-from tgplug.online.train import processes
+from tests.zoo import (
+    NODES,
+    Counting,
+    all_scores,
+    briefly_fitted,
+    built_in,
+    user_tgat,
+    user_tgn,
+    with_prior,
+    wrap,
+)
+from tgplug import OnlineMetaWrapper
+from tgplug.evaluation import evaluate_tgb
+from tgplug.evaluation.ranking import rank_period
+from tgplug.graph import as_events
 
 EVENTS = stream(120)
 
@@ -63,27 +77,53 @@ def fitted(model, periods=4, epochs=1, **settings):
     return model.state_dict(), all_scores(online), dict(rows)
 
 
-def work(rank):
+def evaluated_model():
+    return with_prior(user_tgn()).double()
+
+
+def evaluated(folder):
+    events = as_events(stream(150))
+    past = events[:120]
+    online = briefly_fitted(evaluated_model(), past, meta_tasks=2, fit_lr=0.01)
+    online.save(folder)
+    ranked = rank_period(online, events[120:], past, events.dst.unique())
+    return ranked["ndcg@5"], evaluate_tgb(online, events[120:], destinations=events.dst)["mrr"]
+
+
+def work(rank, folder):
     found = {name: fitted(make(), **settings) for name, (make, settings, _) in CASES.items()}
     stop = SimpleNamespace(on_epoch_end=lambda report: rank == 0)
     found["stopped"] = fitted(built_in("attentive"), epochs=2, callbacks=[stop])
     found["apart"] = fitted(built_in("attentive"), periods=3 - rank)
-    return found
+    return found | {"figures": evaluated(folder)}
+
+
+def work_as_one_of_two(rank, folder):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        # Several blocks of everything, to share out.
+        patch.setattr("tgplug.online.train.processes._LEAST_GRID", 0)
+        patch.setattr("tgplug.online.serving._SOURCES_AT_ONCE", 4)
+        patch.setattr("tgplug.core.history_model.PAIRS_AT_ONCE", 32)
+        meeting = (folder / "meet").as_uri()
+        dist.init_process_group("gloo", meeting, timedelta(minutes=3), world_size=2, rank=rank)
+        try:
+            return work(rank, folder / str(rank))
+        finally:
+            dist.destroy_process_group()
 
 
 def results_in(folder):
-    """What one process finds alone, and then each of two."""
+    """What this process finds alone, then as the first of two, and what the second finds."""
     command = [sys.executable, "-m", "tests.online.test_processes", folder]
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    root = Path(__file__).parents[2]
-    workers = [subprocess.Popen([*command, rank], cwd=root, env=environment) for rank in "01"]
+    second = subprocess.Popen(command, cwd=Path(__file__).parents[2])
     try:
-        alone = work(0)
-        assert [worker.wait(timeout=400) for worker in workers] == [0, 0]
+        alone = work(0, folder / "alone")
+        first = work_as_one_of_two(0, folder)
+        assert second.wait(timeout=180) == 0
     finally:
-        for worker in workers:
-            worker.kill()
-    return alone, *(torch.load(folder / f"{rank}.pt") for rank in "01")
+        second.kill()
+    return alone, first, torch.load(folder / "second.pt")
 
 
 def test_two_processes_do_less_each_and_equal_one(tmp_path):
@@ -103,11 +143,15 @@ def test_two_processes_do_less_each_and_equal_one(tmp_path):
     alone, first, _ = (result["apart"] for result in results)
     torch.testing.assert_close(first, alone, rtol=0, atol=0)
 
+    alone, first, second = (result["figures"] for result in results)
+    torch.testing.assert_close([first, second], [alone, alone])
+
+    # Only the first process writes.
+    stored = (OnlineMetaWrapper.load(tmp_path / name, evaluated_model()) for name in ("alone", "0"))
+    torch.testing.assert_close(*(online.model.state_dict() for online in stored))
+    assert not (tmp_path / "1").exists()
+
 
 if __name__ == "__main__":
-    folder, rank = Path(sys.argv[1]), int(sys.argv[2])
     torch.set_num_threads(1)
-    processes._LEAST_GRID = 0
-    dist.init_process_group("gloo", init_method=(folder / "meet").as_uri(), rank=rank, world_size=2)
-    torch.save(work(rank), folder / f"{rank}.pt")
-    dist.destroy_process_group()
+    torch.save(work_as_one_of_two(1, Path(sys.argv[1])), Path(sys.argv[1]) / "second.pt")

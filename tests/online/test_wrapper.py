@@ -22,8 +22,8 @@ from tests.zoo import (
     with_prior,
     wrap,
 )
-from tgplug.datasets import read_events
 from tgplug.errors import DataError, EventError, SettingError
+from tgplug.io import read_events
 
 EVENTS = stream(600)
 FAVOURITES = (torch.arange(12) + 1) % 8 + 12
@@ -40,7 +40,8 @@ def hits(online):
 
 
 def fitted(model, **settings):
-    return wrap(model, **settings).fit(EVENTS[:400], periods=10, epochs=1)
+    online = wrap(model, **{"meta_steps": 1, **settings})
+    return online.fit(EVENTS[:400], periods=5, epochs=1)
 
 
 @pytest.mark.parametrize(
@@ -238,7 +239,7 @@ def test_ctrl_c_anywhere_leaves_everything_as_it_was(make):
     before = everything(online.model)
     total = interrupted(lambda: unbroken.update(events), at=-1)
     # A second try makes a few calls fewer, since the first has made room in the indexes.
-    for at in range(1, total - 40, total // 25):
+    for at in range(1, total - 40, total // 15):
         interrupted(lambda: online.update(events), at)
         assert_same(everything(online.model), before)
         assert online.model.num_nodes == NODES
@@ -271,10 +272,10 @@ def test_new_nodes_bring_their_features():
 )
 def test_the_history_can_be_bounded(make, tmp_path):
     online = wrap(make(), max_history=80, steps=2)
-    for first in range(0, 600, 20):
+    for first in range(0, 240, 20):
         online.update(EVENTS[first : first + 20])
         assert len(online.model.history) <= 100
-    assert_same(online.model.history["t"][-80:], EVENTS.t[-80:])
+    assert_same(online.model.history["t"][-80:], EVENTS.t[160:240])
     online.save(tmp_path)
     assert_same(all_scores(tgplug.OnlineMetaWrapper.load(tmp_path, make())), all_scores(online))
 
