@@ -102,6 +102,26 @@ def classes(rows: Rows) -> Rows:
     ]
 
 
+def class_rows() -> Rows:
+    """Our strategies and their rivals on the four graphs."""
+    return load("classes")["rows"] + load("classes_rivals")["rows"]
+
+
+def classes_headline(_: Rows) -> Rows:
+    shown = "evidence (default)", "label propagation", "joint", "vote", "analytic", "majority"
+    return [
+        {"AP": name} | {row["Graph"]: row["AP"] for row in class_rows() if row["Strategy"] == name}
+        for name in shown
+    ]
+
+
+def continual_headline(rows: Rows) -> Rows:
+    shown = "joint", "rebalanced", "er-gnn", "lwf", "ewc", "nforgot", "finetune"
+    found = {row["Strategy"]: row for row in classes(rows) if row["Model"] == "TGAT"}
+    columns = "Strategy", "AP", "Task-aware AP"
+    return [{key: found[name][key] for key in columns} for name in shown]
+
+
 def reader(rows: Rows) -> Rows:
     titles = {
         "rows": "Rows",
@@ -164,6 +184,10 @@ LAYOUTS: dict[str, tuple[str, Layout]] = {
         recalls("strategy", "frozen", "retrain", "finetune", "tgonline", "tgonline-paper"),
     ),
     "baselines_headline": ("baselines", baselines_headline),
+    "classes_headline": ("classes", classes_headline),
+    "classes_ablation_headline": ("classes_ablation", without("Balanced", "Task-aware AF", "MMD")),
+    "continual_headline": ("continual", continual_headline),
+    "continual_step_headline": ("continual_step", without("With", "Ratio")),
     "links_headline": ("links_all", without("AUC")),
     "update_cost_headline": ("update_cost", default_updates),
     "acceleration_headline": ("acceleration", without("Accuracy", "Speed-up")),

@@ -35,5 +35,5 @@ class Factors(tgplug.TemporalModel):
 events = tgplug.datasets.load("collegemsg").events[:3000]
 model = Factors(events.num_nodes)
 tgplug.check_model(model, events)
-online = tgplug.OnlineMetaWrapper(model).fit(events, periods=10)
+online = tgplug.OnlineMetaWrapper(model).fit(events, periods=4)
 print(online.recommend([0], k=5)[0])

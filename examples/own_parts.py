@@ -29,7 +29,7 @@ events = tgplug.datasets.load("collegemsg").events[:2800]
 history = events[:2000]
 parts = {"loss": focal, "restart": small_steps, "callbacks": [Logger()]}
 online = tgplug.OnlineMetaWrapper(tgplug.models.build_model("attentive", history), **parts)
-online.fit(history, periods=5, epochs=3)
+online.fit(history, periods=4, epochs=3)
 online.update(events[2000:2400])
 with tempfile.TemporaryDirectory() as folder:
     online.save(folder)

@@ -18,5 +18,5 @@ class RecentPartners(torch.nn.Module):
 
 events = tgplug.datasets.load("collegemsg").events[:2400]
 model = tgplug.from_encoder(RecentPartners(events.num_nodes))
-online = tgplug.OnlineMetaWrapper(model).fit(events[:2000], periods=5, epochs=1)
+online = tgplug.OnlineMetaWrapper(model).fit(events[:2000], periods=4, epochs=1)
 print(online.update(events[2000:]))

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.nn.functional import binary_cross_entropy_with_logits, normalize
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, normalize
 from torch_geometric.nn.models import LightGCN as PyGLightGCN
 
 import tgplug
@@ -21,18 +21,25 @@ def build(name):
 
 
 @pytest.mark.parametrize("name", baselines.NAMES)
-def test_each_keeps_the_contract_runs_under_the_prior_and_learns_alone(name):
+def test_each_keeps_the_contract_learns_and_runs_under_the_prior(name):
     model = build(name)
     tgplug.check_model(model, stream(40))
+    tgplug.OnlineMetaWrapper(model, steps=1, meta_steps=1).fit(EVENTS[:40], periods=5, epochs=1)
 
-    online = tgplug.OnlineMetaWrapper(tgplug.RecencyPrior(model), steps=2, meta_steps=1)
-    losses = online.fit(EVENTS[:60], periods=5, epochs=1).update(EVENTS[60:80]).losses
+    link_losses = []  # The report's losses hold a model's own penalty too, which may be random.
+
+    def recorded(logits, target):
+        link_losses.append(cross_entropy(logits, target))
+        return link_losses[-1]
+
+    settings = {"optimizer": torch.optim.Adam, "lr": 3e-3, "steps": 4, "guard": False}
+    online = tgplug.OnlineMetaWrapper.from_preset("finetune", model, loss=recorded, **settings)
+    online.update(EVENTS[40:100])
+    assert link_losses[-1] < link_losses[0]
+
+    online = tgplug.OnlineMetaWrapper(tgplug.RecencyPrior(model), steps=2)
+    losses = online.update(EVENTS[100:]).losses
     assert losses and torch.tensor(losses).isfinite().all()
-
-    settings = {"optimizer": torch.optim.Adam, "lr": 3e-3, "steps": 6, "guard": False}
-    alone = tgplug.OnlineMetaWrapper.from_preset("finetune", model, **settings)
-    losses = alone.update(EVENTS[80:]).losses
-    assert sum(losses[-2:]) < sum(losses[:2])
 
 
 def test_lightgcn_is_pygs_and_igc_is_lightgcn_on_one_period():

@@ -29,8 +29,9 @@ def test_the_snippets_of_the_readme_run(tmp_path, monkeypatch):
     from tests.user_models import stock_tgn, stream
 
     monkeypatch.chdir(tmp_path)
-    one_epoch = partialmethod(tgplug.OnlineMetaWrapper.fit, epochs=1)
-    monkeypatch.setattr(tgplug.OnlineMetaWrapper, "fit", one_epoch)
+    wrapper = tgplug.OnlineMetaWrapper  # Shorter training takes the same path.
+    monkeypatch.setattr(wrapper, "__init__", partialmethod(wrapper.__init__, steps=3, meta_steps=1))
+    monkeypatch.setattr(wrapper, "fit", partialmethod(wrapper.fit, epochs=1))
     events = stream(400, items=30)
     names = dict(
         zip(("memory", "gnn", "link_pred", "neighbor_loader"), stock_tgn(42, 2), strict=True)
