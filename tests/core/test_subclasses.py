@@ -106,3 +106,26 @@ def test_a_wrappers_own_score_is_what_trains_and_serves():
     online = wrap(model := Scaled(user_tgat())).fit(EVENTS, periods=4, epochs=1)
     assert model.scale != 1
     torch.testing.assert_close(all_scores(online), all_scores(model.eval()))
+
+
+def test_the_priors_stages_do_not_pass_by_the_score_of_its_subclass():
+    class Scaled(tgplug.RecencyPrior):
+        def __init__(self, model):
+            super().__init__(model)
+            self.scale = nn.Parameter(torch.ones(()))
+
+        def score(self, src, dst, t):
+            return self.scale * super().score(src, dst, t)
+
+    wrap(model := Scaled(user_tgat()), meta_steps=0).fit(EVENTS, periods=3, epochs=1)
+    assert model.scale != 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_subclass_of_the_wrapper_keeps_attributes_that_look_like_typos():
+    class Counted(tgplug.OnlineMetaWrapper):
+        pass
+
+    online = Counted(Counting(NODES), steps=4)
+    online.step = 3
+    assert (online.step, online.steps) == (3, 4)
