@@ -6,6 +6,7 @@ from tests.user_models import stock_tgat
 from tests.zoo import Counting, assert_same, everything, user_tgat, user_tgn
 from tgplug import OnlineMetaWrapper, from_gnn
 from tgplug.deployment import Deployment
+from tgplug.deployment.links.builder import factory_of
 from tgplug.errors import CheckpointError, ModelError
 from tgplug.io import read_events
 
@@ -105,3 +106,14 @@ def test_a_module_from_outside_that_only_observe_uses_is_refused(tmp_path):
     original = Remembering(20)
     with pytest.raises(ModelError, match=r"original's `ids\.weight`"):
         Deployment.fit(PAST, tmp_path, model=original)
+
+
+def test_a_model_that_needs_edge_types_is_copied_and_checked():
+    class ByType(torch.nn.Module):
+        def forward(self, z_src, z_dst, edge_type):
+            return (z_src * z_dst).sum(-1) + edge_type
+
+    gnn, _, ids = stock_tgat(20, 2)
+    assert factory_of(from_gnn(gnn, ByType(), x=ids))().gnn is not gnn
+    with pytest.raises(ModelError, match="still uses the original's"):
+        factory_of(from_gnn(gnn, ByType(), x=ids, call=lambda _, *inputs: gnn(*inputs)))

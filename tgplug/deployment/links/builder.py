@@ -6,6 +6,7 @@ import copy
 import inspect
 import uuid
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 from tgplug._common import require_choice, require_count, seeded
 from tgplug.core import TemporalModel
 from tgplug.deployment.links.attributes import NewAttributes
-from tgplug.errors import CheckpointError, ModelError, SettingError
+from tgplug.errors import CheckpointError, EventError, ModelError, SettingError
 from tgplug.graph import Events, as_events
 from tgplug.models import NodeAttributes, RecencyPrior, build_model
 from tgplug.models.catalog import HEURISTICS, LEARNED
@@ -175,7 +176,8 @@ def factory_of(model: TemporalModel | Factory, sample: Events | None = None) -> 
             trial.history_model.reset()
             if sample is not None:
                 trial.observe(sample)
-            trial.score([0], [0])
+            with suppress(EventError):  # A decoder may ask for more, such as an edge type.
+                trial.score([1], [1])  # Not 0, with which DyGLib pads.
         return lambda: _copy(template)
     try:
         inspect.signature(model).bind()
