@@ -79,7 +79,7 @@ def open_table(
                 raise DataError(f"The Parquet file is damaged ({error}). Copy it again.") from error
             return
         # JSON's rule suits any text: what a byte-order mark says, or else UTF-8.
-        encoding = json.detect_encoding(magic)
+        encoding: str = json.detect_encoding(magic)
         if options.encoding and encoding not in _MARKED_ENCODINGS:
             encoding = options.encoding
         try:
