@@ -217,8 +217,14 @@ def test_a_cut_off_archive(tmp_path, cache):
 
 
 def test_the_real_newsgroups_graph(real_data, cache, monkeypatch):
-    monkeypatch.setattr(newsgroups, "FEATURES", 2)  # The full SVD would take most of the time.
+    # The features of all posts would take most of the time, so those of a sample repeat.
+    features = newsgroups._text_features
+    monkeypatch.setattr(
+        newsgroups,
+        "_text_features",
+        lambda bodies: features(bodies[::50])[np.arange(len(bodies)) // 50],
+    )
     graph = datasets.load_newsgroups(real_data / "20_newsgroups.tar.gz")
-    assert (graph.x.shape, graph.events.num_events, graph.num_tasks) == ((18_946, 2), 39_821, 5)
+    assert (graph.x.shape, graph.events.num_events, graph.num_tasks) == ((18_946, 300), 39_821, 5)
     inside = graph.y[graph.events.src] == graph.y[graph.events.dst]
     assert round(float(inside.float().mean()), 2) == 0.91

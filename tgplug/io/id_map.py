@@ -130,8 +130,6 @@ class IdMap:
         """The numbers of all sources or of all destinations; if they share their ids, of both."""
         return np.flatnonzero(self._in_destination_space == self._space(role))
 
-    _nodes = nodes
-
     def numbers(self, role: Role) -> Mapping[str, int]:
         """The node number of each id that `role` has."""
         space = self._space(role)
