@@ -97,8 +97,8 @@ def command(tmp_path, monkeypatch, capsys):
 
 def test_a_deployment_reads_every_table_in_its_encoding(command, tmp_path):
     command("fit events --out run --model recency --destination-features items --encoding cp1251")
-    command("update run --destination-features later_items")
     command("update run later")
+    command("update run --destination-features later_items")
     (tmp_path / "later").write_text("user,item,time\nя1,мёд,121", "utf-8")
     command("update run later --encoding utf-8")
     ids = tgplug.Deployment.open("run").load_wrapper().ids
@@ -119,7 +119,8 @@ def test_a_classifier_reads_every_table_in_its_encoding(command):
     [
         ("inspect events", "nodes", 17),
         (
-            "continual events --labels labels --attributes items --classes-per-task 2 --strategy vote",
+            "continual events --labels labels --attributes items --classes-per-task 2 "
+            "--strategy vote",
             "classes",
             4,
         ),

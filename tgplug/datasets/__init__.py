@@ -9,11 +9,8 @@ from tgplug.datasets.otgnet import load_otgnet
 from tgplug.datasets.synthetic import synthetic_open_graph
 from tgplug.datasets.tgb.export import export_tgb, tgb_arguments
 from tgplug.datasets.tgb.load import load_tgb
-from tgplug.io.events import read_events
-from tgplug.io.id_map import IdMap
 
 __all__ = [
-    "IdMap",
     "LinkDataset",
     "OpenTemporalGraph",
     "build_from_interactions",
@@ -24,7 +21,6 @@ __all__ = [
     "load_newsgroups",
     "load_otgnet",
     "load_tgb",
-    "read_events",
     "synthetic_open_graph",
     "tgb_arguments",
 ]
