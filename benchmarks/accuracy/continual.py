@@ -1,6 +1,6 @@
 """Class-incremental accuracy on the newsgroups graph: six settings a strategy, then three seeds.
 
-    python -m benchmarks.accuracy.continual
+    python -m benchmarks continual
 
 Settings are chosen by AP on validation nodes. A seed changes the order of classes and the initial
 weights but not the split, so no node that helped to choose a setting is ever a test node.

@@ -1,6 +1,6 @@
 """Class-incremental accuracy on real graphs, and what TICR and LTDO add to it.
 
-    python -m benchmarks.accuracy.continual_graphs
+    python -m benchmarks continual_graphs
 
 A seed changes the order of the classes, where the graph has none of its own, and the weights. It
 does not change the split, so no node that helped to choose a setting is ever a test node. Set

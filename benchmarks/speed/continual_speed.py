@@ -1,6 +1,6 @@
 """What the MMD estimators and the two penalties cost.
 
-python -m benchmarks.speed.continual_speed
+python -m benchmarks continual_speed
 """
 
 import statistics
