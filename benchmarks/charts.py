@@ -10,7 +10,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from benchmarks.results import load
-from benchmarks.tables import ROOT
+from benchmarks.tables import ROOT, class_rows, mean_ap
 
 FOLDER = ROOT / "docs" / "assets" / "charts"
 
@@ -91,14 +91,15 @@ def new_nodes() -> Chart:
 
 def classes() -> Chart:
     names = {
-        "majority": "the largest class",
-        "vote": "a vote of the neighbours",
         "evidence (default)": "the default",
-        "analytic": "analytic, which keeps no label",
+        "label propagation": "label propagation",
+        "joint": "joint training",
+        "vote": "a vote of the neighbours",
     }
-    bars: dict[str, dict[str, float]] = {name: {} for name in names.values()}
-    for row in load("classes")["rows"]:
-        bars[names[row["Strategy"]]][row["Graph"]] = float(row["AP"].partition(" ")[0])
+    bars = {
+        title: {row["Graph"]: mean_ap(row) for row in class_rows() if row["Strategy"] == name}
+        for name, title in names.items()
+    }
     return Chart("Class-incremental AP (%)", bars, digits=0)
 
 

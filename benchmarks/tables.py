@@ -107,6 +107,10 @@ def class_rows() -> Rows:
     return load("classes")["rows"] + load("classes_rivals")["rows"]
 
 
+def mean_ap(row: dict) -> float:
+    return float(row["AP"].partition(" ")[0])
+
+
 def classes_headline(_: Rows) -> Rows:
     shown = "evidence (default)", "label propagation", "joint", "vote", "analytic", "majority"
     return [
@@ -144,6 +148,16 @@ def front_page() -> Rows:
         row = find("tgb", Command=f"`tgplug tgb wikipedia.csv {options}`")
         return with_spread(*map(float, row["Test MRR"].split(" ± ")))
 
+    def new_classes(graph: str) -> tuple[str, str, str]:
+        rivals = [row for row in load("classes_rivals")["rows"] if row["Graph"] == graph]
+        best = max(rivals, key=mean_ap)
+        name = {"joint": "training on all tasks together"}.get(best["Strategy"], best["Strategy"])
+        return (
+            f"New classes on {graph}, accuracy among all classes in percent",
+            find("classes", Graph=graph, Strategy="evidence (default)")["AP"],
+            f"{best['AP']} for {name}, with the same labels",
+        )
+
     beauty = "Beauty with its item table"
     cost = find("update_cost", Work="Update of PyG TGN, defaults")
     rows = [
@@ -162,6 +176,8 @@ def front_page() -> Rows:
             mrr("--batch-size 1"),
             f"{mrr('--model recency --batch-size 1')} for a recency rule with the same batches",
         ),
+        new_classes("Newsgroups"),
+        new_classes("DBLP"),
         (
             "One update of PyG's TGN on Wikipedia, without the prior",
             f"{cost['Ours (s)']:.1f} s",
