@@ -33,6 +33,7 @@ from tgplug.core.history_model import query_nodes, query_times
 from tgplug.errors import EventError, ModelError
 from tgplug.graph.events import Events, already_in, as_events, as_features, in_time_order
 from tgplug.storage import StrPath, prefixed, read_checkpoint, section, write_checkpoint
+from tgplug.storage.migrations import upgraded_classifier
 
 KIND = "ContinualClassifier"
 
@@ -273,7 +274,8 @@ class ContinualClassifier:
             CheckpointError: If it is damaged, of another model or strategy, or lacks `strategy`.
         """
         meta, tensors = read_checkpoint(path, KIND)
-        if meta.get("callbacks") and callbacks is None:
+        meta = upgraded_classifier(meta)
+        if meta["callbacks"] and callbacks is None:
             cure = "Pass callbacks= again, or callbacks=[] to go on without them."
             saved = ", ".join(meta["callbacks"])
             warnings.warn(
@@ -313,7 +315,7 @@ class ContinualClassifier:
         learner = cls(
             history_model,
             strategy=strategy,
-            freeze=meta.get("freeze", ()),
+            freeze=meta["freeze"],
             callbacks=callbacks,
             seed=meta["seed"],
         )

@@ -36,6 +36,11 @@ def cases_scored(log_entry: Mapping[str, Any]) -> int:
     return int(log_entry["scored"] if "scored" in log_entry else log_entry["new_events"])
 
 
+def upgraded_classifier(meta: dict[str, Any]) -> dict[str, Any]:
+    """A `ContinualClassifier` of format 1 had no frozen weights and no callbacks."""
+    return {"freeze": [], "callbacks": []} | meta
+
+
 def _manifest_from_format_1(folder: Path, body: Mapping[str, Any]) -> dict[str, Any]:
     """Format 1 had one whole tensor file. It becomes version 1, and stays as it is."""
     checksum = body["tensors_sha256"]
