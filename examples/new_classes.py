@@ -6,7 +6,7 @@ import numpy as np
 
 from tgplug import ContinualClassifier, datasets, models
 
-graph = datasets.synthetic_open_graph()
+graph = datasets.synthetic_open_graph(num_tasks=3, nodes_per_class=40)
 labels = np.array([f"topic {name}" for name in graph.class_names])[graph.y]
 
 
@@ -27,4 +27,4 @@ with tempfile.TemporaryDirectory() as folder:
         accuracy = (learner.predict(test) == labels[test]).mean()
         print(f"{len(learner.classes):2} classes: {accuracy:.0%} right on synthetic test nodes")
 
-print(learner.predict([0, 500, 2399]), learner.predict_proba([0, 500, 2399]).amax(dim=1))
+print(learner.predict([0, 150, 359]), learner.predict_proba([0, 150, 359]).amax(dim=1))

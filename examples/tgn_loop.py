@@ -11,7 +11,7 @@ from torch_geometric.nn.models.tgn import IdentityMessage, LastAggregator, LastN
 import tgplug
 
 torch.manual_seed(0)
-graph = tgplug.datasets.synthetic_open_graph(num_tasks=3)
+graph = tgplug.datasets.synthetic_open_graph(num_tasks=3, nodes_per_class=100)
 x, size = graph.x, graph.num_nodes
 labels = graph.y.where(graph.split == 0, -100)  # Only training nodes have a label.
 

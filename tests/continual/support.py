@@ -9,11 +9,13 @@ from torch import nn
 
 from tests.user_models import TGAT, stock_tgn
 from tgplug import TemporalModel, from_gnn, from_tgn
-from tgplug.continual.strategies import setting_names
+from tgplug.continual.strategies import STRATEGIES, setting_names
 from tgplug.core import pack_model
 from tgplug.datasets import synthetic_open_graph
 
 GRAPH = synthetic_open_graph(num_tasks=3, classes_per_task=2, nodes_per_class=20)
+# Each strategy that is left out runs whole inside a subclass that is not.
+DISTINCT = [name for name in STRATEGIES if name not in ("finetune", "ewc", "nforgot")]
 DIM = 8
 CLOCK = {"time_unit": 86_400}
 
@@ -84,11 +86,11 @@ def trains(strategy):
 
 
 @contextmanager
-def few_inner_steps():
+def few_inner_steps(steps=2):
     """Shortens the two loops that have no setting, for tests that need no full accuracy."""
     with (
-        patch("tgplug.continual.evidence.combiner.STEPS", 4),
-        patch("tgplug.continual.strategies.otgnet.MOST_STEPS", 2),
+        patch("tgplug.continual.evidence.combiner.STEPS", steps),
+        patch("tgplug.continual.strategies.otgnet.MOST_STEPS", steps),
     ):
         yield
 

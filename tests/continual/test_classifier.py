@@ -7,6 +7,7 @@ from torch_geometric.data import TemporalData
 from torch_geometric.nn import SAGEConv
 
 from tests.continual.support import (
+    DISTINCT,
     GRAPH,
     MODELS,
     DegreeModel,
@@ -22,14 +23,13 @@ from tests.continual.support import (
 )
 from tests.user_models import stock_tgat
 from tgplug import ContinualClassifier, from_gnn
-from tgplug.continual.strategies import STRATEGIES
 from tgplug.core import pack_model
 from tgplug.errors import EventError, ModelError, SettingError
 from tgplug.graph import Events, as_events
 from tgplug.models import build_model
 
 each_model = pytest.mark.parametrize("make", MODELS.values(), ids=MODELS)
-each_strategy = pytest.mark.parametrize("strategy", STRATEGIES)
+each_strategy = pytest.mark.parametrize("strategy", DISTINCT)
 EVERYONE = torch.arange(GRAPH.num_nodes)
 
 
@@ -137,7 +137,7 @@ def late_event(dst):
     ],
 )
 def test_bad_input_is_named_and_changes_nothing(make, change, cause):
-    learner = learn(ContinualClassifier(make()), 0)
+    learner = learn(ContinualClassifier(make(), strategy="vote"), 0)
     before = everything(learner)
     task = {"nodes": [40, 60], "labels": [2, 3], "events": GRAPH.task_events(1)}
     with pytest.raises(EventError, match=cause):

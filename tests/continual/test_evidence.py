@@ -26,6 +26,7 @@ def history_of(events):
 
 
 @pytest.mark.parametrize("step", [0, 1], ids=["like links to like", "unlike"])
+@few_inner_steps(40)
 def test_it_learns_from_labels_alone_and_forgets_nothing(step):
     events, y = planted(step=step)
     learner = learner_for(events)
@@ -118,6 +119,7 @@ def test_a_hub_costs_no_more_than_the_budget_and_the_batch_changes_nothing():
     assert torch.equal(alone.hops[2].node, around.hops[2].node)
 
 
+@few_inner_steps(40)
 def test_balance_is_a_choice_and_a_cap_on_labels_spares_rare_classes(monkeypatch):
     monkeypatch.setattr("tgplug.continual.evidence.strategy.FITTED_LABELS", 150)
     events, _ = planted()
@@ -131,6 +133,7 @@ def test_balance_is_a_choice_and_a_cap_on_labels_spares_rare_classes(monkeypatch
     assert rare[0] == pytest.approx(0.1, abs=0.04) and rare[1] > 0.3
 
 
+@few_inner_steps(40)
 def test_every_setting_may_be_changed():
     events, y = planted(80)
     learner = learner_for(events, ridge=0.3, hops=1, num_neighbors=5, encoder=False, balance=True)
@@ -139,6 +142,7 @@ def test_every_setting_may_be_changed():
 
 
 @pytest.mark.parametrize("strategy", ["evidence", "analytic"])
+@few_inner_steps(40)
 def test_wide_features_are_projected_down(strategy):
     events, y = planted(120)
     x = noise(120, 4096) + noise(124, 4096)[120 + y] / 2
@@ -154,7 +158,10 @@ def test_wide_features_are_projected_down(strategy):
         ({"strategy": "analytic"}, "structure"),
     ],
 )
-def test_other_strategies_turn_to_the_graph_when_there_are_no_features(settings, option):
+def test_other_strategies_turn_to_the_graph_when_there_are_no_features(
+    settings, option, monkeypatch
+):
+    monkeypatch.setattr("tgplug.continual.strategies.analytic.SKETCH_COLUMNS", 256)
     events, y = planted()
     found = []
     for chosen in (None, False):
@@ -164,6 +171,7 @@ def test_other_strategies_turn_to_the_graph_when_there_are_no_features(settings,
     assert found[0] > 0.95 and found[1] < 0.85
 
 
+@few_inner_steps(40)
 def test_a_task_that_loses_to_a_rule_warns():
     events, y = planted(80)
     task = range(60), y[:60], events

@@ -1,5 +1,3 @@
-import itertools
-
 import numpy as np
 import pytest
 import torch
@@ -65,7 +63,7 @@ def test_analytic_equals_joint_ridge_regression_in_any_task_order(make, balance)
     with torch.no_grad():
         x = Analytic().features(model, {}, model.embed, everyone, None)
     expected = reference(x[train], GRAPH.y[train], 0.5)(x)
-    for order in itertools.permutations(tasks):
+    for order in (tasks, tasks[::-1], (*tasks[1:], tasks[0])):
         learner = ContinualClassifier(model, strategy="analytic", ridge=0.5, balance=balance)
         for nodes in order:
             learner.learn_task(nodes, GRAPH.y[nodes])

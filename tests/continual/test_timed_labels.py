@@ -3,10 +3,9 @@ import torch
 from torch_geometric.data import TemporalData
 
 from tests.continual.graphs import learner_for, planted
-from tests.continual.support import assert_same, everything, few_inner_steps, quick
+from tests.continual.support import DISTINCT, assert_same, everything, few_inner_steps, quick
 from tgplug import ContinualClassifier
 from tgplug.continual.labels import KnownLabels
-from tgplug.continual.strategies import STRATEGIES
 from tgplug.errors import EventError, LateEventError
 
 pytestmark = pytest.mark.filterwarnings("ignore::tgplug.continual.WeakClassifierWarning")
@@ -28,6 +27,7 @@ def test_a_label_holds_from_its_time_until_the_next():
 
 
 @pytest.mark.parametrize("model", ["tgat", "tgn"])
+@few_inner_steps(40)
 def test_states_are_predicted_from_what_came_before(model, tmp_path):
     events, y = moods()
     learner = learner_for(events, model=model)
@@ -42,7 +42,7 @@ def test_states_are_predicted_from_what_came_before(model, tmp_path):
     torch.testing.assert_close(learner.predict_proba(nodes, t=t), before)
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("strategy", DISTINCT)
 @few_inner_steps()
 def test_every_strategy_takes_times_and_uses_no_later_event(strategy):
     events, y = moods(60)

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from tests.continual.support import (
+    DISTINCT,
     GRAPH,
     MODELS,
     briefly,  # noqa: F401
@@ -15,7 +16,6 @@ from tests.continual.support import (
     tgat,
 )
 from tgplug import ContinualClassifier
-from tgplug.continual.strategies import STRATEGIES
 from tgplug.datasets import load, synthetic_open_graph
 from tgplug.errors import EventError, ModelError, SettingError
 from tgplug.evaluation import ContinualEvaluator, ContinualResult, evaluate_continual
@@ -67,7 +67,7 @@ def test_an_untrained_model_scores_at_chance():
 
 
 @pytest.mark.parametrize("make", MODELS.values(), ids=MODELS)
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("strategy", DISTINCT)
 def test_no_test_label_and_no_future_node_reaches_training(make, strategy):
     def after_two_tasks(graph):
         learner, seen = ContinualClassifier(make(graph.x), **quick(strategy)), {}
