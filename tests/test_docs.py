@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[1]
 
 @pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.py")), ids=lambda p: p.name)
 def test_each_example_runs_and_is_on_the_site(script, capsys):
-    runpy.run_path(script, run_name="__main__")
+    runpy.run_path(str(script), run_name="__main__")
     printed = capsys.readouterr().out
     assert printed and "nan" not in printed
     assert any(f"examples/{script.name}" in p.read_text("utf-8") for p in ROOT.glob("docs/*.md"))
