@@ -57,12 +57,12 @@ def from_tgm(
             "This encoder's random projections follow the events by themselves. "
             "Subclass tgplug.TemporalModel for it, or build it with random_projections=None."
         )
-    call = _Run(num_neighbors, edge_dim)
+    call = _TGMRun(num_neighbors, edge_dim)
     return from_encoder(encoder, link_pred, call=call, pairs=True, x=x, history=history)
 
 
 @dataclass(frozen=True)
-class _Run:
+class _TGMRun:
     num_neighbors: int
     edge_dim: int
 

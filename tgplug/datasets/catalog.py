@@ -119,14 +119,6 @@ def _dataset(name: str, source: Source, options: ReadOptions) -> LinkDataset:
     return LinkDataset(name=name, events=reading.events, ids=reading.ids, read_options=layout)
 
 
-def _newsgroups(folders: Folders, **options: Any) -> OpenTemporalGraph:
-    return newsgroups.load_newsgroups(newsgroups.find_or_fetch(folders), **options)
-
-
-def _synthetic(folders: Folders, **options: Any) -> OpenTemporalGraph:
-    return synthetic_open_graph(**options)
-
-
 def _otgnet(name: str, folders: Folders, **options: Any) -> OpenTemporalGraph:
     places = (f"otgnet/{name}.csv", f"{name}/{name}.csv", f"{name}.csv")
     return otgnet.load_otgnet(folders.require(f"OTGNet's {name}.csv", *places)[0], **options)
@@ -148,14 +140,15 @@ LINK_SETS: dict[str, Callable[[Folders], LinkDataset]] = {
 }
 
 _GIVEN_TASKS = ("seed", "classes_per_task")
-_LOG = (*_GIVEN_TASKS, "num_tasks", "start", "max_links")
+_GENERATED = (*_GIVEN_TASKS, "num_tasks")
+_LOG = (*_GENERATED, "start", "max_links")
 _LOG_WITH_TEXT = (*_LOG, "encoder")
 _TAOBAO = Recipe(num_tasks=3, classes_per_task=30, unit="D", length=2)
 # Each loader, and the options of `load` that it takes.
 CLASS_SETS: dict[str, tuple[Callable[..., OpenTemporalGraph], tuple[str, ...]]] = {
-    "newsgroups": (_newsgroups, _GIVEN_TASKS),
+    "newsgroups": (newsgroups.from_folders, _GIVEN_TASKS),
     "pubmed": (class_sets.pubmed, _GIVEN_TASKS),
-    "synthetic": (_synthetic, (*_GIVEN_TASKS, "num_tasks")),
+    "synthetic": (lambda _, **options: synthetic_open_graph(**options), _GENERATED),
     "yelp-classes": (
         _raw(class_sets.yelp, Recipe(num_tasks=6, classes_per_task=2, unit="Y")),
         _LOG_WITH_TEXT,
@@ -221,23 +214,18 @@ def load(
     options = {option: value for option, value in given.items() if value is not None}
     key = str(name).lower()
     folders = Folders(root)
-    if key in CLASS_SETS:
-        loader, accepted = CLASS_SETS[key]
-        _refuse(key, [option for option in options if option not in accepted])
-        return loader(folders, seed=seed, **options)
-    if not is_link_set(key):
+    if key not in CLASS_SETS and not is_link_set(key):
         raise DataError(
             f"There is no data set called {name!r}. For links: {', '.join(LINK_SETS)}. "
             f"For classes: {', '.join(CLASS_SETS)}. Your own file goes to read_events."
         )
-    _refuse(key, list(options))
+    loader, accepted = CLASS_SETS.get(key, (None, ()))
+    if refused := [option for option in options if option not in accepted]:
+        raise SettingError(f"{key} does not take {', '.join(refused)}. Leave that out.")
+    if loader is not None:
+        return loader(folders, seed=seed, **options)
     return LINK_SETS.get(key, partial(_tgb, key))(folders)
 
 
 def is_link_set(name: str) -> bool:
     return name in LINK_SETS or bool(re.fullmatch(TGB_NAME, name))
-
-
-def _refuse(name: str, options: list[str]) -> None:
-    if options:
-        raise SettingError(f"{name} does not take {', '.join(options)}. Leave that out.")

@@ -58,7 +58,9 @@ def load_newsgroups(
         >>> load_newsgroups().num_tasks  # doctest: +SKIP
         5
     """
-    archive = Path(path) if path else find_or_fetch(Folders(None))
+    if not path:
+        return from_folders(Folders(None), classes_per_task=classes_per_task, seed=seed)
+    archive = Path(path)
     if not archive.is_file():
         raise DataError(f"{archive} does not exist. Download it from {URL}.")
     arrays = cached([archive], RECIPE, lambda: _derive(archive))
@@ -73,9 +75,9 @@ def load_newsgroups(
     )
 
 
-def find_or_fetch(folders: Folders) -> Path:
+def from_folders(folders: Folders, **options: int) -> OpenTemporalGraph:
     files = folders.find(ARCHIVE)
-    return files[0] if files else folders.fetch(URL)
+    return load_newsgroups(files[0] if files else folders.fetch(URL), **options)
 
 
 def _derive(archive: Path) -> Arrays:

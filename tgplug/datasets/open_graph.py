@@ -130,7 +130,10 @@ def build_open_graph(
             arrival = pd.unique(np.concatenate([codes[ends], codes]))
             arrival = arrival[arrival >= 0]
         groups = [arrival[start : start + tasks] for start in range(0, len(names), tasks)]
-    node_task = np.where(codes < 0, 0, _task_of_class(groups, len(names))[codes])
+    task_of_class = np.full(len(names), -1)
+    for task, group in enumerate(groups):
+        task_of_class[group] = task
+    node_task = np.where(codes < 0, 0, task_of_class[codes])
     return assemble(name, rows, codes, names, groups, node_task, x, seed)
 
 
@@ -206,12 +209,6 @@ def _named_groups(tasks: Sequence[Sequence[Any]], names: list[Any]) -> list[NDAr
     if not pd.Index(np.concatenate(groups)).is_unique:
         raise SettingError("A class is listed twice in tasks. List it where it first arrives.")
     return groups
-
-
-def _task_of_class(groups: Sequence[NDArray], num_classes: int) -> NDArray:
-    task = np.full(num_classes, -1)
-    task[np.concatenate(groups)] = np.repeat(np.arange(len(groups)), [len(g) for g in groups])
-    return task
 
 
 def node_numbers(ids: NDArray, count: int) -> NDArray:

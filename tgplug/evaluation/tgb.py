@@ -96,24 +96,17 @@ def evaluate_tgb(
     stream = history_model.validate(rows)
     if not len(stream):
         raise EventError("There are no events to evaluate.")
-    if destinations is None:
-        assert negatives is not None
-        rivals: _Listed | _All = _Listed(negatives, rows.t, history_model)
-    else:
-        rivals = _All(
-            as_ids(destinations, "destinations").to(history_model.device).unique(), stream
-        )
+    listed = None if negatives is None else _Listed(negatives, rows.t, history_model)
+    rivals = listed or _All(destinations, stream)
     ranks: list[Tensor] = []
     rows_at_once = max(pairs_at_once(history_model) // max(rivals.width, 1), 1)
     with history_model.transaction(stream.nodes) if update_every is None else nullcontext():
         history_model.grow(max(stream.num_nodes, rivals.num_nodes))
         done = 0
         for period in split_chunks(stream, update_every or len(stream)):
-            with (
-                history_model.transaction(period.nodes, commit=False)
-                if update_every
-                else nullcontext()
-            ):
+            # An update observes the period itself.
+            trial = history_model.transaction(period.nodes, commit=False) if update_every else None
+            with trial or nullcontext():
                 for block in _blocks(history_model, period, batch_size, rows_at_once):
                     idle = torch.zeros_like(block.t, dtype=torch.float64)
                     mine = is_mine(len(ranks))
@@ -198,7 +191,8 @@ class _Listed:
 class _All:
     """Every destination but those that are true for the event's source, time and type."""
 
-    def __init__(self, destinations: Tensor, stream: Events) -> None:
+    def __init__(self, destinations: Any, stream: Events) -> None:
+        destinations = as_ids(destinations, "destinations").to(stream.dst.device)
         self._ids = torch.cat([destinations, stream.dst]).unique()
         self._is_rival = torch.isin(self._ids, destinations).long()
         self.num_nodes = int(self._ids[-1]) + 1

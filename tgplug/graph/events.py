@@ -173,11 +173,11 @@ def as_ids(values: Any, field: str) -> Tensor:
     return ids
 
 
-def as_times(values: Any, field: str = "t") -> Tensor:
-    t = as_tensor(values, field, "Give dates as Unix seconds, as `read_events` does.")
+def as_times(values: Any) -> Tensor:
+    t = as_tensor(values, "t", "Give dates as Unix seconds, as `read_events` does.")
     if not t.is_floating_point():
         return t.long()
-    refuse_rows(~t.isfinite(), t, field, "times must be finite")
+    refuse_rows(~t.isfinite(), t, "t", "times must be finite")
     return t.double()
 
 

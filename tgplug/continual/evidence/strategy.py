@@ -16,14 +16,7 @@ from tgplug.continual.evidence.experts import expert_scores, fit_expert
 from tgplug.continual.evidence.features import FeatureReader, fit_projections
 from tgplug.continual.inference import reading
 from tgplug.continual.labels import KnownLabels
-from tgplug.continual.strategy import (
-    Count,
-    CountOrZero,
-    NonNegative,
-    Strategy,
-    Switch,
-    Task,
-)
+from tgplug.continual.strategy import Count, CountOrZero, NonNegative, Strategy, Switch, Task
 from tgplug.core import HistoryModel, State
 from tgplug.core.callbacks import Callbacks
 from tgplug.errors import SettingError

@@ -15,13 +15,7 @@ from tgplug.continual.labels import KnownLabels
 from tgplug.continual.losses.ltdo import NEIGHBORS
 from tgplug.continual.losses.ticr import TEMPERATURE, boundary_loss, merge_prototypes
 from tgplug.continual.strategies.finetune import Batch, Finetune, Penalty, Student, teacher_outputs
-from tgplug.continual.strategy import (
-    Count,
-    LossOver,
-    NonNegative,
-    Positive,
-    Task,
-)
+from tgplug.continual.strategy import Count, LossOver, NonNegative, Positive, Task
 from tgplug.core import HistoryModel, State
 from tgplug.storage import prefixed, section
 

@@ -9,12 +9,7 @@ from torch import Tensor
 
 from tgplug.continual.inference import reading
 from tgplug.continual.labels import KnownLabels
-from tgplug.continual.losses.ltdo import (
-    CACHE_SIZE,
-    LTDOLoss,
-    evenly_spaced,
-    subtree_features,
-)
+from tgplug.continual.losses.ltdo import CACHE_SIZE, LTDOLoss, evenly_spaced, subtree_features
 from tgplug.continual.losses.ticr import (
     CONNECTIVITY,
     TEMPERATURE,
@@ -32,13 +27,7 @@ from tgplug.continual.strategies.finetune import (
     Student,
     teacher_outputs,
 )
-from tgplug.continual.strategy import (
-    Count,
-    CountOrZero,
-    NonNegative,
-    Positive,
-    Task,
-)
+from tgplug.continual.strategy import Count, CountOrZero, NonNegative, Positive, Task
 from tgplug.core import HistoryModel, State
 from tgplug.storage import prefixed, section
 

@@ -14,12 +14,7 @@ from tgplug.continual.inference import read_rows, reading
 from tgplug.continual.labels import KnownLabels
 from tgplug.continual.strategies.baselines import ERGNN
 from tgplug.continual.strategies.finetune import Batch, Penalty, Student
-from tgplug.continual.strategy import (
-    Count,
-    NonNegative,
-    Switch,
-    Task,
-)
+from tgplug.continual.strategy import Count, NonNegative, Switch, Task
 from tgplug.core import HistoryModel, State
 from tgplug.graph.history import History
 from tgplug.graph.ragged import find, pair_key, reduce_by, where_set

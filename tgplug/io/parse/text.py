@@ -171,11 +171,8 @@ def _usual_width(rows: list[list[str]]) -> int:
         return 0
     usual = max(widths, key=lambda width: (widths[width], width))
     # A last column that is often empty still counts, if every row has a cell for it.
-    return max(width for width in widths if width == usual or _all_reach(filled, width))
-
-
-def _all_reach(rows: list[list[str]], width: int) -> bool:
-    return all(len(row) >= width for row in rows)
+    shortest = min(map(len, filled))
+    return max(width for width in widths if width == usual or width <= shortest)
 
 
 def _named_header(rows: list[list[str]], width: int, options: ReadOptions) -> int | None:
