@@ -12,8 +12,7 @@ from tests.user_models import stream
 from tests.zoo import NODES, Counting, assert_same, built_in, everything
 from tgplug.core import HistoryModel
 from tgplug.errors import EventError, SettingError
-from tgplug.evaluation.link_split import LinkSplit
-from tgplug.evaluation.links import LinkResult, evaluate_links, precision_and_auc
+from tgplug.evaluation.links import LinkResult, LinkSplit, evaluate_links, precision_and_auc
 from tgplug.graph import as_events
 from tgplug.graph.ragged import pair_key
 

@@ -1,10 +1,9 @@
 """The adapters that bring a user's own modules under the model contract."""
 
 from tgplug.adapters.check import check_model
-from tgplug.adapters.dyglib import from_dyglib
 from tgplug.adapters.encoder import from_encoder
 from tgplug.adapters.gnn import from_gnn
-from tgplug.adapters.tgm import from_tgm
+from tgplug.adapters.libraries import from_dyglib, from_tgm
 from tgplug.adapters.tgn import from_tgn
 
 __all__ = ["check_model", "from_dyglib", "from_encoder", "from_gnn", "from_tgm", "from_tgn"]

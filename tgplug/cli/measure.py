@@ -289,7 +289,7 @@ def _tgb_figures(
     **how: Any,
 ) -> dict[str, float]:
     from tgplug.evaluation import evaluate_affinity, evaluate_tgb
-    from tgplug.evaluation.tgb_affinity import last_label_ndcg
+    from tgplug.evaluation.tgb import last_label_ndcg
 
     if labels := dataset.affinities(split):
         earlier = ("train",) if split == "val" else ("train", "val")

@@ -1,11 +1,11 @@
 """The named data sets, graph builders and the bridge to TGB."""
 
 from tgplug.datasets.catalog import load
+from tgplug.datasets.class_sets import load_otgnet
 from tgplug.datasets.interactions import build_from_interactions, co_interaction_graph
 from tgplug.datasets.links import LinkDataset
 from tgplug.datasets.newsgroups import load_newsgroups
 from tgplug.datasets.open_graph import OpenTemporalGraph, build_open_graph
-from tgplug.datasets.otgnet import load_otgnet
 from tgplug.datasets.synthetic import synthetic_open_graph
 from tgplug.datasets.tgb.export import export_tgb, tgb_arguments
 from tgplug.datasets.tgb.load import load_tgb

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from tgb.utils.info import DATA_URL_DICT
 
-from tgplug.datasets import class_sets, newsgroups, otgnet
+from tgplug.datasets import class_sets, newsgroups
 from tgplug.datasets.class_sets import unix_seconds, yelp_file, yelp_review
 from tgplug.datasets.files import Folders, Record, bundled, read_records
 from tgplug.datasets.interactions import Encoder, Recipe
@@ -121,7 +121,7 @@ def _dataset(name: str, source: Source, options: ReadOptions) -> LinkDataset:
 
 def _otgnet(name: str, folders: Folders, **options: Any) -> OpenTemporalGraph:
     places = (f"otgnet/{name}.csv", f"{name}/{name}.csv", f"{name}.csv")
-    return otgnet.load_otgnet(folders.require(f"OTGNet's {name}.csv", *places)[0], **options)
+    return class_sets.load_otgnet(folders.require(f"OTGNet's {name}.csv", *places)[0], **options)
 
 
 def _raw(
@@ -163,7 +163,10 @@ CLASS_SETS: dict[str, tuple[Callable[..., OpenTemporalGraph], tuple[str, ...]]] 
         _raw(class_sets.amazon, Recipe(num_tasks=7, classes_per_task=2, unit="M", length=3)),
         _LOG_WITH_TEXT,
     ),
-    **{f"otgnet-{name}": (partial(_otgnet, name), _GIVEN_TASKS) for name in otgnet.SHAPES},
+    **{
+        f"otgnet-{name}": (partial(_otgnet, name), _GIVEN_TASKS)
+        for name in class_sets.OTGNET_SHAPES
+    },
 }
 
 

@@ -3,8 +3,7 @@
 from tgplug.evaluation.continual import ContinualEvaluator, ContinualResult, evaluate_continual
 from tgplug.evaluation.links import LinkResult, evaluate_links
 from tgplug.evaluation.online import OnlineResult, PeriodResult, evaluate_online, tune_online
-from tgplug.evaluation.tgb import evaluate_tgb, tgb_split
-from tgplug.evaluation.tgb_affinity import evaluate_affinity
+from tgplug.evaluation.tgb import evaluate_affinity, evaluate_tgb, tgb_split
 
 __all__ = [
     "ContinualEvaluator",

@@ -1,7 +1,11 @@
-"""TGB's streaming protocol, batched: rank each event's destination among its negatives."""
+"""TGB's two protocols: rank each event's destination among its negatives, and node affinities.
 
-from collections.abc import Iterator, Sequence
+Both stream the events through the model in batches.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -20,6 +24,8 @@ from tgplug.graph.ragged import pair_key, spread, where_set
 from tgplug.online import OnlineMetaWrapper
 
 _HITS_AT = 10
+Label = tuple[int, Tensor, Tensor]
+_NDCG_AT = 10
 
 
 def tgb_split(events: TemporalData | Events) -> tuple[Events, Events, Events]:
@@ -91,7 +97,7 @@ def evaluate_tgb(
     require_count("batch_size", batch_size)
     if (negatives is None) == (destinations is None):
         raise SettingError("Give either negatives or destinations.")
-    history_model = model_to_stream(model, update_every)
+    history_model = _model_to_stream(model, update_every)
     rows = checked_rows(events)
     stream = history_model.validate(rows)
     if not len(stream):
@@ -119,7 +125,7 @@ def evaluate_tgb(
     return {"mrr": float((1 / rank).mean()), "hits@10": float((rank <= _HITS_AT).double().mean())}
 
 
-def model_to_stream(
+def _model_to_stream(
     model: TemporalModel | OnlineMetaWrapper, update_every: int | None
 ) -> HistoryModel:
     if update_every is not None:
@@ -129,7 +135,7 @@ def model_to_stream(
     return model.history_model if isinstance(model, OnlineMetaWrapper) else with_history(model)
 
 
-def read_scores(model: HistoryModel, src: Tensor, dst: Tensor, t: Any, **query: Tensor) -> Tensor:
+def _read_scores(model: HistoryModel, src: Tensor, dst: Tensor, t: Any, **query: Tensor) -> Tensor:
     """Scores [B, C] of the candidates `dst` [B or 1, C], in eval mode."""
     with torch.no_grad(), mode(model, training=False), seeded(model.device, "read"):
         return model.score(src, dst.expand(len(src), -1), t, **query)
@@ -219,7 +225,99 @@ def _ranks(model: HistoryModel, events: Events, rivals: _Listed | _All, first: i
     """Ranks [B] from 1, with ties at their mean rank."""
     candidates, own, counts = rivals.of(events, first)
     query = events.picked(model.query_attributes)
-    scores = read_scores(model, events.src, candidates, events.t, **query)
+    scores = _read_scores(model, events.src, candidates, events.t, **query)
     target = scores.gather(1, own.unsqueeze(1))
     ahead = 2 * ~(scores <= target) + (scores == target)
     return 1 + (ahead * counts).sum(1).double() / 2
+
+
+def evaluate_affinity(
+    model: TemporalModel | OnlineMetaWrapper,
+    events: TemporalData | Events,
+    labels: Iterable[Label],
+    *,
+    update_every: int | None = None,
+    progress: Progress = silent,
+) -> dict[str, float]:
+    """Stream `events` through `model`, and take its link scores as affinities at each label's time.
+
+    The model is asked after it has observed the events before that time. Afterwards it has
+    observed all of `events`.
+
+    Args:
+        model: A model, or its wrapper, that has observed everything before `events`.
+        events: The validation or the test events.
+        labels: `(t, nodes, y)` in time order, as from `LinkDataset.affinities`. `y` `[n, C]` holds
+            the true affinities of `nodes` `[n]` for the nodes `0 .. C - 1`.
+        update_every: Update the wrapper after this many events, and before each label time.
+        progress: Called with `(stage, done, total)`.
+
+    Returns:
+        `ndcg`: the NDCG@10 of TGB's `Evaluator`, averaged over the label times.
+
+    Raises:
+        EventError: There are no labels, or the events do not follow the model's history.
+        SettingError: `update_every` is given without a wrapper.
+
+    Example:
+        >>> from tgplug.models import build_model
+        >>> events = TemporalData(*torch.tensor([[2, 2], [1, 0], [10, 20]]))
+        >>> labels = [(15, torch.tensor([2]), torch.tensor([[0.0, 1.0]]))]
+        >>> evaluate_affinity(build_model("edgebank", events), events, labels)
+        {'ndcg': 1.0}
+    """
+    history_model = _model_to_stream(model, update_every)
+    stream = history_model.validate(events)
+
+    def advance(part: Events) -> None:
+        for chunk in split_chunks(part, update_every or len(part)):
+            if update_every and isinstance(model, OnlineMetaWrapper):
+                model.update(chunk)
+            else:
+                history_model.append(chunk)
+
+    figures = []
+    done = 0
+    with history_model.transaction(stream.nodes) if update_every is None else nullcontext():
+        for t, nodes, y in labels:
+            before = int(torch.searchsorted(stream.t.contiguous(), t))
+            advance(stream[done:before])
+            done = max(done, before)
+            figures.append(_ndcg(y, _scores(history_model, t, nodes, y.size(1))))
+            progress("ranking", done, len(stream))
+        if not figures:
+            raise EventError("There are no labels to evaluate.")
+        advance(stream[done:])
+    return {"ndcg": fmean(figures)}
+
+
+def last_label_ndcg(earlier: Iterable[Label], labels: Iterable[Label], num_nodes: int) -> float:
+    """The `ndcg` of the rule that repeats each node's previous label: TGB's persistent forecast.
+
+    Example:
+        >>> node, first, second = torch.tensor([0]), *torch.eye(2)[:, None]
+        >>> round(last_label_ndcg([(1, node, first)], [(2, node, first), (3, node, second)], 1), 3)
+        0.815
+    """
+    last = None
+    figures = []
+    for counts, part in ((False, earlier), (True, labels)):
+        for _, nodes, y in part:
+            last = y.new_zeros(num_nodes, y.size(1)) if last is None else last
+            figures += [_ndcg(y, last[nodes])] if counts else []
+            last[nodes] = y
+    return fmean(figures)
+
+
+def _scores(model: HistoryModel, t: int, nodes: Tensor, width: int) -> Tensor:
+    destinations = torch.arange(width, device=model.device)
+    parts = nodes.to(model.device).split(max(pairs_at_once(model) // width, 1))
+    return torch.cat([_read_scores(model, part, destinations[None], t) for part in parts])
+
+
+def _ndcg(y: Tensor, scores: Tensor) -> float:
+    from sklearn.metrics import ndcg_score  # Here, since it takes a second to import.
+
+    # As in `evaluate_tgb`, NaN ranks last.
+    finite = scores.double().nan_to_num(nan=-1e300, posinf=1e299, neginf=-1e299)
+    return float(ndcg_score(y.cpu().numpy(), finite.cpu().numpy(), k=_NDCG_AT))

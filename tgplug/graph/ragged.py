@@ -105,11 +105,11 @@ class Column:
     def append(self, rows: Tensor) -> None:
         self._extend(len(self) + len(rows)).copy_(rows)
 
-    def resize(self, length: int, fill: int = 0) -> None:
+    def resize(self, length: int) -> None:
         if length <= len(self):
             self.data = self._buffer[:length]
         else:
-            self._extend(length).fill_(fill)
+            self._extend(length).zero_()
 
     def _extend(self, length: int) -> Tensor:
         """Lengthen to `length` and return the new, unwritten rows."""
