@@ -14,7 +14,7 @@ from tgplug import datasets
 # A small export stands in for PyGLinkPropPredDataset("tgbl-wiki"), which would download.
 messages = datasets.load("collegemsg")
 with tempfile.TemporaryDirectory() as root:
-    folder = datasets.export_tgb(replace(messages, events=messages.events[:3000]), root)
+    folder = datasets.export_tgb(replace(messages, events=messages.events[:1500]), root)
     dataset = PyGLinkPropPredDataset(**datasets.tgb_arguments(folder), download=False)
     dataset.load_val_ns()
 data, evaluator = dataset.get_TemporalData(), Evaluator(dataset.name)
@@ -22,7 +22,7 @@ train, val = data[dataset.train_mask], data[dataset.val_mask]
 
 model = tgplug.RecencyPrior(tgplug.models.build_model("attentive", train))
 online = tgplug.OnlineMetaWrapper(model, reducer=tgplug.EdgeReducer(), meta_steps=2)
-online.fit(train, periods=10)
+online.fit(train, periods=5, epochs=1)
 
 figures = []
 for batch in TemporalDataLoader(val, batch_size=50):

@@ -14,7 +14,8 @@ from tgplug.deployment import Deployment
 
 @pytest.fixture
 def client(run):
-    service = runpy.run_path(Path(__file__).parents[2] / "examples" / "serve.py")["service"]
+    example = Path(__file__).parents[2] / "examples" / "serve.py"
+    service = runpy.run_path(str(example))["service"]
     server = uvicorn.Server(uvicorn.Config(service(run), log_level="warning"))
     with socket.create_server(("127.0.0.1", 0)) as port:
         serving = threading.Thread(target=server.run, args=([port],), daemon=True)
