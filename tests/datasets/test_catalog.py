@@ -224,8 +224,8 @@ def test_taobao_passes_over_stray_times(tmp_path, header):
     text = header + "".join(f"{user},{item},{label},pv,{t}\n" for user, item, label, t, _ in rows)
     (tmp_path / "UserBehavior.csv").write_text(text)
     assert_two_tasks("taobao-userbehavior", tmp_path, first, second)
-    with pytest.warns(UserWarning, match="not N-ForGOT's Taobao data"):
-        assert_two_tasks("taobao", tmp_path, first, second)
+    with pytest.raises(DataError, match="theme_click_log"):
+        load("taobao", tmp_path)
     (tmp_path / "UserBehavior.csv").write_text(text + "ann,t1,,pv,5\n")
     with pytest.raises(DataError, match=f"line {8 + bool(header)}"):
         load("taobao-userbehavior", tmp_path)

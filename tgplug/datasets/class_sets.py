@@ -2,7 +2,6 @@
 
 import html
 import os
-import warnings
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -148,13 +147,6 @@ def _amazon_review(
 
 def theme_clicks(folders: Folders, recipe: Recipe) -> OpenTemporalGraph:
     """The papers' data: Tianchi's data set 9716, with its item embeddings if they are beside it."""
-    if not folders.find(*_THEME_CLICKS) and folders.find(*_USER_BEHAVIOR):
-        warnings.warn(
-            "Reading UserBehavior.csv, which is not N-ForGOT's Taobao data. For that, add "
-            "theme_click_log.csv from Tianchi's data set 9716; for this, load taobao-userbehavior.",
-            stacklevel=4,
-        )
-        return replace(user_behavior(folders, recipe), name="taobao")
     file = folders.require("Taobao's click log (Tianchi's data set 9716)", *_THEME_CLICKS)[0]
     graph, items, _ = graph_of_log("taobao", _taobao_batches(file), recipe)
     embeddings = Folders(file.parent).find("item_embedding.csv*")
