@@ -75,13 +75,10 @@ class Folders:
                 files = [Path(archive.extract(m, draft.parent / "unpacked")) for m in members]
             target.mkdir(exist_ok=True)
             # The edge list marks the folder as complete, so it goes last.
-            for file in sorted(filter(Path.is_file, files), key=_is_edge_list):
+            files.sort(key=lambda file: "edgelist" in file.name and "static" not in file.name)
+            for file in filter(Path.is_file, files):
                 file.replace(target / file.name)
         return target
-
-
-def _is_edge_list(file: Path) -> bool:
-    return "edgelist" in file.name and "static" not in file.name
 
 
 @contextmanager

@@ -14,12 +14,10 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 import pandas as pd
-import torch
-from torch_geometric.data import TemporalData
 
 from tgplug.datasets.files import Arrays, Folders, cached
 from tgplug.datasets.interactions import WEEK, co_interaction_graph
-from tgplug.datasets.open_graph import OpenTemporalGraph, build_open_graph
+from tgplug.datasets.open_graph import OpenTemporalGraph, build_open_graph, sorted_events
 from tgplug.errors import DataError
 
 ARCHIVE = "20_newsgroups.tar.gz"
@@ -65,7 +63,7 @@ def load_newsgroups(
         raise DataError(f"{archive} does not exist. Download it from {URL}.")
     arrays = cached([archive], RECIPE, lambda: _derive(archive))
     return build_open_graph(
-        TemporalData(**{key: torch.from_numpy(arrays[key]) for key in ("src", "dst", "t")}),
+        sorted_events(arrays["src"], arrays["dst"], arrays["t"]),
         arrays["group"],
         x=arrays["x"],
         tasks=classes_per_task,

@@ -1,11 +1,9 @@
 """A seeded, synthetic open temporal graph, for trying things out with no download."""
 
 import numpy as np
-import torch
-from torch_geometric.data import TemporalData
 
 from tgplug._common import require_count
-from tgplug.datasets.open_graph import OpenTemporalGraph, build_open_graph
+from tgplug.datasets.open_graph import OpenTemporalGraph, build_open_graph, sorted_events
 
 FEATURES = 32
 NOISE = 2.5
@@ -53,9 +51,8 @@ def synthetic_open_graph(
     # A step of at least one within the class rules out self-loops.
     place = (src + random.integers(1, nodes_per_class, len(src))) % nodes_per_class
     t = task * TASK_SECONDS + random.integers(TASK_SECONDS, size=len(src))
-    columns = {"src": src, "dst": other * nodes_per_class + place, "t": t}
     return build_open_graph(
-        TemporalData(**{key: torch.from_numpy(value) for key, value in columns.items()}),
+        sorted_events(src, other * nodes_per_class + place, t),
         y,
         x=x / NOISE,
         tasks=np.arange(num_classes).reshape(num_tasks, -1).tolist(),

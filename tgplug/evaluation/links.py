@@ -7,8 +7,9 @@ import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+import pandas as pd
 import torch
 from torch import Tensor
 from torch_geometric.data import TemporalData
@@ -29,9 +30,6 @@ from tgplug.online.settings import as_preset
 from tgplug.online.train.loop import MaskedEvents
 from tgplug.online.weights.parameters import trainable
 
-if TYPE_CHECKING:
-    import pandas as pd
-
 Candidate = TemporalModel | OnlineMetaWrapper
 # Train as the protocol tests: each link at its own time, by itself against a false one.
 _TRAINING = {"loss": "bce", "advance": "event", "meta_steps": 0}
@@ -50,7 +48,6 @@ _LATEX = str.maketrans(
     | {"[": "{[}", "]": "{]}", "*": "{*}"}
 )
 NEGATIVES = ("random", "historical", "inductive")
-SETTINGS = ("transductive", "inductive")
 # DyGLib's seed. It draws from a set in hash order, so its nodes differ all the same.
 _HELD_OUT_SEED = 2020
 
@@ -97,8 +94,6 @@ class LinkResult:
 
     def to_frame(self, split: str = "test") -> pd.DataFrame:
         """`rows` as a DataFrame."""
-        import pandas as pd
-
         return pd.DataFrame(self.rows(split))
 
     def to_markdown(self, split: str = "test", *, digits: int = 3) -> str:
@@ -447,7 +442,7 @@ class LinkSplit:
         ):
             # Among new nodes, the negatives come from the links under test and from no others.
             pools = {"transductive": events, "inductive": stream[inside & is_new]}
-            for setting, counts in zip(SETTINGS, (inside, inside & is_new), strict=True):
+            for setting, counts in zip(pools, (inside, inside & is_new), strict=True):
                 if not len(rows := where_set(counts & is_target)):
                     continue
                 pool = _Pool(pools[setting], known_until)

@@ -52,9 +52,8 @@ def fit_expert(
     def fitted(penalty: float) -> tuple[Tensor, Tensor]:
         shrink = 1 / (values + penalty * size).unsqueeze(1)
         leverage = squares @ shrink + 1 / size
-        return cross * shrink, (turned @ (cross * shrink) - leverage * targets) / (
-            1 - leverage
-        ).clamp(min=1e-4)
+        weight = cross * shrink
+        return weight, (turned @ weight - leverage * targets) / (1 - leverage).clamp(min=1e-4)
 
     if ridge is None:
         errors = torch.stack([(fitted(p)[1] - targets).square().sum() for p in PENALTIES])

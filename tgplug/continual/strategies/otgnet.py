@@ -113,9 +113,8 @@ class OTGNet(ERGNN):
         kept = singles[~torch.isin(singles.y, kept.y)].after(kept)
         new = {"triads/ends": labels.nodes[triads[rows, 1:]], "triads/closed": closed[rows]}
         pairs = {name: torch.cat([state.get(name, v[:0]), v]) for name, v in new.items()}
-        return pairs | kept.after(KnownLabels.from_state(state, "kept/")).distinct().to_state(
-            "kept/"
-        )
+        kept = kept.after(KnownLabels.from_state(state, "kept/")).distinct()
+        return pairs | kept.to_state("kept/")
 
     def _chosen(self, rows: Tensor, triads: Tensor, z: Tensor, influence: Tensor) -> Tensor:
         """Up to `per_class` of these `rows` of `triads` [M, 3]."""
@@ -192,9 +191,8 @@ def fit_encoder(x: Tensor, y: Tensor, earlier: Network) -> State:
     """
     width = x.size(1)
     classes = int(y.max()) + 1
-    encoder = {k: v.clone().requires_grad_() for k, v in earlier.items()} or _new_mlp(
-        x, width, width
-    )
+    resumed = {name: weight.clone().requires_grad_() for name, weight in earlier.items()}
+    encoder = resumed or _new_mlp(x, width, width)
     guess = _new_mlp(x, width, classes)
     critic = _new_mlp(x, 2 * width, 1)
     encoding = torch.optim.Adam(encoder.values(), lr=LR)

@@ -13,7 +13,7 @@ import sys
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO, TypeAlias, TypeVar
@@ -201,8 +201,8 @@ def open_bytes(path: Path) -> Iterator[BinaryIO]:
         cause = "is not a regular file" if path.exists() else "does not exist"
         raise DataError(f"{path} {cause}. Give the path of a file.")
     try:
-        with ExitStack() as stack:
-            yield stack.enter_context(_unpacked(stack.enter_context(path.open("rb")), path))
+        with path.open("rb") as raw, _unpacked(raw, path) as stream:
+            yield stream
     except _DAMAGE as error:
         raise DataError(
             f"{path} cannot be read: {error}. If it is damaged or cut off, copy it again."
