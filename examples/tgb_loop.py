@@ -14,7 +14,8 @@ from tgplug import datasets
 # A small export stands in for PyGLinkPropPredDataset("tgbl-wiki"), which would download.
 messages = datasets.load("collegemsg")
 with tempfile.TemporaryDirectory() as root:
-    folder = datasets.export_tgb(replace(messages, events=messages.events[:1500]), root)
+    first = replace(messages, events=messages.events[:1500])
+    folder = datasets.export_tgb(first, root, num_negatives=20)
     dataset = PyGLinkPropPredDataset(**datasets.tgb_arguments(folder), download=False)
     dataset.load_val_ns()
 data, evaluator = dataset.get_TemporalData(), Evaluator(dataset.name)

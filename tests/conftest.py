@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -30,6 +31,17 @@ def device():
 
     with simulated_device() as simulated:
         yield simulated
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the imports make lives to the end, so the collector is spared its passes over it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)

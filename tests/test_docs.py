@@ -13,25 +13,33 @@ from PIL import Image
 import tgplug
 from benchmarks import charts, results, tables
 from benchmarks.__main__ import scripts
+from tests.continual.support import few_inner_steps
 
 ROOT = Path(__file__).parents[1]
 
 
+@pytest.fixture
+def short_training(monkeypatch):
+    """Shorter training takes the same path. What an example sets by itself stays."""
+    wrapper = tgplug.OnlineMetaWrapper
+    monkeypatch.setattr(wrapper, "__init__", partialmethod(wrapper.__init__, steps=3, meta_steps=1))
+    monkeypatch.setattr(wrapper, "fit", partialmethod(wrapper.fit, epochs=1))
+    with few_inner_steps():
+        yield
+
+
 @pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.py")), ids=lambda p: p.name)
-def test_each_example_runs_and_is_on_the_site(script, capsys):
+def test_each_example_runs_and_is_on_the_site(script, capsys, short_training):
     runpy.run_path(str(script), run_name="__main__")
     printed = capsys.readouterr().out
     assert printed and "nan" not in printed
     assert any(f"examples/{script.name}" in p.read_text("utf-8") for p in ROOT.glob("docs/*.md"))
 
 
-def test_the_snippets_of_the_readme_run(tmp_path, monkeypatch):
+def test_the_snippets_of_the_readme_run(tmp_path, monkeypatch, short_training):
     from tests.user_models import stock_tgn, stream
 
     monkeypatch.chdir(tmp_path)
-    wrapper = tgplug.OnlineMetaWrapper  # Shorter training takes the same path.
-    monkeypatch.setattr(wrapper, "__init__", partialmethod(wrapper.__init__, steps=3, meta_steps=1))
-    monkeypatch.setattr(wrapper, "fit", partialmethod(wrapper.fit, epochs=1))
     events = stream(400, items=30)
     names = dict(
         zip(("memory", "gnn", "link_pred", "neighbor_loader"), stock_tgn(42, 2), strict=True)

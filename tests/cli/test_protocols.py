@@ -118,9 +118,3 @@ def test_every_option_has_help():
     commands += [inner for group in commands for inner in getattr(group, "commands", {}).values()]
     assert {"online", "links", "predict"} <= {command.name for command in commands}
     assert not [p.name for command in commands for p in command.params if not p.help]
-
-
-def test_the_plug_ins_import_neither_plots_nor_commands():
-    code = "import sys; from tgplug import OnlineMetaWrapper, ContinualClassifier;"
-    check = "assert not {'matplotlib', 'typer'} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", code + check], check=True)

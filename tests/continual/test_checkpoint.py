@@ -30,6 +30,16 @@ HERE = Path(__file__).parent
 FORMAT_2 = json.loads((HERE / "format2" / "expected.json").read_text())
 CASES = [(tgn, strategy) for strategy in STRATEGIES]
 CASES += [(tgat, "analytic"), (tgat, "nforgot"), (DegreeModel, "nforgot")]
+# A new process takes seconds to start, so this one also shows what the plug-ins do not import.
+SCRIPT = """
+import gc, sys
+gc.disable()
+from tgplug import ContinualClassifier, OnlineMetaWrapper
+assert not {{"matplotlib", "typer"}} & set(sys.modules)
+from tests.continual.test_checkpoint import carry_on
+gc.freeze()
+carry_on({folder!r})
+"""
 
 
 @few_inner_steps()
@@ -46,7 +56,7 @@ def test_saving_loading_in_a_new_process_and_carrying_on_is_bit_identical(tmp_pa
     learners = [learn(ContinualClassifier(make(), **quick(s), seed=3), 1, 2) for make, s in CASES]
     for number, learner in enumerate(learners):
         learner.save(tmp_path / str(number))
-    script = f"from tests.continual.test_checkpoint import carry_on; carry_on({str(tmp_path)!r})"
+    script = SCRIPT.format(folder=str(tmp_path))
     subprocess.run([sys.executable, "-c", script], cwd=HERE.parents[1], check=True)
     for number, ((make, _), learner) in enumerate(zip(CASES, learners, strict=True)):
         resumed = ContinualClassifier.load(tmp_path / str(number), make(seed=5))

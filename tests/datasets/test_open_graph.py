@@ -1,4 +1,5 @@
 import io
+import re
 import tarfile
 from collections import Counter
 
@@ -224,6 +225,7 @@ def test_the_real_newsgroups_graph(real_data, cache, monkeypatch):
         "_text_features",
         lambda bodies: features(bodies[::50])[np.arange(len(bodies)) // 50],
     )
+    monkeypatch.setattr(newsgroups, "_QUOTE", re.compile("^>"))  # The full pattern is slow too.
     graph = datasets.load_newsgroups(real_data / "20_newsgroups.tar.gz")
     assert (graph.x.shape, graph.events.num_events, graph.num_tasks) == ((18_946, 300), 39_821, 5)
     inside = graph.y[graph.events.src] == graph.y[graph.events.dst]
