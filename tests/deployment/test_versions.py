@@ -111,7 +111,7 @@ def test_format_1_opens_and_migrates_whole(tmp_path):
     for name, scores in expected["update"]["before"].items():
         assert result["before"][name] == pytest.approx(scores)
     assert result.keys() >= expected["update"].keys() and result["events"] == 260
-    assert Store(folder).manifest().format == 2 and not (folder / ".tmpAb12Cd").exists()
+    assert Store(folder).manifest().format == 3 and not (folder / ".tmpAb12Cd").exists()
 
     run.rollback()
     again = Store(folder).read(run.KIND)

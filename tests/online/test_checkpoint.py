@@ -93,7 +93,7 @@ def _edit(old, new):
         ("*.json", _cut_off, "not a whole manifest"),
         ("*.json", Path.unlink, "holds no checkpoint"),
         ("*.json", _edit('"steps": 4', '"steps": 5'), "altered"),
-        ("*.json", _edit('"format": 2', '"format": 3'), "Upgrade tgplug"),
+        ("*.json", _edit('"format": 3', '"format": 4'), "Upgrade tgplug"),
     ],
 )
 def test_damage_is_named(pattern, damage, message, tmp_path):

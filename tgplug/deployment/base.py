@@ -2,12 +2,13 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
+import pandas as pd
 import torch
 
 from tgplug._common import require_count, seeded
@@ -25,6 +26,7 @@ _SETTINGS = ("settings", "objects", "callbacks", "reducer")
 @dataclass(frozen=True)
 class _Served(Generic[State]):
     stamp: bytes
+    version: int
     state: State
     # A user's model need not be safe for two threads, so its readers take turns.
     turn: threading.RLock = field(default_factory=threading.RLock)
@@ -43,6 +45,7 @@ class Versioned(ABC, Generic[State]):
         self._folder = Folder(folder)
         self._served: _Served[State] | None = None
         self._swap = threading.Lock()
+        self._pinned: int | None = None
 
     @property
     def folder(self) -> Path:
@@ -147,6 +150,19 @@ class Versioned(ABC, Generic[State]):
         """The `version` and its number of `events`."""
         return self._folder.newest()
 
+    def _open(self, version: int | None) -> None:
+        """Load the newest version, or serve the kept `version` from now on, read-only."""
+        self._pinned = version
+        self._serving()
+
+    def _answer(self, ask: Callable[..., pd.DataFrame], /, *args: Any, **kw: Any) -> pd.DataFrame:
+        """`ask(state, *args, **kw)`, with the version that gave the answer in its `attrs`."""
+        served = self._serving()
+        with served.turn:
+            answer = ask(served.state, *args, **kw)
+        answer.attrs["version"] = served.version
+        return answer
+
     def _load(self) -> State:
         # Building modules draws random numbers, perhaps while another thread trains.
         with torch.inference_mode(False), seeded(torch.device("cpu"), "load", wait=False):
@@ -154,7 +170,12 @@ class Versioned(ABC, Generic[State]):
 
     @contextmanager
     def _reading(self) -> Iterator[State]:
-        """The newest version. The block must leave it as it is."""
+        """The version being served. The block must leave it as it is."""
+        served = self._serving()
+        with served.turn:
+            yield served.state
+
+    def _serving(self) -> _Served[State]:
         store = self._folder.store
         served = self._served
         if served is None or served.stamp != store.stamp():
@@ -162,9 +183,8 @@ class Versioned(ABC, Generic[State]):
                 served = self._served
                 stamp = store.stamp()
                 if served is None or served.stamp != stamp:
-                    served = self._served = _Served(stamp, self._load())
-        with served.turn:
-            yield served.state
+                    served = self._served = _Served(stamp, self._newest()["version"], self._load())
+        return served
 
     @contextmanager
     def _changing(self) -> Iterator[State]:
@@ -173,15 +193,18 @@ class Versioned(ABC, Generic[State]):
             yield self._load()
 
     @contextmanager
-    def _creating(self, *, overwrite: bool, keep: int = KEEP) -> Iterator[None]:
-        require_count("keep", keep)  # Before the work that it is to keep.
+    def _creating(self, *, overwrite: bool, keep: int | None) -> Iterator[dict[str, Any]]:
+        """For a fit. Gives the `meta` of the version that it follows, or {} in a new folder."""
+        if keep is not None:
+            require_count("keep", keep)  # Before the work that it is to keep.
         with self._folder.exclusive(new=True):
             if self._folder.store.exists() and not overwrite:
                 raise CheckpointError(
                     f"{self.folder} already holds a model. To replace it, pass overwrite=True "
                     "(--overwrite)."
                 )
-            yield
+            store = self._folder.store
+            yield store.manifest(self.KIND).newest.meta if store.exists() else {}
             self._folder.drop_unfinished_fit()
 
     def _commit(
@@ -195,16 +218,18 @@ class Versioned(ABC, Generic[State]):
     ) -> int:
         """Store `state` as a new version, and return its number.
 
-        With `serve`, readers get this very object, so nobody else may go on changing it.
+        `fresh` is for a model that was fitted anew. With `serve`, readers get this very object, so
+        nobody else may go on changing it.
         """
         store = self._folder.store
         if keep is not None:
             require_count("keep", keep)
-        elif fresh or store.manifest().keep is None:
+        elif not store.exists() or store.manifest().keep is None:
             keep = KEEP
         with self._swap:
             manifest = store.commit(
                 self.KIND, *self._pack(state), action=action, keep=keep and int(keep), fresh=fresh
             )
-            self._served = _Served(store.stamp(), state) if serve else None
-        return manifest.newest.number
+            number = manifest.newest.number
+            self._served = _Served(store.stamp(), number, state) if serve else None
+        return number

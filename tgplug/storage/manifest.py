@@ -13,7 +13,7 @@ from tgplug.errors import CheckpointError
 from tgplug.storage import migrations
 from tgplug.storage.files import MANIFEST, patiently
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True)

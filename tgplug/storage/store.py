@@ -75,25 +75,23 @@ class Store:
     ) -> Manifest:
         """Add a version, and drop all but the newest `keep`, by default as many as before.
 
-        With `fresh`, or where the folder holds anything but a sound checkpoint of `kind`, the new
-        version is the only one.
+        A `fresh` version is stored whole, and so depends on no earlier file.
         """
         self.create()
         with self._writing():
             earlier = Manifest(kind, keep=None, last_number=0, versions=[])
             files = []
             with suppress(CheckpointError):
-                earlier = earlier if fresh else self.manifest(kind)
+                earlier = self.manifest(kind)
                 keep = keep or earlier.keep
-                if (keep or 1) > 1 and earlier.versions:
+                if (keep or 1) > 1 and earlier.versions and not fresh:
                     newest = earlier.newest
                     files = self._stack(newest.files, self._tensors(newest), tensors)
                     migrations.carry_over(tensor_file(self.folder, files[0]), earlier.format)
-            kept = earlier.versions if files else []
             files = files or [self._put(tensors)]
             number = earlier.last_number + 1
             new = Version(number, action, utc_text(time.time()), files, _lengths(tensors), {**meta})
-            versions = self._compacted([*kept, new][-(keep or 1) :])
+            versions = self._compacted([*earlier.versions, new][-(keep or 1) :])
             manifest = Manifest(kind, keep, number, versions)
             self._publish(manifest)
         return manifest
@@ -159,7 +157,7 @@ class Store:
         patterns = [f"tensors-{'?' * 16}.safetensors", _DRAFT]
         patterns += migrations.leftovers(manifest.format) if manifest else []
         found = {file for pattern in patterns for file in self.folder.glob(pattern)}
-        needed = manifest.newest.files if manifest else []
+        needed = [file for one in manifest.versions for file in one.files] if manifest else []
         for file in found - {tensor_file(self.folder, checksum) for checksum in needed}:
             with suppress(OSError):  # On Windows a reader may hold it. The next sweep gets it.
                 patiently(file.unlink)
@@ -174,7 +172,12 @@ class Store:
         if len(patches) <= _MOST_EXPIRED_PATCHES and 2 * sum(patches) <= whole:
             return versions
         merged = self._put(self._tensors(versions[0]))
-        return [replace(one, files=[merged, *one.files[len(files) :]]) for one in versions]
+        return [
+            replace(one, files=[merged, *one.files[len(files) :]])
+            if one.files[: len(files)] == files
+            else one
+            for one in versions
+        ]
 
     def _stack(
         self, files: list[str], old: Mapping[str, Tensor], new: Mapping[str, Tensor]
