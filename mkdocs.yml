@@ -102,6 +102,7 @@ nav:
       - Deploy:
           - Running in production: production.md
           - Deploying from the shell: commands.md
+          - Versions and recovery: recovery.md
           - Saving a wrapper: checkpoints.md
           - GPU and several processes: devices.md
   - Explanation:

@@ -10,16 +10,21 @@ import typer
 
 import tgplug
 from tgplug.cli import options
-from tgplug.cli.terminal import print_json, print_legend, print_result, print_table
+from tgplug.cli.terminal import print_json, print_legend, print_result, print_table, printable
 from tgplug.deployment.folder import Folder
 
 _SHOWN_UPDATES = 10
 
 
 def status(
-    folder: options.Folder, plot: options.Plot = None, as_json: options.Json = False
+    folder: options.Folder,
+    check: Annotated[
+        bool, typer.Option("--check", help="Say only whether it needs attention, and exit 1 if so.")
+    ] = False,
+    plot: options.Plot = None,
+    as_json: options.Json = False,
 ) -> None:
-    """Show the kept versions, their size, and the model's lead over simple rules."""
+    """Show the kept versions and the model's lead over simple rules. Exits 1 on damage."""
     if plot is not None:
         options.check_plot_path(plot)
     found = Folder(folder).status()
@@ -27,20 +32,38 @@ def status(
         options.save_plot(tgplug.plots.lead_over_time(found), plot)
     if as_json:
         print_json(found)
-        return
-    print(
-        f"Version {found['version']} holds {found['events']:,} events. The folder takes "
-        f"{found['bytes'] / 1e6:,.1f} MB, and keeps up to {found['keep']} version(s)."
-    )
-    rows = [
-        [one["version"], one["action"], one["saved_at"], f"{one['events']:,}"]
-        for one in found["versions"]
-    ]
-    print_table("Versions", ["Version", "Made by", "Saved at", "Events"], rows)
-    if found["lead"]:
-        _print_leads(found)
     else:
-        print("The model's lead over simple rules is measured from the first update on.")
+        if not check:
+            _print_status(found)
+        elif not found["concerns"]:
+            print(f"Version {found['version']} needs no attention.")
+        for sentence in filter(None, [*found["concerns"], found["advice"]]):
+            print(printable(sentence))
+    if found["concerns" if check else "damaged"]:
+        raise typer.Exit(1)
+
+
+def verify(folder: options.Folder, as_json: options.Json = False) -> None:
+    """Name each damaged file and the newest whole version. Exits 1 on damage."""
+    found = Folder(folder).verify()
+    if not as_json:
+        for name, cause in found["damaged"].items():
+            print(f"{name} is damaged: {cause}.")
+    whole = f"Every kept version is whole: {', '.join(map(str, found['whole']))}."
+    print_result(found, found["advice"] or whole, as_json=as_json)
+    if found["damaged"]:
+        raise typer.Exit(1)
+
+
+def backup(
+    folder: options.Folder,
+    copy: Annotated[Path, typer.Argument(help="A new or empty folder.")],
+    as_json: options.Json = False,
+) -> None:
+    """Copy every kept version, checked, while others read and write."""
+    result = Folder(folder).backup(copy)
+    sentence = f"{copy} holds version {result['version']}, with {result['events']:,} events."
+    print_result(result, sentence, as_json=as_json)
 
 
 def rollback(
@@ -99,6 +122,27 @@ def forget(
 def _either_kind(folder: Path) -> "tgplug.Deployment | tgplug.ClassifierDeployment":
     classifies = Folder(folder).store.manifest().kind == tgplug.ClassifierDeployment.KIND
     return (tgplug.ClassifierDeployment if classifies else tgplug.Deployment)(folder)
+
+
+def _print_status(found: dict[str, Any]) -> None:
+    print(
+        f"Version {found['version']} holds {found['events']:,} events. The folder takes "
+        f"{found['bytes'] / 1e6:,.1f} MB, and keeps up to {found['keep']} version(s)."
+    )
+    rows = [
+        [
+            str(one["version"]) + ("" if one["version"] in found["whole"] else " (damaged)"),
+            one["action"],
+            one["saved_at"],
+            f"{one['events']:,}",
+        ]
+        for one in found["versions"]
+    ]
+    print_table("Versions", ["Version", "Made by", "Saved at", "Events"], rows)
+    if found["lead"]:
+        _print_leads(found)
+    else:
+        print("The model's lead over simple rules is measured from its first update on.")
 
 
 def _print_leads(found: dict[str, Any]) -> None:

@@ -1,26 +1,34 @@
 """What link and class deployments share: readers that are never disturbed, and one writer."""
 
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 import pandas as pd
 import torch
 
 from tgplug._common import require_count, seeded
 from tgplug._defaults import KEEP
-from tgplug.deployment.folder import Folder
+from tgplug.deployment.folder import UPDATES_BEFORE_FIT, Folder
 from tgplug.deployment.ids import HasIds, Ids, ids_of, to_forget
-from tgplug.errors import CheckpointError, SettingError
+from tgplug.errors import CheckpointError, SettingError, TgplugError
 from tgplug.storage import StrPath
+from tgplug.storage.files import logger
 from tgplug.storage.store import Checkpoint
 
-State = TypeVar("State", bound=HasIds)
+
+class _HasNotes(HasIds, Protocol):
+    notes: dict[str, Any]
+
+
+State = TypeVar("State", bound=_HasNotes)
 _SETTINGS = ("settings", "objects", "callbacks", "reducer")
+_RETRY_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -28,6 +36,10 @@ class _Served(Generic[State]):
     stamp: bytes
     version: int
     state: State
+    stale: str | None = None
+    """Why what the folder holds now could not be loaded."""
+    tried: object = None
+    """The folder as it was at that attempt."""
     # A user's model need not be safe for two threads, so its readers take turns.
     turn: threading.RLock = field(default_factory=threading.RLock)
 
@@ -52,15 +64,46 @@ class Versioned(ABC, Generic[State]):
         """Where the versions are kept."""
         return self._folder.path
 
+    @property
+    def version(self) -> int:
+        """The version that answers now. Each answer also has its own in `attrs["version"]`."""
+        return self._serving().version
+
+    @property
+    def stale(self) -> str | None:
+        """Why the folder's present version cannot be loaded, while an earlier one answers."""
+        return self._serving().stale
+
     def status(self) -> dict[str, Any]:
         """What `tgplug status` shows.
 
         Returns:
             The newest `version` and its number of `events`; the kept `versions`; the folder's
-            size in `bytes`; the `settings`; the log of `updates`; and, for each simple rule, the
-            model's `lead` over it in the last 30 updates, as a `mean` and a 95% `margin`.
+            size in `bytes`; the `settings`; the log of `updates`; for each simple rule, the
+            model's `lead` over it in the last 30 updates, as a `mean` and a 95% `margin`; the
+            `concerns` that need attention; what `verify` returns; and `stale`.
         """
-        return self._folder.status()
+        return self._folder.status() | {"stale": self._served and self.stale}
+
+    def verify(self) -> dict[str, Any]:
+        """Check every file against its checksum.
+
+        Returns:
+            What is wrong with each `damaged` file, by name; the versions that are `whole`, and
+            the `newest_whole`; and, if anything is damaged, `advice`.
+        """
+        return self._folder.verify()
+
+    def backup(self, to: StrPath) -> dict[str, Any]:
+        """Copy every kept version into the new folder `to`, while others read and write.
+
+        Returns:
+            The copy's newest `version`, its number of `events`, and its size in `bytes`.
+
+        Raises:
+            CheckpointError: A version is damaged, or `to` is not empty.
+        """
+        return self._folder.backup(to)
 
     def rollback(self, *, to: int | None = None) -> dict[str, Any]:
         """Drop the newest version, with its events, weights, settings and log entry.
@@ -72,8 +115,9 @@ class Versioned(ABC, Generic[State]):
             The `version` now served, its number of `events`, and the versions `undone`.
 
         Raises:
-            CheckpointError: There is no such version.
+            CheckpointError: There is no such version, or it is damaged. Nothing is dropped then.
         """
+        self._require_writable()
         return self._folder.rollback(to)
 
     def configure(self, /, *, keep: int | None = None, **settings: Any) -> dict[str, Any]:
@@ -130,7 +174,15 @@ class Versioned(ABC, Generic[State]):
         return now | {"removed": before - now["events"]}
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({str(self.folder)!r})"
+        pinned = "" if self._pinned is None else f", version={self._pinned}"
+        return f"{type(self).__name__}({str(self.folder)!r}{pinned})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The path and what `open` was given. The receiver loads when it is first asked."""
+        return vars(self) | {"_served": None, "_swap": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _swap=threading.Lock())
 
     @abstractmethod
     def _unpack(self, meta: dict[str, Any], tensors: dict[str, torch.Tensor]) -> State:
@@ -160,13 +212,17 @@ class Versioned(ABC, Generic[State]):
         served = self._serving()
         with served.turn:
             answer = ask(served.state, *args, **kw)
-        answer.attrs["version"] = served.version
+        answer.attrs.update(version=served.version, stale=served.stale is not None)
         return answer
 
     def _load(self) -> State:
+        return self._load_version()[1]
+
+    def _load_version(self) -> tuple[int, State]:
         # Building modules draws random numbers, perhaps while another thread trains.
         with torch.inference_mode(False), seeded(torch.device("cpu"), "load", wait=False):
-            return self._unpack(*self._folder.store.read(self.KIND))
+            number, checkpoint = self._folder.store.read_version(self.KIND, self._pinned)
+            return number, self._unpack(*checkpoint)
 
     @contextmanager
     def _reading(self) -> Iterator[State]:
@@ -176,19 +232,43 @@ class Versioned(ABC, Generic[State]):
             yield served.state
 
     def _serving(self) -> _Served[State]:
+        """What the folder holds now or, if that cannot be loaded, what was loaded last."""
         store = self._folder.store
         served = self._served
-        if served is None or served.stamp != store.stamp():
-            with self._swap:
-                served = self._served
-                stamp = store.stamp()
-                if served is None or served.stamp != stamp:
-                    served = self._served = _Served(stamp, self._newest()["version"], self._load())
+        if served is not None and served.stamp == store.stamp() and not served.stale:
+            return served
+        with self._swap:
+            served = self._served
+            stamp = store.stamp()
+            if served is None:
+                served = _Served(stamp, *self._load_version())
+            elif served.stamp == stamp:
+                served = replace(served, stale=None, tried=None)
+            else:
+                served = self._followed(served, stamp)
+            self._served = served
         return served
+
+    def _followed(self, served: _Served[State], stamp: bytes) -> _Served[State]:
+        # A failed load can take seconds, so it is not repeated for each request.
+        attempt = stamp, self._folder.store.listing(), time.monotonic() // _RETRY_SECONDS
+        if attempt == served.tried:
+            return served
+        try:
+            return _Served(stamp, *self._load_version())
+        except TgplugError as error:
+            if str(error) != served.stale:
+                logger.warning("Version %d is stale, and keeps serving. %s", served.version, error)
+            return replace(served, stale=str(error), tried=attempt)
+
+    def _require_writable(self) -> None:
+        if self._pinned is not None:
+            raise CheckpointError(f"{self!r} is read-only. To change it, open it without version=.")
 
     @contextmanager
     def _changing(self) -> Iterator[State]:
         """A private copy of the newest version, which counts for nothing until `_commit`."""
+        self._require_writable()
         with self._folder.exclusive():
             yield self._load()
 
@@ -197,14 +277,15 @@ class Versioned(ABC, Generic[State]):
         """For a fit. Gives the `meta` of the version that it follows, or {} in a new folder."""
         if keep is not None:
             require_count("keep", keep)  # Before the work that it is to keep.
+        store = self._folder.store
         with self._folder.exclusive(new=True):
-            if self._folder.store.exists() and not overwrite:
+            if store.exists() and not overwrite:
                 raise CheckpointError(
-                    f"{self.folder} already holds a model. To replace it, pass overwrite=True "
-                    "(--overwrite)."
+                    f"{self.folder} already holds a model. To put a new one in its place, as a "
+                    "version that can be undone, pass overwrite=True (--overwrite)."
                 )
-            store = self._folder.store
-            yield store.manifest(self.KIND).newest.meta if store.exists() else {}
+            earlier = store.continued(self.KIND)
+            yield earlier.newest.meta if earlier.versions else {}
             self._folder.drop_unfinished_fit()
 
     def _commit(
@@ -216,7 +297,7 @@ class Versioned(ABC, Generic[State]):
         keep: int | None = None,
         serve: bool = True,
     ) -> int:
-        """Store `state` as a new version, and return its number.
+        """Store `state` as the next version, and return its number.
 
         `fresh` is for a model that was fitted anew. With `serve`, readers get this very object, so
         nobody else may go on changing it.
@@ -224,11 +305,12 @@ class Versioned(ABC, Generic[State]):
         store = self._folder.store
         if keep is not None:
             require_count("keep", keep)
-        elif not store.exists() or store.manifest().keep is None:
-            keep = KEEP
+        keep = int(keep or store.continued(self.KIND).keep or KEEP)
+        if fresh:
+            state.notes[UPDATES_BEFORE_FIT] = len(state.notes["log"])
         with self._swap:
             manifest = store.commit(
-                self.KIND, *self._pack(state), action=action, keep=keep and int(keep), fresh=fresh
+                self.KIND, *self._pack(state), action=action, keep=keep, fresh=fresh
             )
             number = manifest.newest.number
             self._served = _Served(store.stamp(), number, state) if serve else None

@@ -1,88 +1,100 @@
 """What can be done to a deployment's folder without its model, and so without torch."""
 
-import json
 import math
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from tgplug._defaults import KEEP
-from tgplug.deployment.monitoring import leads, overall_leads
+from tgplug.deployment.monitoring import concerns, leads, overall_leads
 from tgplug.errors import CheckpointError, SettingError
 from tgplug.storage import Store, StrPath
-from tgplug.storage.files import write_whole
+from tgplug.storage.damage import Findings
+from tgplug.storage.files import locked
 from tgplug.storage.manifest import Version
 
-_LOG = "log.jsonl"
 UNFINISHED_FIT = "unfinished-fit"
+UPDATES_BEFORE_FIT = "updates_before_fit"
+"""In the notes: how many entries of the log are about models that a new fit has replaced."""
 
 
 class Folder:
     """A checkpoint whose notes hold a log of its updates, for links and for classes alike."""
 
     def __init__(self, path: StrPath) -> None:
-        self.store = Store(path)
-        self.path = self.store.folder
+        self.path = Path(path).resolve()
+        self.store = Store(self.path)
 
     @contextmanager
     def exclusive(self, *, new: bool = False) -> Iterator[None]:
         """Held from loading to saving, so that a second change waits and builds on the first."""
+        is_mine = not self.path.exists()
         if new:
             self.store.create()
-        else:
-            self.store.manifest()  # Before a lock file is made in what may be the wrong folder.
-        with FileLock(self.path / "deployment.lock"):
-            self.store.tidy()
-            yield
-            self._copy_log()
+        else:  # Before a lock file is made in what may be the wrong folder.
+            self.store.manifest(or_spare=True)
+        with locked(self.path / "deployment.lock"):
+            try:
+                self.store.tidy()
+                yield
+            finally:  # A first fit that was refused leaves no folder.
+                if is_mine and all(file.suffix == ".lock" for file in self.path.iterdir()):
+                    shutil.rmtree(self.path, ignore_errors=True)
 
     def rollback(self, to: int | None = None) -> dict[str, Any]:
+        if to is not None and not isinstance(to, int):
+            raise SettingError(f"to must be the number of a version, not {to!r}.")
         with self.exclusive():
-            *older, newest = self.store.manifest().versions
+            *older, newest = self.store.manifest(or_spare=to is not None).versions
             if to is None and not older:
                 raise CheckpointError(
                     f"{self.path} keeps no version before {newest.number}, so there is none to go "
                     "back to. Each update adds one; the setting `keep` says how many stay."
                 )
-            if to is not None and not isinstance(to, int):
-                raise SettingError(f"to must be the number of a version, not {to!r}.")
             self.store.rollback(older[-1].number if to is None else to)
             now = self.newest()
         return now | {"undone": [v.number for v in (*older, newest) if v.number > now["version"]]}
 
+    def verify(self) -> dict[str, Any]:
+        return self._verdict(self.store.verify())
+
+    def backup(self, to: StrPath) -> dict[str, Any]:
+        copy = Folder(to)
+        self.store.copy_to(copy.store)
+        return copy.newest() | {"bytes": copy._size()}
+
     def newest(self) -> dict[str, Any]:
-        version = self.store.manifest().newest
-        return {"version": version.number, "events": _events(version)}
+        return _size_of(self.store.manifest().newest)
 
     def settings(self) -> dict[str, Any]:
-        found = self.status()
-        return {name: found[name] for name in ("version", "events", "keep", "settings")}
+        manifest = self.store.manifest()
+        settings = manifest.newest.meta.get("settings") or {}
+        return _size_of(manifest.newest) | {"keep": manifest.keep or KEEP, "settings": settings}
 
     def status(self) -> dict[str, Any]:
-        manifest = self.store.manifest()
-        log = _log(manifest.newest)
+        findings = self.store.verify()
+        manifest = findings.manifest or self.store.manifest()  # Which then raises.
+        newest = manifest.newest
+        since_fit = newest.log[newest.meta.get("notes", {}).get(UPDATES_BEFORE_FIT, 0) :]
+        verdict = self._verdict(findings)
+        damage = [f"{name} is damaged: {cause}." for name, cause in findings.damaged.items()]
         return {
             "kind": manifest.kind,
-            "version": manifest.newest.number,
-            "events": _events(manifest.newest),
-            "nodes": manifest.newest.lengths.get("ids/lengths", 0),
+            **_size_of(newest),
+            "nodes": newest.lengths.get("ids/lengths", 0),
             "bytes": self._size(),
             "keep": manifest.keep or KEEP,
             "versions": [
-                {
-                    "version": version.number,
-                    "action": version.action,
-                    "saved_at": version.saved_at,
-                    "events": _events(version),
-                }
+                _size_of(version) | {"action": version.action, "saved_at": version.saved_at}
                 for version in manifest.versions
             ],
-            "settings": manifest.newest.meta.get("settings") or {},
-            "updates": [without_nan(entry | {"lead": leads(entry)}) for entry in log],
-            "lead": without_nan(overall_leads(log)),
+            "settings": newest.meta.get("settings") or {},
+            "updates": [without_nan(entry | {"lead": leads(entry)}) for entry in newest.log],
+            "lead": without_nan(overall_leads(since_fit)),
+            **verdict,
+            "concerns": damage + concerns(since_fit),
         }
 
     def drop_unfinished_fit(self) -> None:
@@ -95,15 +107,28 @@ class Folder:
                 total += file.stat().st_size if file.is_file() else 0
         return total
 
-    def _copy_log(self) -> None:
-        """Copy the log out of the checkpoint, where it changes in one step with the model."""
-        lines = (
-            json.dumps(without_nan(entry)) + "\n" for entry in _log(self.store.manifest().newest)
-        )
-        with suppress(OSError):  # The change itself is made, and the next one copies again.
-            write_whole(
-                self.path / _LOG, "".join(lines).encode(), draft=self.path / f"{_LOG}.draft"
-            )
+    def _verdict(self, findings: Findings) -> dict[str, Any]:
+        return {
+            "damaged": findings.damaged,
+            "whole": findings.whole,
+            "newest_whole": max(findings.whole, default=None),
+            "advice": self._advice(findings) if findings.damaged else None,
+        }
+
+    def _advice(self, findings: Findings) -> str:
+        restore = "Copy the damaged files from a backup that has them"
+        if findings.manifest is None:
+            return "Without its manifest, no version can be opened. Restore a backup of the folder."
+        if not findings.whole:
+            return f"No version is whole. {restore}, or fit again with --overwrite."
+        best = findings.whole[-1]
+        rollback = f"`tgplug rollback {self.path} --to {best}`"
+        said = f"The newest whole version is {best}."
+        if best != findings.manifest.newest.number:
+            return f"{said} {restore}, or go back with {rollback}."
+        if len(findings.whole) < len(findings.manifest.versions):
+            return f"{said} {restore}, or let the older versions expire: keep=1 drops them at once."
+        return f"{said} Nothing is lost: {rollback} writes the damaged files anew."
 
 
 def without_nan(value: Any) -> Any:
@@ -115,11 +140,6 @@ def without_nan(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _log(version: Version) -> list[dict[str, Any]]:
-    notes = version.meta.get("notes", {})
-    # The notes of a checkpoint saved from Python are the user's own.
-    return notes.get("log", []) if "read_options" in notes else []
-
-
-def _events(version: Version) -> int:
-    return max((n for name, n in version.lengths.items() if name.endswith("history/t")), default=0)
+def _size_of(version: Version) -> dict[str, Any]:
+    events = (n for name, n in version.lengths.items() if name.endswith("history/t"))
+    return {"version": version.number, "events": max(events, default=0)}

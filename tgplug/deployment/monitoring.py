@@ -6,11 +6,15 @@ watch is the difference, taken source by source.
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 from tgplug.storage.migrations import cases_scored
 
 _RECENT_UPDATES = 30
+_WATCHED_UPDATES = 7
+_PERSISTENT = 3
+"""So many updates are more than one bad day."""
 
 
 def compared(scores: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
@@ -68,6 +72,26 @@ def overall_leads(log: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, Any]]
             "margin": max(margins, default=None),
             "updates": len(rows),
         }
+    return found
+
+
+def concerns(log: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Why the model with this `log` needs attention, in sentences."""
+    found = []
+    scored = [entry for entry in log if entry.get("before")]
+    for rule, lead in overall_leads(scored[-_WATCHED_UPDATES:]).items():
+        is_clear = lead["margin"] is not None and lead["mean"] < -lead["margin"]
+        if is_clear or (lead["mean"] < 0 and lead["updates"] >= _PERSISTENT):
+            found.append(
+                f"The lead over {rule} is gone: {lead['mean']:+.3f} in {lead['metric']} over the "
+                f"last {lead['updates']} update(s)."
+            )
+    trained = [entry for entry in log if "accepted" in entry and not entry.get("waiting")]
+    rejected = list(takewhile(lambda entry: not entry["accepted"], reversed(trained)))
+    if len(rejected) >= _PERSISTENT:
+        found.append(
+            f"The last {len(rejected)} updates were rejected. The newest: {rejected[0]['reason']}."
+        )
     return found
 
 

@@ -1,19 +1,34 @@
-"""The names of a checkpoint's files, and writes that replace a file whole or not at all."""
+"""The names of a checkpoint's files, writes that replace a file whole or not at all, and locks."""
 
+import errno
 import glob
+import logging
 import os
 import shutil
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import TypeVar
+
+from filelock import FileLock, Timeout
+
+from tgplug.errors import CheckpointError, SettingError
 
 StrPath = str | os.PathLike[str]
 T = TypeVar("T")
 
 MANIFEST = "checkpoint.json"
+SPARE = "checkpoint.spare"
+LOG = "log.jsonl"
+BUSY = "checkpoint.busy"
+"""Exists from a writer's first write until it, or the next after a kill, has cleared up."""
+TENSOR_FILES = f"tensors-{'?' * 16}.safetensors"
+
+logger = logging.getLogger("tgplug")
+_LOCK_TIMEOUT = "TGPLUG_LOCK_TIMEOUT"
+_SILENT_WAIT = 5.0
 _PATIENCE = 5.0 if os.name == "nt" else 0.0
 _ABANDONED_AFTER = 600.0
 
@@ -52,12 +67,57 @@ def write_whole(path: Path, data: bytes, *, draft: Path | None = None) -> None:
     finally:
         with suppress(OSError):
             draft.unlink()
-    if os.name == "posix":
-        folder = os.open(target.parent, os.O_RDONLY)
+    sync_folder(target.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    """Make the renames in `folder` outlast a power cut. Windows and some mounts cannot."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
         try:
-            os.fsync(folder)
+            os.fsync(descriptor)
         finally:
-            os.close(folder)
+            os.close(descriptor)
+    except OSError as error:
+        if error.errno == errno.EIO:
+            raise
+
+
+def holds(file: Path, data: bytes) -> bool:
+    try:
+        return patiently(file.read_bytes) == data
+    except OSError:
+        return False
+
+
+@contextmanager
+def locked(file: Path) -> Iterator[None]:
+    """Wait a limited time for the turn to change the folder of `file`."""
+    try:
+        seconds = max(float(os.environ.get(_LOCK_TIMEOUT, "600")), 0)
+    except ValueError:
+        raise SettingError(f"{_LOCK_TIMEOUT} must be a number of seconds.") from None
+    lock = FileLock(file)
+    try:
+        with suppress(Timeout):
+            lock.acquire(min(seconds, _SILENT_WAIT))
+        if not lock.is_locked:
+            logger.warning("Waiting for another change to %s.", file.parent)
+            lock.acquire(max(seconds - _SILENT_WAIT, 0))
+    except Timeout:
+        raise CheckpointError(
+            f"Another change still holds {file} after {seconds:g} seconds, so this one was not "
+            f"made. Try again when that has ended, or set {_LOCK_TIMEOUT} to more seconds."
+        ) from None
+    except (OSError, NotImplementedError) as error:
+        raise CheckpointError(
+            f"Could not lock {file}, so nothing was changed: {error}. A change needs the right to "
+            "write there, and a file system with locks."
+        ) from error
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _delete_abandoned_drafts(target: Path) -> None:

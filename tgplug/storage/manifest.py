@@ -1,17 +1,17 @@
-"""The JSON file that lists a folder's versions."""
+"""The JSON file that lists a folder's versions, and the files that repeat it."""
 
 from __future__ import annotations
 
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tgplug.errors import CheckpointError
 from tgplug.storage import migrations
-from tgplug.storage.files import MANIFEST, patiently
+from tgplug.storage.files import LOG, SPARE, patiently
 
 FORMAT_VERSION = 3
 
@@ -28,63 +28,100 @@ class Version:
     """Each tensor's number of rows, for those who only want to count."""
     meta: dict[str, Any]
 
+    @property
+    def log(self) -> list[dict[str, Any]]:
+        """A deployment's updates so far. The notes of any other checkpoint are the user's own."""
+        notes = self.meta.get("notes", {})
+        return notes.get("log", []) if "read_options" in notes else []
+
 
 @dataclass(frozen=True)
 class Manifest:
     kind: str
     keep: int | None
-    """How many versions stay. One, as long as nobody has chosen."""
+    """How many versions stay. None stands for one, in a folder that is no deployment."""
     last_number: int
     """The highest number so far, so that a number never names two states."""
     versions: list[Version]
-    """Oldest first. Each one's files begin with those of the one before."""
+    """Oldest first."""
     format: int = FORMAT_VERSION
+    stored: bytes = field(default=b"", repr=False)
+    """The file that this was read from."""
 
     @property
     def newest(self) -> Version:
         return self.versions[-1]
 
+    @property
+    def files(self) -> set[str]:
+        return {checksum for version in self.versions for checksum in version.files}
+
+    def copies(self) -> dict[str, bytes]:
+        """What a deployment keeps beside its manifest, by file name."""
+        if self.keep is None:
+            return {}
+        strict = json.loads(json.dumps(self.newest.log), parse_constant=lambda _: None)
+        log = {LOG: "".join(f"{json.dumps(entry)}\n" for entry in strict).encode()}
+        return log | {SPARE: self.stored} if migrations.has_spare(self.format) else log
+
     def to_bytes(self) -> bytes:
-        versions = [vars(version) for version in self.versions]
-        body = vars(self) | {"versions": versions, "format": FORMAT_VERSION}
+        body = {
+            "format": FORMAT_VERSION,
+            "kind": self.kind,
+            "keep": self.keep,
+            "last_number": self.last_number,
+            "versions": [vars(version) for version in self.versions],
+        }
         # The checksum comes first, so that the file's first bytes tell whether anything changed.
-        return json.dumps({"sha256": _checksum(body), "format": FORMAT_VERSION} | body).encode()
+        return json.dumps({"sha256": _checksum(body)} | body).encode()
 
     @staticmethod
-    def read(folder: Path, kind: str | None = None) -> Manifest:
-        """The checked manifest of `folder`, which must be of `kind` if that is given."""
-        body = _checked_body(folder)
-        if kind not in (None, body["kind"]):
-            raise CheckpointError(f"{folder} holds a checkpoint of {body['kind']}, not of {kind}.")
-        body = migrations.upgraded_manifest(folder, body)
+    def read(file: Path) -> Manifest:
+        stored = read_bytes(file)
+        body = migrations.upgraded_manifest(file.parent, _checked_body(file, stored))
         body["versions"] = [Version(**entry) for entry in body["versions"]]
-        return Manifest(**body)
+        return Manifest(**body, stored=stored)
 
 
-def missing(folder: Path) -> CheckpointError:
-    return CheckpointError(f"{folder} holds no checkpoint: {MANIFEST} is missing.")
+class DamageError(CheckpointError):
+    """Raised with a file that cannot be used, and the cause."""
+
+    @property
+    def cause(self) -> str:
+        return str(self.args[1])
+
+    def __str__(self) -> str:
+        file = self.args[0]
+        return (
+            f"{file} is damaged: {self.cause}. See `tgplug verify {file.parent}` for what is left."
+        )
 
 
-def damaged(file: Path, cause: str) -> CheckpointError:
-    return CheckpointError(f"{file} is damaged: {cause}. Restore the checkpoint from a backup.")
-
-
-def _checked_body(folder: Path) -> dict[str, Any]:
-    file = folder / MANIFEST
-    if not file.is_file():
-        raise missing(folder)
+def read_bytes(file: Path) -> bytes:
     try:
-        body: dict[str, Any] = json.loads(patiently(file.read_bytes))
+        return patiently(file.read_bytes)
+    except FileNotFoundError:
+        raise DamageError(file, "the file is missing") from None
+    except PermissionError as error:
+        raise CheckpointError(f"{file} cannot be read: {error.strerror}.") from error
+    except OSError as error:
+        raise DamageError(file, f"it cannot be read ({error.strerror})") from error
+
+
+def _checked_body(file: Path, stored: bytes) -> dict[str, Any]:
+    try:
+        body: dict[str, Any] = json.loads(stored)
         version = int(body["format"])
     except (ValueError, KeyError, TypeError) as error:
-        raise damaged(file, "it is not a whole manifest") from error
+        raise DamageError(file, "it is not a whole manifest") from error
+    is_intact = body.pop("sha256", None) == _checksum(body)
     if version > FORMAT_VERSION:
-        raise CheckpointError(
-            f"{folder} has checkpoint format {version}, newer than the format {FORMAT_VERSION} "
-            "that this tgplug reads. Upgrade tgplug."
-        )
-    if body.pop("sha256", None) != _checksum(body):
-        raise damaged(file, "its checksum is wrong, so it was altered")
+        newer = f"checkpoint format {version}, and this tgplug reads up to {FORMAT_VERSION}"
+        if is_intact:
+            raise CheckpointError(f"{file.parent} has {newer}. Upgrade tgplug.")
+        raise DamageError(file, f"it was altered, or has {newer}. Upgrade tgplug in that case")
+    if not is_intact:
+        raise DamageError(file, "its checksum is wrong, so it was altered")
     return body
 
 

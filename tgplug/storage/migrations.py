@@ -11,7 +11,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from tgplug.storage.files import MANIFEST, tensor_file, utc_text
+from tgplug.storage.files import MANIFEST, TENSOR_FILES, tensor_file, utc_text
 
 
 def upgraded_manifest(folder: Path, body: dict[str, Any]) -> dict[str, Any]:
@@ -19,16 +19,19 @@ def upgraded_manifest(folder: Path, body: dict[str, Any]) -> dict[str, Any]:
     return _manifest_from_format_1(folder, body) if body["format"] == 1 else body
 
 
-def leftovers(stored_format: int) -> list[str]:
-    """Patterns of the files that a killed writer of that format left, beyond today's."""
-    return [".tmp??????"] if stored_format == 1 else []  # The drafts of safetensors.
+def has_spare(stored_format: int) -> bool:
+    """Whether a deployment of that format keeps a second copy of its manifest."""
+    return stored_format >= 3
 
 
-def carry_over(file: Path, stored_format: int) -> None:
-    """Let a tensor file stay in a folder whose manifest is about to get the newest format."""
-    if stored_format == 1:  # Its tensors were readable by their owner alone.
+def leave_format(folder: Path, stored_format: int) -> None:
+    """Get `folder` ready for a manifest of the newest format."""
+    if stored_format == 1:
         with suppress(OSError):
-            shutil.copymode(file.with_name(MANIFEST), file)
+            for draft in folder.glob(".tmp??????"):  # What a killed safetensors left.
+                draft.unlink()
+            for file in folder.glob(TENSOR_FILES):  # They were readable by their owner alone.
+                shutil.copymode(folder / MANIFEST, file)
 
 
 def cases_scored(log_entry: Mapping[str, Any]) -> int:
