@@ -12,7 +12,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import TypeVar
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 
 from tgplug.errors import CheckpointError, SettingError
 
@@ -97,27 +97,37 @@ def locked(file: Path) -> Iterator[None]:
         seconds = max(float(os.environ.get(_LOCK_TIMEOUT, "600")), 0)
     except ValueError:
         raise SettingError(f"{_LOCK_TIMEOUT} must be a number of seconds.") from None
-    lock = FileLock(file)
     try:
-        with suppress(Timeout):
-            lock.acquire(min(seconds, _SILENT_WAIT))
-        if not lock.is_locked:
-            logger.warning("Waiting for another change to %s.", file.parent)
-            lock.acquire(max(seconds - _SILENT_WAIT, 0))
+        try:
+            lock = _acquired(FileLock(file, fallback_to_soft=False), seconds)
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.EOPNOTSUPP):
+                raise
+            # This lock is held while its file exists, so it cannot share the other's, which stays.
+            file = file.with_suffix(".soft.lock")
+            lock = _acquired(SoftFileLock(file), seconds)
     except Timeout:
         raise CheckpointError(
             f"Another change still holds {file} after {seconds:g} seconds, so this one was not "
             f"made. Try again when that has ended, or set {_LOCK_TIMEOUT} to more seconds."
         ) from None
-    except (OSError, NotImplementedError) as error:
+    except OSError as error:
         raise CheckpointError(
-            f"Could not lock {file}, so nothing was changed: {error}. A change needs the right to "
-            "write there, and a file system with locks."
+            f"Could not lock {file}, so nothing was changed: {error.strerror}."
         ) from error
     try:
         yield
     finally:
         lock.release()
+
+
+def _acquired(lock: BaseFileLock, seconds: float) -> BaseFileLock:
+    with suppress(Timeout):
+        lock.acquire(min(seconds, _SILENT_WAIT))
+    if not lock.is_locked:
+        logger.warning("Waiting for another change, which holds %s.", lock.lock_file)
+        lock.acquire(max(seconds - _SILENT_WAIT, 0))
+    return lock
 
 
 def _delete_abandoned_drafts(target: Path) -> None:
