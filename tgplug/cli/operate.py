@@ -12,8 +12,14 @@ import tgplug
 from tgplug.cli import options
 from tgplug.cli.terminal import print_json, print_legend, print_result, print_table, printable
 from tgplug.deployment.folder import Folder
+from tgplug.deployment.monitoring import rejections
 
 _SHOWN_UPDATES = 10
+_SERVED = {
+    "learner": "the newest weights",
+    "earlier": "weights from an earlier update",
+    "reference": "the reference weights, which are those of the fit",
+}
 
 
 def status(
@@ -143,6 +149,12 @@ def _print_status(found: dict[str, Any]) -> None:
         _print_leads(found)
     else:
         print("The model's lead over simple rules is measured from its first update on.")
+    if found["serving"]:
+        print(f"It serves {_SERVED[found['serving']]}, and last trained at lr={found['lr']:.2g}.")
+    if lead := _with_margin({"mean": found["reference_lead"], "margin": found["reference_margin"]}):
+        print(f"Their lead over the reference, in mean reciprocal rank, is {lead}.")
+    for number, reason in list(rejections(found["updates"]).items())[-_SHOWN_UPDATES:]:
+        print(printable(f"Update {number} was rejected: {reason}."))
 
 
 def _print_leads(found: dict[str, Any]) -> None:

@@ -309,9 +309,8 @@ class Versioned(ABC, Generic[State]):
         if fresh:
             state.notes[UPDATES_BEFORE_FIT] = len(state.notes["log"])
         with self._swap:
-            manifest = store.commit(
+            number = store.commit(
                 self.KIND, *self._pack(state), action=action, keep=keep, fresh=fresh
             )
-            number = manifest.newest.number
             self._served = _Served(store.stamp(), number, state) if serve else None
         return number

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tgplug._defaults import KEEP
-from tgplug.deployment.monitoring import concerns, leads, overall_leads
+from tgplug.deployment.monitoring import concerns, leads, overall_leads, served_weights
 from tgplug.errors import CheckpointError, SettingError
 from tgplug.storage import Store, StrPath
 from tgplug.storage.damage import Findings
@@ -78,7 +78,6 @@ class Folder:
         manifest = findings.manifest or self.store.manifest()  # Which then raises.
         newest = manifest.newest
         since_fit = newest.log[newest.meta.get("notes", {}).get(UPDATES_BEFORE_FIT, 0) :]
-        verdict = self._verdict(findings)
         damage = [f"{name} is damaged: {cause}." for name, cause in findings.damaged.items()]
         return {
             "kind": manifest.kind,
@@ -93,7 +92,8 @@ class Folder:
             "settings": newest.meta.get("settings") or {},
             "updates": [without_nan(entry | {"lead": leads(entry)}) for entry in newest.log],
             "lead": without_nan(overall_leads(since_fit)),
-            **verdict,
+            **without_nan(served_weights(since_fit)),
+            **self._verdict(findings),
             "concerns": damage + concerns(since_fit),
         }
 
@@ -128,7 +128,7 @@ class Folder:
             return f"{said} {restore}, or go back with {rollback}."
         if len(findings.whole) < len(findings.manifest.versions):
             return f"{said} {restore}, or let the older versions expire: keep=1 drops them at once."
-        return f"{said} Nothing is lost: {rollback} writes the damaged files anew."
+        return f"{said} {rollback} writes the damaged files anew."
 
 
 def without_nan(value: Any) -> Any:

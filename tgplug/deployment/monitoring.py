@@ -75,6 +75,18 @@ def overall_leads(log: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, Any]]
     return found
 
 
+def served_weights(log: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """How the newest update that trained left the weights. None stands for what it did not log."""
+    newest = next((entry for entry in reversed(log) if entry.get("lr") is not None), {})
+    return {key: newest.get(key) for key in ("serving", "reference_lead", "reference_margin", "lr")}
+
+
+def rejections(log: Sequence[Mapping[str, Any]]) -> dict[int, str]:
+    """The reasons, by the number of the update."""
+    numbered = enumerate(log, start=1)
+    return {number: entry["reason"] for number, entry in numbered if entry.get("reason")}
+
+
 def concerns(log: Sequence[Mapping[str, Any]]) -> list[str]:
     """Why the model with this `log` needs attention, in sentences."""
     found = []
@@ -86,8 +98,8 @@ def concerns(log: Sequence[Mapping[str, Any]]) -> list[str]:
                 f"The lead over {rule} is gone: {lead['mean']:+.3f} in {lead['metric']} over the "
                 f"last {lead['updates']} update(s)."
             )
-    trained = [entry for entry in log if "accepted" in entry and not entry.get("waiting")]
-    rejected = list(takewhile(lambda entry: not entry["accepted"], reversed(trained)))
+    trained = [entry for entry in log if entry.get("reason") or entry.get("lr") is not None]
+    rejected = list(takewhile(lambda entry: entry["reason"], reversed(trained)))
     if len(rejected) >= _PERSISTENT:
         found.append(
             f"The last {len(rejected)} updates were rejected. The newest: {rejected[0]['reason']}."

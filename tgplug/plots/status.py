@@ -1,17 +1,21 @@
 """A deployed model's accuracy and its lead over simple rules, update by update."""
 
-from collections.abc import Mapping
+import textwrap
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from tgplug.deployment.monitoring import overall_leads
+from tgplug.deployment.monitoring import overall_leads, rejections
 
 _STYLES = (("#D55E00", "--", "s"), ("#009E73", ":", "^"), ("#CC79A7", "-.", "D"))
 _MODEL_COLOUR = "#0072B2"
+_SERVED = {"learner": (_MODEL_COLOUR, "o"), "earlier": ("#E69F00", "D"), "reference": ("grey", "s")}
 _SMOOTHED_UPDATES = 7
+_SHOWN_REASONS = 6
 
 
 def lead_over_time(status: Mapping[str, Any]) -> Figure:
@@ -21,7 +25,8 @@ def lead_over_time(status: Mapping[str, Any]) -> Figure:
         status: What `Deployment.status` returns.
 
     Returns:
-        Two panels. In the lower, dots are single updates, and lines and bands pool the last 7.
+        Two panels. In the second, dots are single updates, and lines and bands pool the last 7.
+        For a link model that learns, two more show the served weights and the rate.
 
     Example:
         >>> before = {"model": {"recall@20": 0.4}, "recency": {"recall@20": 0.3}}
@@ -29,12 +34,21 @@ def lead_over_time(status: Mapping[str, Any]) -> Figure:
         >>> figure.axes[1].get_ylabel()
         'Lead in recall@20'
     """
-    figure = Figure(figsize=(7.5, 5.5), dpi=150, layout="constrained")
-    upper, lower = figure.subplots(2, sharex=True)
-    lower.set_xlabel("Update")
+    has_trained = any(entry.get("lr") is not None for entry in status["updates"])
+    heights = [2.75, 2.75, 2.25, 1.5] if has_trained else [2.75, 2.75]
+    figure = Figure(figsize=(7.5, sum(heights)), dpi=150, layout="constrained")
+    upper, lower, *further = figure.subplots(len(heights), sharex=True, height_ratios=heights)
+    figure.axes[-1].set_xlabel("Update")
     lower.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     lower.axhline(0, color="grey", linewidth=0.8)
-    for panel in (upper, lower):
+    if has_trained:
+        _draw_training(status["updates"], *further)
+    reasons = [
+        f"Update {n} was rejected: {why}." for n, why in rejections(status["updates"]).items()
+    ]
+    caption = "\n".join(textwrap.fill(reason, 120) for reason in reasons[-_SHOWN_REASONS:])
+    figure.supxlabel(caption, x=0.01, ha="left", size=8, parse_math=False)
+    for panel in figure.axes:
         panel.spines[["top", "right"]].set_visible(False)
     numbers = [n for n, entry in enumerate(status["updates"], start=1) if entry.get("before")]
     log = [status["updates"][number - 1] for number in numbers]
@@ -69,3 +83,25 @@ def lead_over_time(status: Mapping[str, Any]) -> Figure:
     for panel in (upper, lower):
         panel.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
     return figure
+
+
+def _draw_training(log: Sequence[Mapping[str, Any]], weights: Axes, rate: Axes) -> None:
+    numbers = np.arange(1, len(log) + 1)
+    lead, margin, lr = (
+        np.array([entry.get(key) for entry in log], dtype=float)
+        for key in ("reference_lead", "reference_margin", "lr")
+    )
+    serving = np.array([entry.get("serving") for entry in log])
+    lead[serving == "reference"] = 0
+    weights.axhline(0, color="grey", linewidth=0.8)
+    weights.fill_between(numbers, lead - margin, lead + margin, color=_MODEL_COLOUR, alpha=0.15)
+    for name, (colour, marker) in _SERVED.items():
+        shown = serving == name
+        weights.plot(numbers[shown], lead[shown], marker, color=colour, ms=4, label=name)
+    weights.set(title="The served weights' lead over those of the fit", ylabel="Lead in MRR")
+    rejected = np.isin(numbers, list(rejections(log)))
+    rate.plot(numbers, lr, color=_MODEL_COLOUR, marker="o", ms=3)
+    rate.plot(numbers[rejected], lr[rejected], "x", color="#D55E00", ms=7, label="rejected")
+    rate.set(ylabel="Learning rate", yscale="log")
+    for panel in (weights, rate):
+        panel.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))

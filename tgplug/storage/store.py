@@ -139,7 +139,7 @@ class Store:
 
         with target._writing():
             target._require_empty()  # Again, since another may have had the lock first.
-            target._publish(self._undisturbed(attempt).stored)
+            target._write(target.folder / MANIFEST, self._undisturbed(attempt).stored)
 
     def commit(
         self,
@@ -150,8 +150,8 @@ class Store:
         action: str,
         keep: int | None = None,
         fresh: bool = False,
-    ) -> Manifest:
-        """Add a version, and drop those before the newest `keep` whole ones.
+    ) -> int:
+        """Add a version and return its number. Drop those before the newest `keep` whole ones.
 
         By default, as many stay as before. A version is stored whole, and so depends on no earlier
         file, if it is `fresh` or follows a damaged one.
@@ -162,18 +162,15 @@ class Store:
             keep = keep or earlier.keep
             files = []
             if earlier.versions and (keep or 1) > 1 and not fresh:
+                last = earlier.newest
                 with suppress(DamageError):
-                    files = self._stack(
-                        earlier.newest.files, self._tensors(earlier.newest), tensors
-                    )
+                    files = self._stack(last.files, self._tensors(last), tensors)
             files = files or [self._put(tensors)]
             number = earlier.last_number + 1
             new = Version(number, action, utc_text(time.time()), files, _lengths(tensors), {**meta})
-            versions = self._unexpired(earlier, new, keep or 1)
-            manifest = Manifest(kind, keep, number, self._compacted(versions))
-            migrations.leave_format(self.folder, earlier.format)
-            self._publish(manifest.to_bytes())
-        return manifest
+            versions = self._compacted(self._unexpired(earlier, new, keep or 1))
+            self._publish(replace(earlier, keep=keep, last_number=number, versions=versions))
+        return number
 
     def rollback(self, number: int) -> None:
         """Drop the versions after the whole version `number`, and write the manifest anew."""
@@ -182,8 +179,7 @@ class Store:
             for checksum in self._numbered(manifest, number).files:
                 checked_bytes(self.folder, checksum)
             older = [version for version in manifest.versions if version.number <= number]
-            migrations.leave_format(self.folder, manifest.format)
-            self._publish(replace(manifest, versions=older).to_bytes())
+            self._publish(replace(manifest, versions=older))
 
     def rewrite(self, change: Callable[[Checkpoint], Checkpoint]) -> None:
         """Replace every kept version by what `change` makes of it, all in one step."""
@@ -199,8 +195,7 @@ class Store:
                     files = [self._put(tensors)]
                 versions.append(replace(version, files=files, lengths=_lengths(tensors), meta=meta))
                 previous = {name: value.detach().cpu() for name, value in tensors.items()}
-            migrations.leave_format(self.folder, manifest.format)
-            self._publish(replace(manifest, versions=versions).to_bytes())
+            self._publish(replace(manifest, versions=versions))
 
     def create(self) -> None:
         if self.folder.exists() and not self.folder.is_dir():
@@ -266,11 +261,13 @@ class Store:
             (self.folder / BUSY).touch()
         write_whole(file, data, draft=self.folder / _DRAFT)
 
-    def _publish(self, manifest: bytes) -> None:
+    def _publish(self, manifest: Manifest) -> None:
+        migrations.leave_format(self.folder, manifest.format)
+        data = manifest.to_bytes()
         try:
-            self._write(self.folder / MANIFEST, manifest)
+            self._write(self.folder / MANIFEST, data)
         except OSError as error:
-            if not holds(self.folder / MANIFEST, manifest):
+            if not holds(self.folder / MANIFEST, data):
                 raise
             logger.warning("%s is changed, but a power cut may undo that: %s", self.folder, error)
 
