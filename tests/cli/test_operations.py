@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from tests.cli.support import run
-from tests.deployment.support import DAYS, PAST
+from tests.deployment.support import DAYS, ORDERS, PAST
 from tgplug.cli import main
 from tgplug.deployment import Deployment
 
@@ -34,6 +34,18 @@ def test_status_and_rollback_do_not_import_torch(folder, tmp_path):
     assert "Version 4 holds 320 events" in shown and "Lead over recency" in shown
     assert "torch: False" in shown and (tmp_path / "lead.png").read_bytes()[1:4] == b"PNG"
     assert shell("rollback", folder, code=tell).split()[-3:] == ["280.", "torch:", "False"]
+
+
+def test_the_check_fails_until_a_model_that_trails_is_fitted_again(capsys, tmp_path):
+    regulars = ORDERS.assign(user=ORDERS.index % 40, item=[f"i{n % 40}" for n in ORDERS.index])
+    deployed = Deployment.fit(regulars[:200], tmp_path, model="popularity")
+    assert run(capsys, "status", tmp_path, "--check")["concerns"] == []
+    deployed.update(regulars[200:240])
+    (concern,) = run(capsys, "status", tmp_path)["concerns"]
+    assert "lead over recency is gone" in concern
+    run(capsys, "status", tmp_path, "--check", code=1)
+    Deployment.fit(regulars[:240], tmp_path, model="recency", overwrite=True)
+    assert run(capsys, "status", tmp_path, "--check")["lead"] == {}
 
 
 def test_each_command_says_how_many_events_are_left(capsys, folder, tmp_path):

@@ -6,7 +6,7 @@ from torch_geometric.data import TemporalData
 from tests.deployment.support import DAYS
 from tgplug import OnlineMetaWrapper
 from tgplug.deployment.links import rules
-from tgplug.deployment.monitoring import compared, leads, overall_leads
+from tgplug.deployment.monitoring import compared, concerns, leads, overall_leads
 from tgplug.evaluation.ranking import rank_sources
 from tgplug.graph import as_events
 from tgplug.models import build_model
@@ -42,6 +42,31 @@ def test_one_case_has_no_interval_and_none_no_lead():
     single = entry(torch.Generator().manual_seed(0), 1, 0.0)[0]
     assert overall_leads([single])["rule"]["margin"] is None
     assert overall_leads([{"new_events": 3, "before": {}}]) == {}
+
+
+@pytest.mark.parametrize(
+    ("days", "is_gone"),
+    [
+        ([0.1] * 30, False),
+        ([0.1] * 5 + [-0.2], False),
+        ([0.1] * 26 + [-0.1] * 4, True),
+        ([-0.5], True),
+        ([0.2, -0.3], False),
+        ([0.2, -0.3, -0.1], True),
+    ],
+)
+def test_a_lead_that_is_gone_is_a_concern_and_one_bad_day_is_not(days, is_gone):
+    generator = torch.Generator().manual_seed(0)
+    assert len(concerns([entry(generator, 50, day)[0] for day in days])) == is_gone
+
+
+def test_only_a_run_of_rejections_is_a_concern():
+    accepted = {"reason": None, "lr": 0.01}
+    rejected = {"reason": "it diverged"}
+    waiting = {"reason": None, "lr": None}
+    assert not concerns([rejected] * 9 + [accepted, rejected, rejected])
+    (found,) = concerns([accepted, *[rejected] * 5, waiting])
+    assert "last 5 updates were rejected" in found and "it diverged" in found
 
 
 def test_a_large_update_is_scored_on_a_sample_of_its_sources(rule, monkeypatch):

@@ -142,4 +142,4 @@ def test_a_wrapper_saved_into_the_folder_is_a_version(rule, tmp_path):
         online.save(run.folder)
         assert run.configure(steps=1)["settings"]["lr"] == 0.5
         assert run.rollback()["version"] == 2
-    assert rule.rollback()["version"] == 1 and rule.status()["settings"]["lr"] != 0.5
+        assert run.rollback()["version"] == 1 and run.status()["settings"]["lr"] != 0.5

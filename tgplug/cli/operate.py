@@ -16,7 +16,7 @@ from tgplug.deployment.monitoring import rejections
 
 _SHOWN_UPDATES = 10
 _SERVED = {
-    "learner": "the newest weights",
+    "learner": "the learner's weights",
     "earlier": "weights from an earlier update",
     "reference": "the reference weights, which are those of the fit",
 }

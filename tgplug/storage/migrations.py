@@ -11,6 +11,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from tgplug._defaults import KEEP
 from tgplug.storage.files import MANIFEST, TENSOR_FILES, tensor_file, utc_text
 
 
@@ -61,5 +62,6 @@ def _manifest_from_format_1(folder: Path, body: Mapping[str, Any]) -> dict[str, 
         "lengths": {name: shape[0] for name, shape in shapes.items() if shape},
         "meta": body["meta"],
     }
-    upgraded = {"keep": None, "last_number": 1, "versions": [version]}
+    keep = KEEP if "read_options" in body["meta"].get("notes", {}) else None  # In a deployment.
+    upgraded = {"keep": keep, "last_number": 1, "versions": [version]}
     return upgraded | {"kind": body["kind"], "format": 1}
