@@ -98,6 +98,79 @@ def test_labels_that_cannot_be_read(write, text, message):
         read_labels(write(text), PEOPLE)
 
 
+MANY = map_of(user=["ann"] * 6, item=[f"p{n}" for n in range(6)])
+
+
+def table(**columns):
+    return pd.DataFrame({"item": [f"p{n}" for n in range(6)], **columns})
+
+
+def test_spellings_of_one_class_are_one_class_also_in_a_later_table():
+    kinds = ["home decor", "home\u00a0decor", "Home  Decor\u200b", "07", "a", "A"]
+    first = read_labels(table(kind=kinds), MANY)
+    assert first.labels == ["home decor"] * 3 + ["07", "a", "A"]
+    later = read_labels(table(kind=["HOME DECOR", "7.0"] * 3), MANY, schema=first.schema)
+    assert later.labels == ["home decor", "07"] * 3
+
+
+def test_a_word_for_no_label_is_no_class_and_a_doubtful_one_is_asked_about():
+    gaps = table(kind=["N/A", "#N/A", "NULL", "?", "tea", "tea"])
+    assert read_labels(gaps, MANY).labels == ["tea"] * 2
+    assert read_labels(table(kind=["1", "2", "unknown"] * 2), MANY).labels == ["1", "2"] * 2
+    regions = table(kind=["NA", "EU"] * 3)
+    with pytest.raises(DataError, match=r"'NA' may be a class.*--unlabelled NA"):
+        read_labels(regions, MANY)
+    for words, expected in (("NA", ["EU"] * 3), ("", ["NA", "EU"] * 3)):
+        first = read_labels(regions, MANY, unlabelled=words)
+        assert first.labels == read_labels(regions, MANY, schema=first.schema).labels == expected
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        (list("uvwxyz"), "Nearly every label in column 'second' differs"),
+        (["2024-01-01", "2024-01-02"] * 3, "'second' holds dates"),
+        (list("uuuvvv"), "column 'second' or 'label'"),
+    ],
+)
+def test_the_second_column_is_the_label_only_if_nothing_speaks_against_it(second, message):
+    labels = table(second=second, label=list("ababab"))
+    with pytest.raises(DataError, match=f"{message}.*--label"):
+        read_labels(labels, MANY)
+    assert read_labels(labels, MANY, label="second").labels == second
+
+
+def test_a_later_table_gives_the_same_column_or_is_refused():
+    shelves = list("ababab")
+    makers = list("mmmnnn")
+    schema = json.loads(json.dumps(read_labels(table(shelf=shelves), MANY).schema))
+    for later in (table(maker=makers, Shelf=shelves, date="soon"), table(renamed=shelves)):
+        found = read_labels(later, MANY, schema=schema)
+        assert (found.labels, found.t) == (shelves, None)
+    for later in (table(maker=makers), table(maker=makers, renamed=shelves)):
+        with pytest.raises(DataError, match=r"no column 'shelf'.*--label"):
+            read_labels(later, MANY, schema=schema)
+    items = read_labels(pd.DataFrame({"item": ["1"], "y": ["a"]}), SHOP)
+    with pytest.raises(DataError, match="were of destinations, not of 'user'"):
+        read_labels(pd.DataFrame({"user": ["2"], "y": ["a"]}), SHOP, schema=items.schema)
+
+
+def test_a_time_of_creation_counts_only_if_it_is_named_or_a_label_changes():
+    labels = table(created_at=range(6), shelf=list("ababab"))
+    assert read_labels(labels, MANY).t is None
+    timed = read_labels(labels, MANY, time="created_at")
+    assert timed.t.tolist() == read_labels(labels.assign(item="p0"), MANY).t.tolist() == [*range(6)]
+    with pytest.raises(DataError, match="earlier labels had times"):
+        read_labels(labels.drop(columns="created_at"), MANY, schema=timed.schema)
+
+
+def test_one_column_settles_the_decimal_mark_of_another(write):
+    items = write("item;price;stock;host\np0;12,5;3;a\np1;1.249,99;1.200;a\n")
+    assert read_attributes(items, MANY).frame["stock"].tolist() == [3, 1200]
+    items = write("item,weight,host\np0,3,10.0.0.1\np1,1.200,10.0.0.1\n")
+    assert read_attributes(items, MANY, columns=["weight"]).frame["weight"].tolist() == [3, 1.2]
+
+
 ITEMS = "item,price,brand_id,tags\n1,10,7,a|b\n2,30.0,7,B\n9,,8,\n"
 
 

@@ -6,7 +6,8 @@ import warnings
 import zlib
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -116,6 +117,7 @@ def read_attributes(
         dayfirst=dayfirst, decimal=decimal, separator=separator, header=header, encoding=encoding
     )
     table = read_keyed(file_or_frame, ids, role, options, all_new=schema is not None)
+    options = replace(options, decimal=decimal or _shared_decimal_mark(table))
     if schema is None:
         schema = _fit_schema(table, columns, max_width, options)
     given = [(_cells(table, part), dict(part), options) for part in schema]
@@ -132,6 +134,13 @@ def read_attributes(
     return Attributes(
         torch.tensor(nodes), torch.tensor(x[first]), frame, schema, table.role, table.ids
     )
+
+
+def encoded_width(part: ColumnSchema) -> int:
+    """How many features one column of a schema becomes."""
+    if part["kind"] == "categories":
+        return len(part["values"]) + int(part["shared"])
+    return int(part["width"] + part["gaps"])
 
 
 def _fit_schema(
@@ -155,13 +164,24 @@ def _fit_schema(
 
 
 def _cells(table: KeyedTable, part: ColumnSchema) -> pa.Array:
-    try:
-        return table.rows.columns[table.finder.position(part["column"], "columns", ReadOptions())]
-    except DataError:
+    if (column := table.column(part["column"])) is None:
         raise DataError(
             f"The earlier attributes had the column {part['column']!r}, and this table lacks it. "
             "Add it, with empty cells where there is no value."
-        ) from None
+        )
+    return table.rows.columns[column]
+
+
+def _shared_decimal_mark(table: KeyedTable) -> str | None:
+    """The mark on which the columns of numbers agree, so that 1.249,99 settles 1.200 beside it."""
+    marks = set()
+    for text in map(cells.as_text, filter(cells.is_text, table.rows.columns[1:])):
+        marked = text.filter(pc.match_substring_regex(text, "[.,]"))[:200]
+        with suppress(DataError):  # This column proves nothing.
+            mark = cells.find_decimal_mark(marked.to_pylist())
+            if mark and np.isfinite(cells.as_floats(marked, mark)).all():
+                marks.add(mark)
+    return marks.pop() if len(marks) == 1 else None
 
 
 def _fit_column(

@@ -1,7 +1,11 @@
 """Reads a table of node labels."""
 
-import warnings
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,10 +17,16 @@ from tgplug.errors import DataError
 from tgplug.io.id_map import IdMap, Role
 from tgplug.io.parse import cells, column_names
 from tgplug.io.parse.formats import Source
-from tgplug.io.parse.keyed import KeyedTable, read_keyed
+from tgplug.io.parse.keyed import KeyedTable, read_keyed, role_named, spelled_like
 from tgplug.io.parse.rows import decimal_mark, tidy_ids
 from tgplug.io.parse.table import Column, ReadOptions, option
-from tgplug.io.parse.times import parse_times
+from tgplug.io.parse.times import Times, parse_times
+
+# These may be classes, as North America or no symptom is. The other spellings of a gap cannot.
+_DOUBTFUL = frozenset({"na", "none", "nil", "-", "unknown", "undefined", "missing", "tbd"})
+_NO_LABEL = (cells.MISSING - _DOUBTFUL) | {"unlabelled", "unlabeled"}
+_LABEL_NAMES = frozenset({"label", "labels", "class", "target"})
+_NAME_IT = f"Name the labels' column with {option('label')}."
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +39,7 @@ class Labels:
         t: `[n]` the labels' times, if the table has them, in the form that `read_events` gives.
         role: Whether the nodes are sources or destinations. It matters only in a bipartite map.
         ids: The map that was given, extended by any id in the table that has no event yet.
+        schema: The columns and the classes, as a plain dict that JSON can store.
     """
 
     nodes: Tensor
@@ -36,6 +47,7 @@ class Labels:
     t: Tensor | None
     role: Role
     ids: IdMap
+    schema: dict[str, Any]
 
 
 def read_labels(
@@ -44,7 +56,9 @@ def read_labels(
     *,
     label: Column | None = None,
     time: Column | None = None,
+    unlabelled: str | Sequence[str] | None = None,
     role: Role | None = None,
+    schema: Mapping[str, Any] | None = None,
     time_format: str | None = None,
     dayfirst: bool | None = None,
     separator: str | None = None,
@@ -53,15 +67,20 @@ def read_labels(
 ) -> Labels:
     """Read a table with your ids in its first column and their labels beside them.
 
-    A row with an empty label is left out. The formats are those of `read_events`.
+    A row whose label is empty, `N/A` or the like is left out. Labels that differ only in spaces
+    or, beyond two letters, in case are one class. The formats are those of `read_events`.
 
     Args:
         file_or_frame: A file, compressed or not, or a pandas DataFrame.
         ids: The map that came with the events.
         label: The label column, by name or by position from 0. By default, the second.
-        time: The column of the labels' times. By default, the one named like a time, if any.
+        time: The column of the labels' times. By default, the one named like a time, if any;
+            `created_at` and the like count only if a label changes.
+        unlabelled: Words such as `"NA"` or `"unknown"` that mean no label here. The other such
+            words are classes, so `""` keeps them all.
         role: In a bipartite map, whether the ids are of sources or destinations. By default the
             first column's name tells, or else the ids do.
+        schema: The `schema` of an earlier table, to read this one in the same way.
         time_format: As in `read_events`.
         dayfirst: As in `read_events`.
         separator: As in `read_events`.
@@ -72,8 +91,8 @@ def read_labels(
         The labels with their node numbers.
 
     Raises:
-        DataError: The table is broken, knows none of the events' ids, or gives one id two labels
-            for one time.
+        DataError: The table is broken or ambiguous, knows none of the events' ids, gives one id
+            two labels for one time, or does not fit `schema`.
 
     Example:
         >>> from tgplug.io import read_events
@@ -82,65 +101,156 @@ def read_labels(
         >>> teams.nodes.tolist(), teams.labels
         ([1, 0], ['red', 'blue'])
     """
+    first = schema or {}
     options = ReadOptions(
         time_format=time_format,
-        dayfirst=dayfirst,
+        dayfirst=first.get("dayfirst") if dayfirst is None else dayfirst,
         separator=separator,
         header=header,
         encoding=encoding,
     )
-    table = read_keyed(file_or_frame, ids, role, options, all_new=False)
-    label_at, time_at = _columns(table, label, time, options)
-    names = tidy_ids(cells.as_ids(table.rows.columns[label_at], "label"), None)
-    rows = pd.DataFrame({"node": table.nodes, "label": names.to_pylist(), "t": 0})
-    labelled = _is_label(rows["label"])
+    table = read_keyed(file_or_frame, ids, role or first.get("role"), options, all_new=False)
+    finder = table.finder
+    if role is None and ids.bipartite and role_named(finder.label(0)) not in (None, table.role):
+        raise DataError(f"The earlier labels were of {table.role}s, not of {finder.label(0)!r}.")
+    label_at, times, guessed = _columns(table, label, time, first)
+    classes = first.get("classes", [])
+    words = [unlabelled] if isinstance(unlabelled, str) else list(unlabelled or ())
+    words = sorted({word.casefold() for word in (*words, *first.get("unlabelled", ()))})
+    names = _respelled(table.rows.columns[label_at], classes)
+    rows = pd.DataFrame({"node": table.nodes, "label": names, "t": 0})
+    labelled = _is_label(rows["label"], words, classes, settled=unlabelled is not None)
+    if guessed:
+        _check_guess(table, label_at, times, rows[labelled].drop_duplicates(), first)
+    time_at = _time_column(table, time, times, rows[labelled], first)
     if time_at is not None:
-        rows["t"] = _times(table, time_at, labelled, options)
+        found = _times(table, time_at, labelled, options)
+        rows["t"] = found.values
+        dayfirst = found.dayfirst
     rows = rows[labelled].drop_duplicates()
     clashes = rows[rows.duplicated(["node", "t"], keep=False)].sort_values(["node", "t"])
     if len(clashes):
+        cure = "" if first else ", or say when each holds in a column called 'time'"
         raise DataError(
             f"The id {table.ids.decode(clashes['node'][:1])[0]!r} has both the labels "
-            f"{' and '.join(map(repr, clashes['label'][:2]))}. Keep one, or say when each holds "
-            "in a column called 'time'."
+            f"{' and '.join(map(repr, clashes['label'][:2]))}. Keep one{cure}."
         )
     t = None if time_at is None else torch.tensor(rows["t"].to_numpy())
     nodes = torch.tensor(rows["node"].to_numpy(np.int64))
-    return Labels(nodes, rows["label"].tolist(), t, table.role, table.ids)
+    schema = {
+        "label": finder.label(label_at) if finder.names or not guessed else None,
+        "time": None if time_at is None else finder.label(time_at),
+        "role": table.role,
+        "unlabelled": words,
+        "dayfirst": dayfirst,
+        "classes": sorted({*classes, *rows["label"]}),
+    }
+    return Labels(nodes, rows["label"].tolist(), t, table.role, table.ids, schema)
 
 
 def _columns(
-    table: KeyedTable, label: Column | None, time: Column | None, options: ReadOptions
-) -> tuple[int, int | None]:
+    table: KeyedTable, label: Column | None, time: Column | None, first: Mapping[str, Any]
+) -> tuple[int, list[int], bool]:
+    """The labels' column, those that may hold times, and whether the former is only a guess."""
     finder = table.finder
-    labels = [] if label is None else [finder.position(label, "label", options)]
-    others = [column for column in finder.all[1:] if column not in labels]
-    times = [c for c in others if column_names.key(finder.label(c)) in column_names.TIME]
-    if time is not None:
-        times = [finder.position(time, "time", options)]
-    labels += [column for column in others if column not in times[:1]]
-    if not labels or labels[0] == 0:
+
+    def place(given: Column | None, role: str) -> int | None:
+        if given is not None:
+            return finder.position(given, role, ReadOptions())
+        return None if first.get(role) is None else table.column(first[role])
+
+    label_at = place(label, "label")
+    time_at = place(time, "time")
+    others = [column for column in finder.all[1:] if column != label_at]
+    named = [c for c in others if column_names.key(finder.label(c)) in column_names.TIME]
+    times = named if time_at is None else [time_at]
+    labels = [c for c in others if c not in named + times] if label_at is None else [label_at]
+    if not labels or labels[0] in (0, time_at):
         raise DataError("The labels need a column of their own, beside the ids and any times.")
-    return labels[0], times[0] if times else None
+    return labels[0], times, label_at is None
 
 
-def _is_label(labels: pd.Series) -> np.ndarray:
-    distinct = set(labels) - {""}
-    doubtful = sorted(label for label in distinct if label.lower() in cells.MISSING)
-    if all(map(cells.is_number, distinct.difference(doubtful))):
-        distinct.difference_update(doubtful)
-    elif doubtful:
-        warnings.warn(
-            f"The label {doubtful[0]!r} counts as a class. If it means that there is no label, "
-            "leave those cells empty.",
-            stacklevel=3,
+def _check_guess(
+    table: KeyedTable, column: int, times: list[int], rows: pd.DataFrame, first: Mapping[str, Any]
+) -> None:
+    """Refuse a column that was taken for its place alone, if anything speaks against it."""
+    finder = table.finder
+    name = finder.label(column)
+    rivals = [finder.label(c) for c in finder.all[1:] if c not in (column, *times)]
+    distinct = set(rows["label"])
+    if first:
+        renamed = first["label"] is not None and finder.names
+        if (rivals or renamed) and 2 * len(distinct & set(first["classes"])) < len(distinct):
+            lacks = "" if first["label"] is None else f"There is no column {first['label']!r}. "
+            raise DataError(f"{lacks}Column {name!r} holds other labels than before. {_NAME_IT}")
+    elif len(rows) >= (3 if rivals else 5) and len(distinct) > 0.9 * len(rows):
+        raise DataError(f"Nearly every label in column {name!r} differs from the rest. {_NAME_IT}")
+    elif finder.values[column].mostly(cells.is_date):
+        raise DataError(f"Column {name!r} holds dates, which are seldom labels. {_NAME_IT}")
+    elif column_names.key(name) not in _LABEL_NAMES:
+        for rival in (other for other in rivals if column_names.key(other) in _LABEL_NAMES):
+            raise DataError(f"The labels could be in column {name!r} or {rival!r}. {_NAME_IT}")
+
+
+def _time_column(
+    table: KeyedTable,
+    time: Column | None,
+    times: list[int],
+    rows: pd.DataFrame,
+    first: Mapping[str, Any],
+) -> int | None:
+    if time is None and first and first["time"] is None:
+        return None
+    if first and not times:
+        raise DataError(
+            "The earlier labels had times, and this table has no column of them. Add one called "
+            f"{first['time']!r}."
         )
-    if len({label.casefold() for label in distinct}) < len(distinct):
-        warnings.warn("Labels that differ only in letter case count as two classes.", stacklevel=3)
+    # When a thing was made says nothing of when its label holds.
+    plain = [c for c in times if not column_names.key(table.finder.label(c)).startswith("created")]
+    if time is not None or first or rows.drop_duplicates()["node"].duplicated().any():
+        plain += times
+    return next(iter(plain), None)
+
+
+def _respelled(column: pa.Array, classes: Collection[str]) -> list[str]:
+    """Each cell as its class is spelled: in `classes`, or else most often in the column."""
+
+    def plain(label: str) -> str:
+        text = " ".join(re.sub("[\u00ad\u200b\ufeff]", "", label).split())
+        return re.sub(r"^(\d+)\.0$", r"\1", text)
+
+    def key(label: str) -> str:
+        text = unicodedata.normalize("NFKC", plain(label))
+        return text.casefold() if len(text) > 2 else text  # "a" and "A" may be two grades.
+
+    labels = tidy_ids(cells.as_ids(column, "label"), None).to_pylist()
+    counts = Counter(labels)
+    commonest_last = sorted(counts, key=lambda label: (counts[label], label))
+    usual = {key(label): plain(label) for label in commonest_last}
+    usual = dict(zip(usual, spelled_like(list(usual.values()), classes), strict=True))
+    usual |= {key(label): label for label in classes}
+    spelling = {label: usual[key(label)] for label in counts} | {name: name for name in classes}
+    return [spelling[label] for label in labels]
+
+
+def _is_label(
+    labels: pd.Series, unlabelled: Collection[str], classes: Collection[str], *, settled: bool
+) -> np.ndarray:
+    distinct = {label for label in set(labels) if label.casefold() not in {*_NO_LABEL, *unlabelled}}
+    doubtful = {label for label in distinct - set(classes) if label.casefold() in _DOUBTFUL}
+    if doubtful and not settled:
+        if not all(map(cells.is_number, distinct.union(classes) - doubtful)):
+            raise DataError(
+                f"The label {min(doubtful)!r} may be a class, or mean that there is none. Pass "
+                f"unlabelled={min(doubtful)!r} (--unlabelled {min(doubtful)}) to leave out its "
+                "rows, or unlabelled='' (--unlabelled '') to learn it as a class."
+            )
+        distinct -= doubtful
     return np.asarray(labels.isin(distinct))
 
 
-def _times(table: KeyedTable, column: int, needed: np.ndarray, options: ReadOptions) -> np.ndarray:
+def _times(table: KeyedTable, column: int, needed: np.ndarray, options: ReadOptions) -> Times:
     values = table.rows.columns[column]
     values = cells.as_text(values) if cells.is_text(values) else values
     times = parse_times(pa.chunked_array([values]), options, decimal_mark(table.rows, [column]))
@@ -149,4 +259,4 @@ def _times(table: KeyedTable, column: int, needed: np.ndarray, options: ReadOpti
             f"In row {table.rows.lines[wrong[0]]} of the labels, {values[wrong[0]].as_py()!r} is "
             f"not a time. Correct it, or give its spelling as {option('time_format')}."
         )
-    return times.values
+    return times

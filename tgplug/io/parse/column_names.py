@@ -19,6 +19,14 @@ _NO_FEATURE_NAMES = frozenset(
     "y target truth groundtruth outcome fraud isfraud extroll no nr n num number seq "  # noqa: SIM905
     "sequence counter rownum rownumber rowid eid eventid edgeid level0".split()
 )
+_OUTCOME_WORDS = frozenset(
+    "fraud fraudulent laundering sar spam churn churned anomaly attack malicious illicit "  # noqa: SIM905
+    "banned flagged chargeback defaulted".split()
+)
+_PLACE_WORDS = frozenset(
+    "bank account branch store shop merchant terminal device station port country region "  # noqa: SIM905
+    "city".split()
+)
 
 
 def _ids(words: str) -> frozenset[str]:
@@ -52,9 +60,15 @@ def hints_at_time(name: str) -> bool:
 
 
 def hints_at_id(name: str) -> bool:
-    """Whether whole numbers under this name may be ids, as under "orderid" or "InvoiceNo"."""
+    """Whether whole numbers under this name may be ids, as under "orderid" or "To Bank"."""
     ending = r"(?<!pa)(?<!val)(?<!^[abm])(?<!r)id$|(er|tor)id$|code$|^(session|invoice|zip|phone)$"
-    return bool(re.search(ending, key(name))) or words(name)[-1] in ("no", "nr", "number", "token")
+    last_words = {"no", "nr", "number", "token", *_PLACE_WORDS}
+    return bool(re.search(ending, key(name))) or words(name)[-1] in last_words
+
+
+def hints_at_label(name: str) -> bool:
+    """Whether this may name a verdict on the event, as "Is Laundering" does."""
+    return words(name)[0] == "is" or words(name)[-1] in _OUTCOME_WORDS
 
 
 def date_part(part: str) -> set[str]:

@@ -34,6 +34,7 @@ _USE_IT = f"If it is a feature, list it in {option('features')}"
 _DOUBTFUL = {
     "unnamed whole numbers": _USE_IT,
     "numbers that look like ids": _USE_IT,
+    "a flag that may be the label": _USE_IT,
     "mostly empty": "To use it as a feature, fill it in",
     "numbers with units": "To use it as a feature, convert it to one unit and remove that",
 }
@@ -183,6 +184,8 @@ class ColumnFinder:
             return None
         if name is None:
             return "unnamed whole numbers"  # they may as well be labels or categories
+        if len(values.distinct) <= 2 and usual.hints_at_label(name):
+            return "a flag that may be the label"
         coded = all(map(_CODE.fullmatch, values.sample)) and len(set(map(len, values.sample))) == 1
         return "numbers that look like ids" if coded or usual.hints_at_id(name) else None
 

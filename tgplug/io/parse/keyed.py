@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
 
@@ -16,7 +17,7 @@ from tgplug.io.parse import cells, column_names
 from tgplug.io.parse.columns import ColumnFinder
 from tgplug.io.parse.formats import Source, read_source
 from tgplug.io.parse.rows import ROUNDED_ID, tidy_ids, without_blank_rows
-from tgplug.io.parse.table import Block, ReadOptions, Table, option
+from tgplug.io.parse.table import Block, Column, ReadOptions, Table, option
 from tgplug.io.parse.text import Layout, content_rows, is_value, split_head, trimmed
 
 _ROLES: tuple[Role, Role] = ("source", "destination")
@@ -37,6 +38,13 @@ class KeyedTable:
     role: Role
     ids: IdMap
     """The given map, extended by the ids that it lacked."""
+
+    def column(self, name: Column) -> int | None:
+        """The position of a column that an earlier table had, if this one has it too."""
+        try:
+            return self.finder.position(name, "columns", ReadOptions())
+        except DataError:
+            return None
 
 
 def read_keyed(
@@ -61,8 +69,10 @@ def read_keyed(
         if _TOTAL.fullmatch(last) and not ids.holds_any(keys[-1:]):
             raise DataError(f"The last row, {last!r}, looks like a row of totals. Remove it.")
         coded = keys.dictionary_encode()
-        side = role or _role_of(finder.label(0), coded.dictionary, ids)
-        extended, nodes = ids.extended(_spelled_like(coded.dictionary, ids, side), side)
+        names = coded.dictionary.to_pylist()
+        side = role or _role_of(finder.label(0), names, ids)
+        names = spelled_like(names, ids.numbers(side))
+        extended, nodes = ids.extended(pa.array(names, pa.string()), side)
         if len(ids) and len(nodes) and nodes.min() >= len(ids) and not all_new:
             raise DataError(
                 f"No id in the first column, such as {keys[0].as_py()!r}, is among the events' "
@@ -136,14 +146,25 @@ def _holds_names(rows: list[list[str]], index: int, first: int) -> bool:
     return not recurs and (index == first or over_values)
 
 
-def _role_of(column: str | int, names: pa.Array, ids: IdMap) -> Role:
-    if not ids.bipartite or not len(names):
+def role_named(column: Column) -> Role | None:
+    """The role that the name of a column of ids suggests."""
+    if column_names.key(column) in _SOURCE_NAMES:
         return "source"
-    by_name = [column_names.key(column) in usual for usual in (_SOURCE_NAMES, _DESTINATION_NAMES)]
-    known = [_count_known(_spelled_like(names, ids, role), ids, role) for role in _ROLES]
+    return "destination" if column_names.key(column) in _DESTINATION_NAMES else None
+
+
+def _role_of(column: Column, names: list[str], ids: IdMap) -> Role:
+    if not ids.bipartite or not names:
+        return "source"
+    if named := role_named(column):
+        return named
+    known = [
+        sum(name in numbers for name in spelled_like(names, numbers))
+        for numbers in map(ids.numbers, _ROLES)
+    ]
     by_count = [count > 2 * min(known) or min(known) < count == len(names) for count in known]
     by_cover = [count == len(ids.nodes(role)) for count, role in zip(known, _ROLES, strict=True)]
-    for fits in (by_name, by_count, by_cover):
+    for fits in (by_count, by_cover):
         if sum(fits) == 1:
             return _ROLES[fits.index(True)]
     raise DataError(
@@ -153,17 +174,13 @@ def _role_of(column: str | int, names: pa.Array, ids: IdMap) -> Role:
     )
 
 
-def _count_known(names: pa.Array, ids: IdMap, role: Role) -> int:
-    return sum(map(ids.numbers(role).__contains__, names.to_pylist()))
-
-
-def _spelled_like(names: pa.Array, ids: IdMap, role: Role) -> pa.Array:
-    """`names` as the map spells them, where one side was saved as numbers: 007 as 7 or 7.0."""
-    if _count_known(names, ids, role) == len(names):
+def spelled_like(names: list[str], known: Collection[str]) -> list[str]:
+    """Distinct `names` as `known` spells them, where one side was saved as numbers: 007 as 7."""
+    if all(name in known for name in names):
         return names
     as_number = partial(re.compile(r"^0*(\d+?)(\.0*)?$").sub, r"\1")
-    spellings = {as_number(name): name for name in ids.numbers(role)}
-    given = {as_number(name): name for name in names.to_pylist()}
-    if len(spellings) < len(ids.numbers(role)) or len(given) < len(names):
-        return names  # the spelling tells ids apart here
-    return pa.array([spellings.get(number, name) for number, name in given.items()], pa.string())
+    spellings = {as_number(name): name for name in known}
+    given = {as_number(name): name for name in names}
+    if len(spellings) < len(known) or len(given) < len(names):
+        return names  # the spelling tells them apart here
+    return [spellings.get(number, name) for number, name in given.items()]
