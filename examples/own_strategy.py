@@ -16,6 +16,9 @@ class NearestMean(continual.Strategy):
     def logits(self, model, state, nodes, t=None):
         return -torch.cdist(model.layers(nodes, t)[0], state["means"])
 
+    def forget(self, state, nodes):
+        return state  # The means hold no row of any one node.
+
 
 graph = datasets.synthetic_open_graph(num_tasks=2)
 model = models.build_model("tgat", graph.events, x=graph.x)

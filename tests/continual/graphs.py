@@ -1,5 +1,6 @@
 """Small graphs without features, whose labels follow a known rule."""
 
+import numpy as np
 import pandas as pd
 import torch
 from torch_geometric.data import TemporalData
@@ -41,3 +42,16 @@ def shop():
         pd.DataFrame(orders, columns=["user", "item", "time"]),
         pd.DataFrame(shelves, columns=["item", "shelf"]),
     )
+
+
+def catalogue(size=800):
+    """Orders that tell about 70% of the items' shelves, and the items, whose aisles tell 95%."""
+    random = np.random.default_rng(0)
+    user = random.integers(size // 3, size=6 * size)
+    kind = np.where(random.random(len(user)) < 0.42, user % 4, random.integers(4, size=len(user)))
+    item = random.integers(size // 4, size=len(user)) * 4 + kind
+    orders = pd.DataFrame({"user": user, "item": item, "time": range(len(user))})
+    shelf = np.arange(size) % 4
+    aisle = np.where(random.random(size) < 0.93, shelf, random.integers(4, size=size))
+    items = {"shelf": np.array(SHELVES)[shelf], "aisle": np.array(list("wxyz"))[aisle]}
+    return orders, pd.DataFrame({"item": range(size), **items})

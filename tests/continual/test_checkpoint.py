@@ -106,6 +106,8 @@ def test_format_2_still_opens_predicts_and_learns(case):
     assert learner.strategy == case.removesuffix("-timed") and learner.classes == ["a", "b", 7]
     found = learner.predict_proba(range(10, 16))
     torch.testing.assert_close(found, torch.tensor(FORMAT_2[case]), rtol=0, atol=1e-4)
+    learner.forget([0])
+    assert not len(learner._state.get("ltdo/cache", ()))  # It did not say whose rows it held.
     learner.learn_task([14, 15], ["c", "a"], t=[30, 31] if case.endswith("timed") else None)
     assert learner.classes == ["a", "b", 7, "c"] and learner.num_tasks == 3
 

@@ -4,9 +4,20 @@ import pytest
 import torch
 from torch import nn
 
-from tests.continual.support import GRAPH, assert_same, everything, learn, quick, tgat
+from tests.continual.support import (
+    DISTINCT,
+    GRAPH,
+    assert_same,
+    everything,
+    few_inner_steps,
+    learn,
+    nodes_of,
+    quick,
+    tgat,
+    trains,
+)
 from tgplug import ContinualClassifier, from_gnn
-from tgplug.continual import EWC, Strategy
+from tgplug.continual import EWC, Finetune, Strategy
 from tgplug.errors import CheckpointError, ModelError, SettingError
 from tgplug.evaluation import evaluate_continual
 
@@ -107,3 +118,36 @@ def test_forgetting_a_node_goes_through_the_strategys_own_hook():
     learner = learn(ContinualClassifier(tgat(), strategy=Marks()), 0)
     learner.forget([3, 5])
     assert learner.pack()[1]["strategy/forgotten"].tolist() == [3, 5]
+
+
+class Remembers(Finetune):
+    def remember(self, student, state, task):
+        return {"nodes": task.nodes, "y": task.y}
+
+
+@pytest.mark.parametrize("strategy", [ClassSums(), Remembers(epochs=0)])
+def test_an_own_state_is_never_guessed_at(strategy):
+    learner = learn(ContinualClassifier(tgat(), strategy=strategy), 0)
+    before = everything(learner)
+    with pytest.raises(ModelError, match=r"Give it a method forget\(state, nodes\)"):
+        learner.forget(nodes_of(0)[:2])
+    assert_same(everything(learner), before)
+
+
+@pytest.mark.parametrize("strategy", DISTINCT)
+@few_inner_steps()
+def test_a_built_in_strategy_forgets_the_rows_of_a_node_and_no_others(strategy):
+    settings = quick(strategy) | ({"votes": True, "epochs": 0} if trains(strategy) else {})
+    learner = learn(ContinualClassifier(tgat(), **settings), 0)
+    before = learner._state
+    gone = torch.cat([nodes_of(0)[::2], nodes_of(0, "val")[:1]])
+    learner.forget(gone)
+    for name, rows in learner._state.items():
+        if name.endswith("nodes"):
+            assert torch.equal(rows, before[name][~torch.isin(before[name], gone)])
+        elif name.endswith("ltdo/cache"):
+            inputs = rows[:, : GRAPH.x.size(1)].tolist()
+            assert sorted(inputs) == sorted(GRAPH.x[nodes_of(0)[1::2]].tolist())
+        elif "head/" in name:
+            assert torch.equal(rows, before[name])
+    assert learn(learner, 1).predict_proba([0]).isfinite().all()

@@ -16,7 +16,7 @@ from torch_geometric.data import TemporalData
 from tgplug._common import Progress, full_precision, require_count, seeded, silent
 from tgplug._random import own_stream
 from tgplug.continual.inference import node_features, read_rows
-from tgplug.continual.labels import KnownLabels, Label, encode_labels, filter_labels, label_array
+from tgplug.continual.labels import KnownLabels, Label, encode_labels, label_array
 from tgplug.continual.report import TaskReport, report_on
 from tgplug.continual.strategies import (
     DEFAULT_STRATEGY,
@@ -24,8 +24,9 @@ from tgplug.continual.strategies import (
     name_of,
     pack_strategy,
     unpack_strategy,
+    without_nodes,
 )
-from tgplug.continual.strategy import Strategy, Task
+from tgplug.continual.strategy import BuiltInStrategy, Strategy, Task
 from tgplug.core import HistoryModel, State, TemporalModel, pack_model, unpack_model, with_history
 from tgplug.core.callbacks import Callbacks
 from tgplug.core.freezing import Freezable, frozen, weight_names
@@ -138,7 +139,8 @@ class ContinualClassifier:
                 learned from the events before its time.
             validation: Held-out `(nodes, labels)`, or `(nodes, labels, t)`. The report is made on
                 them, training stops early on them, and `analytic` calibrates on them.
-            relabel: Let these labels replace kept ones that they contradict, in place of an error.
+            relabel: Let these labels replace those that a built-in strategy keeps and they
+                contradict, in place of an error.
             progress: Told `(stage, done, total)` after each epoch.
 
         Returns:
@@ -149,6 +151,7 @@ class ContinualClassifier:
             EventError: If the input cannot be used, or a node has two labels at once.
         """
         model = self._model
+        strategy = self._strategy
         state = self._local_state()
         if validation is not None and (
             not isinstance(validation, tuple | list) or len(validation) != 2 + (t is not None)
@@ -169,16 +172,21 @@ class ContinualClassifier:
             if not len(train):
                 raise EventError("The task has no labelled node. Give events alone to observe.")
             val, all_classes = _checked_labels(model, classes, *(validation or ([], [])))
-            if relabel:
-                state = filter_labels(state, lambda kept: kept.without_contradicted(train))
-            _refuse_conflicts(state, train, val, all_classes)
+            kept = None
+            if isinstance(strategy, BuiltInStrategy):
+                if relabel:
+                    state = strategy.with_labels(state, lambda old: old.without_contradicted(train))
+                kept = next(iter(strategy.labels(state).values()), None)
+            _refuse_conflicts(kept, train, val, all_classes)
             model.grow(int(torch.cat([train.nodes, val.nodes]).max()) + 1)
             val = val[val.y < len(classes)]
             sizes = len(self._classes), len(classes)
             columns = train.nodes, train.y, val.nodes, val.y
             task = Task(*columns, *sizes, progress, train.t, val.t, self._callbacks)
-            state = _checked_state(self._strategy.learn(model, dict(state), task), self.strategy)
-            report = report_on(model, state, task, partial(self._read, state, len(classes)))
+            state = strategy.learn(model, dict(state), task)
+            state = _checked_state(state, self.strategy, "learn")
+            told = state if isinstance(strategy, BuiltInStrategy) else {}
+            report = report_on(model, told, task, partial(self._read, state, len(classes)))
             report.warn()
         self._state = {k: v for k, v in state.items() if not k.startswith("held_out/")}
         self._classes = classes
@@ -242,9 +250,14 @@ class ContinualClassifier:
             return self._read(self._local_state(), len(self._classes), ids, times)
 
     def forget(self, nodes: Any) -> None:
-        """Erase what the strategy stores about `nodes`. Their events stay in the model."""
-        forget = getattr(type(self._strategy), "forget", Strategy.forget)
-        self._state = forget(self._strategy, self._local_state(), _node_ids(self._model, nodes))
+        """Erase what the strategy stores about `nodes`. Their events stay in the model.
+
+        Raises:
+            ModelError: If the strategy is your own, stores something, and has no `forget`.
+        """
+        if state := self._local_state():
+            state = without_nodes(self._strategy, dict(state), _node_ids(self._model, nodes))
+            self._state = _checked_state(state, self.strategy, "forget")
 
     def save(self, path: StrPath) -> None:
         """Atomically write everything to the folder `path`, the model and its graph included."""
@@ -357,12 +370,11 @@ def _checked_labels(
 
 
 def _refuse_conflicts(
-    state: State, train: KnownLabels, val: KnownLabels, classes: list[Label]
+    kept: KnownLabels | None, train: KnownLabels, val: KnownLabels, classes: list[Label]
 ) -> None:
     """Raise if a node has two labels at once, in this task or beside those that were kept."""
     same_task = "Keep one, or say when each holds with t=."
     earlier_task = "The first is from an earlier task. To replace it, pass relabel=True."
-    kept = KnownLabels.from_state(state) or KnownLabels.from_state(state, "kept/")
     for labels, cure in ((val.after(train), same_task), (train.after(kept), earlier_task)):
         if found := labels.conflict():
             node, first, second = found
@@ -372,11 +384,11 @@ def _refuse_conflicts(
             )
 
 
-def _checked_state(state: Any, strategy: str) -> State:
+def _checked_state(state: Any, strategy: str, method: str) -> State:
     if not isinstance(state, dict) or not all(
         isinstance(name, str) and isinstance(value, Tensor) for name, value in state.items()
     ):
-        raise ModelError(f"{strategy}.learn must return its state, a dict of tensors by name.")
+        raise ModelError(f"{strategy}.{method} must return its state, a dict of tensors by name.")
     return {name: value.detach() for name, value in state.items()}
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral, Real
@@ -163,14 +163,6 @@ class KnownLabels:
     def _sorted(self) -> tuple[Tensor, Tensor]:
         keys, order = pair_key(self.nodes, self._times[1]).sort(stable=True)
         return keys, order
-
-
-def filter_labels(state: State, keep: Callable[[KnownLabels], KnownLabels]) -> State:
-    """`state` with `keep` applied to its labels, wherever it has `nodes` beside `y`."""
-    for prefix in [name.removesuffix("nodes") for name in state if name.endswith("nodes")]:
-        if f"{prefix}y" in state and (kept := KnownLabels.from_state(state, prefix)) is not None:
-            state = state | keep(kept).to_state(prefix)
-    return state
 
 
 def _same_dtype(first: Tensor, second: Tensor) -> list[Tensor]:

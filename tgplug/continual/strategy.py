@@ -1,16 +1,18 @@
 """What a strategy is: settings, and two functions of a state made of tensors."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from functools import partial
-from typing import Annotated, Literal, get_args
+from typing import Annotated, ClassVar, Literal, get_args
 
 from torch import Tensor
 
 from tgplug._common import Progress, require_choice, require_count, require_number, silent
-from tgplug.continual.labels import KnownLabels, filter_labels
+from tgplug.continual.labels import KnownLabels
 from tgplug.core import HistoryModel, State
 from tgplug.core.callbacks import Callbacks
+from tgplug.errors import ModelError
 
 # The types of the built-in strategies' settings. Each carries the check of its range.
 Positive = Annotated[float, require_number]
@@ -122,5 +124,35 @@ class Strategy(ABC):
         """
 
     def forget(self, state: State, nodes: Tensor) -> State:
-        """`state` without what it holds about `nodes` `[N]`. By default, without their labels."""
-        return filter_labels(state, lambda kept: kept.without(nodes))
+        """Erase some nodes. Without this method of its own, a strategy refuses to forget.
+
+        Args:
+            state: What `learn` last returned.
+            nodes: `[N]`, of which the strategy may know none.
+
+        Returns:
+            `state` without what it holds about `nodes`; `state` itself if it holds nothing.
+        """
+        raise ModelError(
+            f"Nothing was forgotten, since only {type(self).__name__} knows what its state holds "
+            "about nodes. Give it a method forget(state, nodes) that returns it without them."
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuiltInStrategy(Strategy):
+    """Says under which names its state may have `KnownLabels`, the fullest table first."""
+
+    label_tables: ClassVar[tuple[str, ...]] = ("labels/",)
+
+    def forget(self, state: State, nodes: Tensor) -> State:
+        return self.with_labels(state, lambda kept: kept.without(nodes))
+
+    def labels(self, state: State) -> dict[str, KnownLabels]:
+        found = {name: KnownLabels.from_state(state, name) for name in self.label_tables}
+        return {name: kept for name, kept in found.items() if kept is not None}
+
+    def with_labels(self, state: State, keep: Callable[[KnownLabels], KnownLabels]) -> State:
+        for name, kept in self.labels(state).items():
+            state = state | keep(kept).to_state(name)
+        return state

@@ -16,7 +16,7 @@ from tgplug.continual.evidence.experts import expert_scores, fit_expert
 from tgplug.continual.evidence.features import FeatureReader, fit_projections
 from tgplug.continual.inference import reading
 from tgplug.continual.labels import KnownLabels
-from tgplug.continual.strategy import Count, CountOrZero, NonNegative, Strategy, Switch, Task
+from tgplug.continual.strategy import BuiltInStrategy, Count, CountOrZero, NonNegative, Switch, Task
 from tgplug.core import HistoryModel, State
 from tgplug.core.callbacks import Callbacks
 from tgplug.errors import SettingError
@@ -34,7 +34,7 @@ FIRST_GUESS = {"own past": 1.5, "hop 1": 1.5, "hop 2": 1.0, "own": 1.0, "nearby"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Evidence(Strategy):
+class Evidence(BuiltInStrategy):
     """Weighs a node's features, its events and the known labels around it. The default.
 
     It keeps the labels that it is given and fits its head anew on all of them, so it cannot

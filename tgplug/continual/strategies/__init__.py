@@ -5,6 +5,7 @@ from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from tgplug._common import require_choice
 from tgplug.continual.evidence.strategy import Evidence
@@ -15,6 +16,7 @@ from tgplug.continual.strategies.nforgot import NForgot, Rebalanced
 from tgplug.continual.strategies.otgnet import OTGNet
 from tgplug.continual.strategies.rules import Majority, Vote
 from tgplug.continual.strategy import Strategy
+from tgplug.core import State
 from tgplug.errors import CheckpointError, SettingError
 
 STRATEGIES: dict[str, type[Strategy]] = {
@@ -89,6 +91,16 @@ def unpack_strategy(meta: Mapping[str, Any], given: str | Strategy | None) -> St
             "cannot use. Pass the same strategy as before."
         )
     return strategy
+
+
+def without_nodes(strategy: Strategy, state: State, nodes: Tensor) -> State:
+    """`strategy.forget`, which is refused unless it was written for the code that fills `state`."""
+    for kind in type(strategy).__mro__:
+        if "forget" in vars(kind):
+            return strategy.forget(state, nodes)
+        if kind not in STRATEGIES.values() and vars(kind).keys() & {"learn", "remember"}:
+            break
+    return Strategy.forget(strategy, state, nodes)
 
 
 def name_of(strategy: Strategy) -> str:

@@ -22,10 +22,10 @@ from tgplug.continual.inference import (
 from tgplug.continual.ridge import RunningSums
 from tgplug.continual.strategy import (
     AutoSwitch,
+    BuiltInStrategy,
     Count,
     CountOrZero,
     Positive,
-    Strategy,
     Switch,
     Task,
 )
@@ -44,7 +44,7 @@ TIMED_ROWS = 128
 
 
 @dataclass(frozen=True, kw_only=True)
-class Analytic(Strategy):
+class Analytic(BuiltInStrategy):
     """Ridge regression from running sums, equal to one fit on all tasks. It keeps no label.
 
     It leaves the model's weights alone. Inputs over 1,024 wide are projected down at random.

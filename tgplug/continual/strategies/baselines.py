@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -34,6 +34,8 @@ class Joint(Finetune):
         >>> Joint(epochs=20).epochs
         20
     """
+
+    label_tables = ("labels/", "kept/", "kept/val_")
 
     lr: NonNegative = 3e-4
 
@@ -232,6 +234,8 @@ class ERGNN(Finetune):
         >>> ERGNN(per_class=50).per_class
         50
     """
+
+    label_tables: ClassVar[tuple[str, ...]] = ("labels/", "kept/")
 
     lr: NonNegative = 3e-4
     loss_over: LossOver = "seen"

@@ -16,11 +16,11 @@ from tgplug.continual.inference import Read, embed, embeddings, or_now, read_row
 from tgplug.continual.labels import KnownLabels
 from tgplug.continual.strategy import (
     AutoSwitch,
+    BuiltInStrategy,
     Count,
     CountOrZero,
     LossOver,
     NonNegative,
-    Strategy,
     Task,
 )
 from tgplug.continual.votes import Neighborhood, VoteCounter
@@ -163,7 +163,7 @@ Penalty = Callable[[Batch], Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Finetune(Strategy):
+class Finetune(BuiltInStrategy):
     """Trains the model and an MLP head on each task with Adam, and does nothing against forgetting.
 
     The other strategies that train the model add to it, and share its settings.

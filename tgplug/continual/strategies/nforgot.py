@@ -29,6 +29,7 @@ from tgplug.continual.strategies.finetune import (
 )
 from tgplug.continual.strategy import Count, CountOrZero, NonNegative, Positive, Task
 from tgplug.core import HistoryModel, State
+from tgplug.graph.ragged import where_set
 from tgplug.storage import prefixed, section
 
 DRIFT_ROWS = 8192
@@ -89,8 +90,17 @@ class NForgot(Finetune):
             with reading(student):
                 layers = student.layers(sample.nodes, sample.t)
                 ltdo.end_task(subtree_features(student.model, sample.nodes, sample.t, layers))
-            kept |= prefixed("ltdo", ltdo.state_dict())
+            kept |= prefixed("ltdo", ltdo.state_dict()) | {"cached_nodes": sample.nodes}
         return kept
+
+    def forget(self, state: State, nodes: Tensor) -> State:
+        state = super().forget(state, nodes)
+        if "ltdo/cache" not in state:
+            return state
+        # Before format 3, the cache did not say whose rows it held, so all of them have to go.
+        cached = state.get("cached_nodes", nodes[:0])
+        others = where_set(~torch.isin(cached, nodes))
+        return state | {"ltdo/cache": state["ltdo/cache"][others], "cached_nodes": cached[others]}
 
     def _ticr_term(self, student: Student, state: State, task: Task) -> Penalty:
         teacher_z, targets = teacher_outputs(student, state, task)
@@ -127,6 +137,8 @@ class Rebalanced(NForgot):
         2
     """
 
+    label_tables = ("training/labels/",)
+
     lr: NonNegative = 1e-3
     ridge: Positive = Analytic.ridge
     hops: CountOrZero = Analytic.hops
@@ -159,6 +171,9 @@ class Rebalanced(NForgot):
     ) -> Tensor:
         encode = self._encoder(model, state).embed
         return ridge_logits(state, self._analytic().features(model, state, encode, nodes, t))
+
+    def forget(self, state: State, nodes: Tensor) -> State:
+        return state | prefixed("training", NForgot().forget(section("training", state), nodes))
 
     def _encoder(self, model: HistoryModel, state: State) -> Student:
         trained = section("training", state)

@@ -59,6 +59,8 @@ class OTGNet(ERGNN):
         10
     """
 
+    label_tables = ("labels/", "classes/", "kept/")
+
     per_class: Count = 10
     coverage: NonNegative = 1.0
     closure: NonNegative = 0.1

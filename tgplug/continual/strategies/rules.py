@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from tgplug.continual.labels import KnownLabels
-from tgplug.continual.strategy import Strategy, Task
+from tgplug.continual.strategy import BuiltInStrategy, Task
 from tgplug.continual.votes import Neighborhood, VoteCounter
 from tgplug.core import HistoryModel, State
 
@@ -13,7 +13,7 @@ VOTE_WIDTH = 256
 
 
 @dataclass(frozen=True, kw_only=True)
-class Majority(Strategy):
+class Majority(BuiltInStrategy):
     """Always names the class with the most labels so far: the score to beat with no skill at all.
 
     Example:
