@@ -11,7 +11,14 @@ import typer
 from tgplug._defaults import KEEP
 from tgplug.cli import options
 from tgplug.cli.table_options import TableOptions, read_file, with_table_options
-from tgplug.cli.terminal import plain_warnings, print_json, print_legend, print_table, progress_bars
+from tgplug.cli.terminal import (
+    plain_warnings,
+    print_json,
+    print_legend,
+    print_table,
+    printable,
+    progress_bars,
+)
 from tgplug.errors import DataError, SettingError
 
 if TYPE_CHECKING:
@@ -22,6 +29,10 @@ LABELS_HELP = "A table with ids in its first column and their labels in the seco
 Label = Annotated[str | None, typer.Option(help="The labels' column, if it is not the second.")]
 LabelTime = Annotated[
     str | None, typer.Option(help="The column of the labels' times, if it is not called time.")
+]
+Unlabelled = Annotated[
+    str | None,
+    typer.Option(help="Words such as NA that mean no label, with commas between; '' for none."),
 ]
 Attributes = Annotated[
     Path | None, typer.Option(help="A table with ids in its first column, and their attributes.")
@@ -76,6 +87,7 @@ def fit(
     out: Annotated[Path, typer.Option(help="The folder to keep the classifier in.")],
     label: Label = None,
     label_time: LabelTime = None,
+    unlabelled: Unlabelled = None,
     attributes: Attributes = None,
     source_features: options.SourceFeatures = None,
     destination_features: options.DestinationFeatures = None,
@@ -105,6 +117,7 @@ def fit(
             out,
             label=label,
             label_time=label_time,
+            unlabelled=_listed(unlabelled),
             attributes=_by_role(attributes, source_features, destination_features),
             attribute_columns=_listed(attribute_columns),
             model=model,
@@ -128,6 +141,7 @@ def update(
     labels: Annotated[Path | None, typer.Option(help=LABELS_HELP)] = None,
     label: Label = None,
     label_time: LabelTime = None,
+    unlabelled: Unlabelled = None,
     attributes: Attributes = None,
     source_features: options.SourceFeatures = None,
     destination_features: options.DestinationFeatures = None,
@@ -151,6 +165,7 @@ def update(
             labels,
             label=label,
             label_time=label_time,
+            unlabelled=_listed(unlabelled),
             attributes=_by_role(attributes, source_features, destination_features),
             relabel=relabel,
             allow_time_jump=allow_time_jump,
@@ -181,16 +196,21 @@ def predict(
 
     run = ClassifierDeployment(folder, device=options.pick_device(device))
     rows = run.predict(node or None, t=time)
+    unknown = rows["node"][rows["label"].isna()].tolist()
     if out is not None:
         options.write_csv(out, rows)
     if as_json:
-        print_json({"predictions": rows.to_dict("records")})
-    elif out is not None:
+        about = {"version": rows.attrs["version"], "unknown": unknown}
+        print_json({"predictions": rows.to_dict("records"), **about})
+        return
+    if out is not None:
         print(f"Wrote {len(rows):,} predictions.")
     else:
         shown = rows if node else rows[:_SHOWN_ROWS]
         more = f" (the first of {len(rows):,}; --out writes all)" if len(shown) < len(rows) else ""
         print_table(f"Predictions{more}", list(rows), shown.itertuples(index=False))
+    if unknown:
+        print(printable(f"Unknown, since no table has named them: {', '.join(unknown)}."))
 
 
 def _show(result: dict[str, Any], *, as_json: bool) -> None:
@@ -205,6 +225,8 @@ def _show(result: dict[str, Any], *, as_json: bool) -> None:
         f"{report['accuracy']:.1%} of the time, a vote of the neighbours {report['vote']:.1%}, "
         f"and the largest class {report['majority']:.1%}."
     )
+    if lacking := ", ".join(map(repr, report["lacking"])):
+        print(f"Unlabelled nodes often lack {lacking}, so those labels were scored with such gaps.")
 
 
 @with_table_options
@@ -218,6 +240,7 @@ def continual(
     ] = "synthetic",
     labels: Annotated[Path | None, typer.Option(help=LABELS_HELP)] = None,
     label: Label = None,
+    unlabelled: Unlabelled = None,
     attributes: Attributes = None,
     source_features: options.SourceFeatures = None,
     destination_features: options.DestinationFeatures = None,
@@ -260,9 +283,10 @@ def continual(
         options.check_plot_path(plot)
     described = _by_role(attributes, source_features, destination_features)
     if labels is not None:
-        columns = {"label": label, "columns": _listed(attribute_columns)}
+        listed = {"unlabelled": _listed(unlabelled), "columns": _listed(attribute_columns)}
+        columns = {"label": label, **listed}
         load = _from_tables(data, table, labels, described, columns, classes_per_task)
-    elif table or label or attribute_columns or any(described.values()):
+    elif table or label or unlabelled or attribute_columns or any(described.values()):
         raise SettingError("Those options are for a table of events. Give its labels as --labels.")
     else:
         load = partial(_load, data, classes_per_task)

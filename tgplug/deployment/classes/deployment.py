@@ -19,10 +19,12 @@ from tgplug.deployment.base import Versioned
 from tgplug.deployment.classes import tables as class_tables
 from tgplug.deployment.classes.state import ClassifierState, build_encoder
 from tgplug.deployment.classes.tables import AttributeTables
-from tgplug.deployment.ids import Ids, known
+from tgplug.deployment.ids import Ids, as_names, known
 from tgplug.deployment.time_jumps import refuse_time_jump
 from tgplug.errors import SettingError
 from tgplug.graph import as_events
+from tgplug.graph.ragged import where_set
+from tgplug.io import read_labels
 from tgplug.io.parse.formats import Source
 from tgplug.io.parse.table import Column
 from tgplug.models.catalog import LEARNED
@@ -70,6 +72,7 @@ class ClassifierDeployment(Versioned[ClassifierState]):
         *,
         label: Column | None = None,
         label_time: Column | None = None,
+        unlabelled: str | Sequence[str] | None = None,
         attributes: AttributeTables = None,
         attribute_columns: Sequence[Column] | None = None,
         model: str = "tgat",
@@ -89,7 +92,9 @@ class ClassifierDeployment(Versioned[ClassifierState]):
             labels: A table with ids in its first column, and labels in its second.
             folder: Where to keep the classifier.
             label: The labels' column, if it is another.
-            label_time: The column of the labels' times. By default, one named like a time, if any.
+            label_time: The column of the labels' times. By default, one named like a time,
+                unless it only tells when each node was made.
+            unlabelled: As in `read_labels`: words such as `"NA"` that mean no label.
             attributes: A table with ids in its first column, or a dict of such tables under the
                 keys `"source"` and `"destination"`. A column that is the label is left out.
             attribute_columns: The attributes to use. By default, all.
@@ -117,35 +122,38 @@ class ClassifierDeployment(Versioned[ClassifierState]):
         reading = tables.read(events, layout)
         if not allow_time_jump:
             refuse_time_jump(reading)
-        columns = {"label": label, "time": label_time}
         found, x, schemas, ids = class_tables.first_tables(
             reading.ids,
             labels,
             attributes,
             columns=attribute_columns,
             encoding=layout.get("encoding"),
-            **columns,
+            label=label,
+            time=label_time,
+            unlabelled=unlabelled,
         )
         x = torch.zeros(len(ids), 1) if x is None else x
         history = as_events(reading.events)
+        if label_time is None:
+            found = class_tables.without_needless_times(found, history)
         notes = {
             "model": model,
             "edge_features": history.msg.size(1),
             "node_features": x.size(1),
             "read_options": reading.options,
-            "label_options": columns | {"role": found.role},
+            "label_options": found.schema,
             "attributes": schemas,
             "log": [],
         }
         encoder = build_encoder(model, history, x, seed).to(device)
         learner = ContinualClassifier(encoder, strategy=strategy, seed=seed)
         none = torch.zeros(0, dtype=torch.long, device=device)
-        state = ClassifierState(learner, ids, KnownLabels(none, none), notes)
+        state = ClassifierState(learner, ids, KnownLabels(none, none), notes, strategy, seed)
         run = cls(folder, strategy, device)
         with run._creating(overwrite=overwrite, keep=keep):
             state.add_nodes(ids, [])
             state.add_events(history)
-            notes["report"] = state.add_labels(found, relabel=False, progress=progress)["report"]
+            state.add_labels(found, relabel=False, progress=progress)
             run._commit(state, "fit", fresh=True, keep=keep)
         return run
 
@@ -154,6 +162,7 @@ class ClassifierDeployment(Versioned[ClassifierState]):
         cls,
         folder: StrPath,
         *,
+        version: int | None = None,
         strategy: Strategy | None = None,
         device: str | torch.device = "cpu",
     ) -> ClassifierDeployment:
@@ -161,6 +170,7 @@ class ClassifierDeployment(Versioned[ClassifierState]):
 
         Args:
             folder: The folder.
+            version: Serve this kept version, read-only, instead of following the newest.
             strategy: Your own strategy again, if `fit` was given one.
             device: Where to compute.
 
@@ -168,16 +178,18 @@ class ClassifierDeployment(Versioned[ClassifierState]):
             CheckpointError: The folder is missing or damaged, or the strategy is.
         """
         run = cls(folder, strategy, device)
-        with run._reading():
-            return run
+        run._open(version)
+        return run
 
     def summary(self) -> dict[str, Any]:
         """The `version`, its `classes`, its numbers of `events` and `labels`, and a `report`.
 
-        The report is the `TaskReport` of the newest labels, as a dict.
+        The report is the `TaskReport` of the newest labels, as a dict. Its `lacking` names the
+        attributes that unlabelled nodes lack, each with the share of labelled ones that it was
+        taken from to measure the accuracy.
         """
-        with self._reading() as state:
-            return self._summary(state)
+        served = self._serving()
+        return served.state.summary() | {"version": served.version}
 
     def update(
         self,
@@ -186,6 +198,7 @@ class ClassifierDeployment(Versioned[ClassifierState]):
         *,
         label: Column | None = None,
         label_time: Column | None = None,
+        unlabelled: str | Sequence[str] | None = None,
         attributes: AttributeTables = None,
         relabel: bool = False,
         allow_time_jump: bool = False,
@@ -198,8 +211,9 @@ class ClassifierDeployment(Versioned[ClassifierState]):
         Args:
             events: A table laid out as the first one was. Rows that are known are skipped.
             labels: Of old or new classes, for nodes with or without events so far.
-            label: The labels' column. By default the one that `fit` was told, or else the second.
+            label: The labels' column. By default the one that `fit` used.
             label_time: Likewise for their times.
+            unlabelled: Words that mean no label, beside those that `fit` was told.
             attributes: Rows for new nodes, or new rows for old ones.
             relabel: Let these labels replace earlier ones that they contradict.
             allow_time_jump: Accept an event that is implausibly far after the others.
@@ -230,20 +244,29 @@ class ClassifierDeployment(Versioned[ClassifierState]):
                 ids, attributes, notes["attributes"], encoding
             )
             if labels is not None:
-                columns = {"label": label, "time": label_time, "encoding": encoding}
-                found = class_tables.later_labels(ids, labels, columns, notes["label_options"])
+                found = read_labels(
+                    labels,
+                    ids,
+                    label=label,
+                    time=label_time,
+                    unlabelled=unlabelled,
+                    schema=state.label_schema,
+                    encoding=encoding,
+                )
                 ids = found.ids
             changed = state.add_nodes(ids, described)
             if events is not None:
                 entry["new_events"] = state.add_events(as_events(reading.events))
             if labels is not None:
                 entry |= state.add_labels(found, relabel=relabel, progress=progress)
-            notes["report"] = entry.pop("report", notes["report"])
+            if state.gaps_moved():
+                state.learn_anew(progress)
+                changed = True
             if (changed or entry["new_events"] or entry["new_labels"]) and not dry_run:
                 files = [tables.file_name(part) for part in (labels, events) if part is not None]
                 notes["log"].append(entry | {"file": next(iter(files), None)})
                 self._commit(state, "update")
-            return entry | self._summary(state) | {"dry_run": dry_run}
+            return entry | self._newest() | state.summary() | {"dry_run": dry_run}
 
     def predict(self, nodes: Ids | None = None, *, t: Any = None) -> pd.DataFrame:
         """The likeliest label of each node. A labelled node is judged without its own label.
@@ -253,33 +276,16 @@ class ClassifierDeployment(Versioned[ClassifierState]):
             t: One time or one for each node, as numbers or dates. Only earlier events count.
 
         Returns:
-            The columns `node`, `label` and `probability`, with ids and labels as text.
+            The columns `node`, `label` and `probability`, with ids and labels as text. The last two
+            are empty for an id that no table has named.
 
         Raises:
-            DataError: One of `nodes` is unknown, or `t` is no time.
+            DataError: None of `nodes` is known, or `t` is no time.
         """
-        with self._reading() as state:
-            role = state.notes["label_options"]["role"]
-            numbers = state.unlabelled() if nodes is None else known(state.ids, nodes, role)
-            times = None if t is None else class_tables.read_times(t)
-            if times is not None and len(times) not in (1, len(numbers)):
-                raise SettingError(f"t must be one time or {len(numbers)}, not {len(times)}.")
-            parts = [
-                state.learner.predict_proba(rows, t=when).max(dim=1)
-                for rows, when in batches(numbers, times, _NODES_AT_ONCE)
-            ]
-            probability, column = (torch.cat(part).cpu() for part in zip(*parts, strict=True))
-            label = pd.Index(state.learner.classes, dtype=object)[column.numpy()]
-            names = state.ids.decode(numbers)
-        return pd.DataFrame({"node": names, "label": label, "probability": probability.double()})
+        return self._answer(_predictions, nodes, t)
 
     def _forget(self, state: ClassifierState, nodes: torch.Tensor) -> None:
         state.forget(nodes)
-
-    def _summary(self, state: ClassifierState) -> dict[str, Any]:
-        sizes = {"events": len(state.model.history), "labels": len(state.labels)}
-        about = {"classes": state.learner.classes, "report": state.notes["report"]}
-        return self._newest() | sizes | about
 
     def _unpack(self, meta: dict[str, Any], tensors: dict[str, torch.Tensor]) -> ClassifierState:
         # A built-in strategy comes from the folder, which another process may have fitted anew.
@@ -288,3 +294,24 @@ class ClassifierDeployment(Versioned[ClassifierState]):
 
     def _pack(self, state: ClassifierState) -> Checkpoint:
         return state.pack()
+
+
+def _predictions(state: ClassifierState, nodes: Ids | None, t: Any) -> pd.DataFrame:
+    role = state.notes["label_options"]["role"]
+    names = state.ids.decode(state.unlabelled()) if nodes is None else as_names(nodes, "nodes")
+    numbers = state.ids.encode(names, role, allow_unknown=True)
+    rows = where_set(numbers < len(state.ids))
+    if not len(rows):
+        known(state.ids, names, role)  # With nothing to answer, say what is wrong with the ids.
+    times = None if t is None else class_tables.read_times(t)
+    if times is not None and len(times) not in (1, len(names)):
+        raise SettingError(f"t must be one time or {len(names)}, not {len(times)}.")
+    times = None if times is None else times.expand(len(names))[rows]
+    parts = [
+        state.learner.predict_proba(part, t=when).max(dim=1)
+        for part, when in batches(numbers[rows], times, _NODES_AT_ONCE)
+    ]
+    probability, column = (torch.cat(part).cpu() for part in zip(*parts, strict=True))
+    label = pd.Index(state.learner.classes, dtype=object)[column.numpy()]
+    found = pd.DataFrame({"label": label, "probability": probability.double()}, rows.numpy())
+    return pd.DataFrame({"node": names}).join(found)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -12,9 +12,12 @@ from tgplug._common import Progress
 from tgplug.continual import ContinualClassifier, Strategy
 from tgplug.continual.classifier import add_to_graph
 from tgplug.continual.inference import node_features
-from tgplug.continual.labels import KnownLabels, encode_labels
-from tgplug.continual.report import SCORED, correct_answers
+from tgplug.continual.labels import KnownLabels, Label, encode_labels
+from tgplug.continual.report import SCORED, TaskReport, correct_answers
+from tgplug.continual.strategies import STRATEGIES, unpack_strategy
+from tgplug.continual.votes import integer_hash
 from tgplug.core import HistoryModel, TemporalModel, with_history
+from tgplug.deployment.classes.gaps import Gap, blanked, find_gaps
 from tgplug.deployment.classes.tables import write_rows
 from tgplug.deployment.monitoring import compared
 from tgplug.errors import DataError
@@ -29,6 +32,10 @@ from tgplug.storage.store import Checkpoint
 # N-ForGOT's backbone.
 DIM = 100
 NEIGHBORS = 5
+# The rest of the labelled nodes keep such an attribute, for the nodes that come with it later.
+MOST_BLANKED = 2 / 3
+# A gap that has changed by more than this calls for learning anew.
+GAP_TOLERANCE = 0.1
 
 
 def build_encoder(name: str, events: Any, x: Tensor, seed: int) -> TemporalModel:
@@ -43,6 +50,8 @@ class ClassifierState:
     ids: IdMap
     labels: KnownLabels
     notes: dict[str, Any]
+    strategy: Strategy
+    seed: int
 
     @property
     def model(self) -> HistoryModel:
@@ -53,6 +62,21 @@ class ClassifierState:
         table = node_features(self.model)
         assert table is not None
         return table.weight.data
+
+    @property
+    def label_schema(self) -> dict[str, Any]:
+        """How to read later labels. Before format 3, only the columns that were named are known."""
+        schema = self.notes["label_options"]
+        time = None if self.labels.t is None else schema["time"] or "time"
+        return {**schema, "time": time, "classes": self.learner.classes}
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "events": len(self.model.history),
+            "labels": len(self.labels),
+            "classes": self.learner.classes,
+            "report": {"lacking": {}} | self.notes["report"],
+        }
 
     def pack(self) -> Checkpoint:
         meta, tensors = self.learner.pack()
@@ -71,12 +95,14 @@ class ClassifierState:
         blank = Events(none, none, none, torch.zeros(0, notes["edge_features"]))
         x = torch.zeros(1, notes["node_features"])
         model = build_encoder(notes["model"], blank, x, 0).to(device)
+        strategy = unpack_strategy(meta, strategy)
         learner = ContinualClassifier.unpack(meta, tensors, model, strategy=strategy)
         labels = KnownLabels.from_state(
             {k: v.to(device) for k, v in section("given", tensors).items()}, ""
         )
         assert labels is not None
-        return ClassifierState(learner, IdMap.from_tensors(section("ids", tensors)), labels, notes)
+        ids = IdMap.from_tensors(section("ids", tensors))
+        return ClassifierState(learner, ids, labels, notes, strategy, meta["seed"])
 
     def add_nodes(self, ids: IdMap, attributes: list[Attributes]) -> bool:
         """Make room for `ids` and store `attributes`. Says whether either brought anything new."""
@@ -95,13 +121,13 @@ class ClassifierState:
 
     def add_labels(self, table: Labels, *, relabel: bool, progress: Progress) -> dict[str, Any]:
         """Score the rows that are news, then learn them. Returns figures for the log."""
-        learner = self.learner
         device = self.model.device
-        y, classes = encode_labels(table.labels, len(table.nodes), learner.classes, device)
+        y, classes = encode_labels(table.labels, len(table.nodes), self.learner.classes, device)
         given = KnownLabels(
             table.nodes.to(device), y, None if table.t is None else table.t.to(device)
         )
-        kept = self.labels.without_contradicted(given) if relabel else self.labels
+        earlier = self.labels
+        kept = earlier.without_contradicted(given) if relabel else earlier
         if found := given.after(kept).conflict():
             node, old, now = found
             raise DataError(
@@ -111,11 +137,32 @@ class ClassifierState:
         joined = given.after(kept).distinct()
         if not len(new := joined[len(kept) :]):
             return {"new_labels": 0}
-        entry = {"new_labels": len(new)} | (self._monitored(new) if len(self.labels) else {})
-        names = [classes[column] for column in new.y.tolist()]
-        report = learner.learn_task(new.nodes, names, t=new.t, relabel=relabel, progress=progress)
         self.labels = joined
-        return entry | {"report": asdict(report)}
+        entry = {"new_labels": len(new)} | (self._monitored(earlier, new) if len(earlier) else {})
+        # Nothing tells where a user's strategy keeps the label that is replaced.
+        replaces = len(kept) < len(earlier) and self.learner.strategy not in STRATEGIES
+        if len(earlier) and (replaces or self.gaps_moved()):
+            self.learn_anew(progress, classes)
+        else:
+            self._learn(new, classes, progress)
+        return entry
+
+    def learn_anew(self, progress: Progress, classes: list[Label] | None = None) -> None:
+        """Start again from an untrained model, and learn all labels as one task."""
+        classes = classes or self.learner.classes
+        names = [classes[column] for column in self.labels.y.tolist()]
+        y, classes = encode_labels(names, len(names), [], self.model.device)
+        self.labels = replace(self.labels, y=y)
+        self.learner = self._untrained()
+        self._learn(self.labels, classes, progress)
+
+    def gaps_moved(self) -> bool:
+        """Whether the unlabelled nodes lack other attributes than when labels were last learned."""
+        if not len(self.labels):
+            return False
+        before = self.summary()["report"]["lacking"]
+        now = {gap.name: gap.rate for gap in self._gaps()}
+        return any(abs(now.get(n, 0) - before.get(n, 0)) > GAP_TOLERANCE for n in now | before)
 
     def unlabelled(self) -> Tensor:
         """The nodes of the labelled kind that have an id and no label."""
@@ -143,9 +190,44 @@ class ClassifierState:
         self.labels = self.labels.without(nodes)
         self.learner.forget(nodes)
 
-    def _monitored(self, new: KnownLabels) -> dict[str, Any]:
+    def _gaps(self) -> list[Gap]:
+        unlabelled = self.unlabelled().to(self.model.device)
+        return find_gaps(self.x, self.notes["attributes"], self.labels.nodes.unique(), unlabelled)
+
+    def _untrained(self) -> ContinualClassifier:
+        events = self.model.history.events
+        model = build_encoder(self.notes["model"], events, self.x.clone(), self.seed)
+        add_to_graph(with_history(model.to(self.model.device)), events)
+        return ContinualClassifier(model, strategy=self.strategy, seed=self.seed)
+
+    def _learn(self, new: KnownLabels, classes: list[Label], progress: Progress) -> None:
+        gaps = self._gaps()
+        names = [classes[column] for column in new.y.tolist()]
+        with blanked(self.x, gaps, self.labels.nodes, most=MOST_BLANKED):
+            report = self.learner.learn_task(
+                new.nodes, names, t=new.t, relabel=True, progress=progress
+            )
+        report = (self._trial(gaps) if gaps else None) or report
+        self.notes["report"] = asdict(report) | {"lacking": {gap.name: gap.rate for gap in gaps}}
+
+    def _trial(self, gaps: list[Gap]) -> TaskReport | None:
+        """How such a classifier does on a fifth of the nodes, made as blank as unlabelled ones."""
+        aside = integer_hash(self.labels.nodes) % 5 == 0
+        held = self.labels[aside]
+        train = self.labels[~aside]
+        if not len(held) or not len(train):
+            return None
+        trial = replace(self, learner=self._untrained())
+        validation = (held.nodes, held.y, *([] if held.t is None else [held.t]))
+        with (
+            blanked(trial.x, gaps, train.nodes, most=MOST_BLANKED),
+            blanked(trial.x, gaps, held.nodes),
+        ):
+            return trial.learner.learn_task(train.nodes, train.y, t=train.t, validation=validation)
+
+    def _monitored(self, earlier: KnownLabels, new: KnownLabels) -> dict[str, Any]:
         scored = new[:: -(-len(new) // SCORED)]
-        classes = len(self.learner.classes)
-        logits = self.learner.logits(scored.nodes, t=scored.t)
-        right = correct_answers(self.model, self.labels, classes, scored, logits)
+        with blanked(self.x, self._gaps(), scored.nodes):
+            logits = self.learner.logits(scored.nodes, t=scored.t)
+        right = correct_answers(self.model, earlier, len(self.learner.classes), scored, logits)
         return compared({name: {"accuracy": row} for name, row in right.items()})

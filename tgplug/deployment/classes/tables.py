@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from tgplug.errors import DataError
+from tgplug.graph import Events
 from tgplug.io import Attributes, IdMap, Labels, read_attributes, read_labels
 from tgplug.io.id_map import Role
 from tgplug.io.parse.formats import Source
@@ -76,14 +77,19 @@ def later_attributes(
     return tables, ids
 
 
-def later_labels(
-    ids: IdMap, labels: Source, given: Mapping[str, Any], first: Mapping[str, Any]
-) -> Labels:
-    """Labels from the columns that are `given`, or else that the `first` table had, if it can."""
-    given = {name: value for name, value in given.items() if value is not None}
-    with suppress(DataError):
-        return read_labels(labels, ids, **{**first, **given})
-    return read_labels(labels, ids, role=first["role"], **given)
+def without_needless_times(labels: Labels, events: Events) -> Labels:
+    """Drop the times if each node has one label, mostly from before its first event.
+
+    They then say when a row was made. Learning from the events before them would teach nothing.
+    """
+    if labels.t is None or len(labels.nodes.unique()) < len(labels.nodes):
+        return labels
+    since = torch.full((len(labels.ids),), torch.inf, dtype=torch.float64)
+    ends = torch.cat([events.src, events.dst])
+    first = since.scatter_reduce(0, ends, events.t.double().repeat(2), "amin")[labels.nodes]
+    if 2 * (first < labels.t).sum() > first.isfinite().sum():
+        return labels
+    return replace(labels, t=None, schema=labels.schema | {"time": None})
 
 
 def read_times(t: Any) -> Tensor:
