@@ -118,7 +118,7 @@ def test_configure_changes_only_how_many_versions_are_kept(run):
         assert f"To change {name}, fit again" in run("configure", "run", "keep=3", f"{name}=0")
     assert "keep must be" in run("configure", "run", "keep=0")
     assert run("configure", "run", "keep=2")["version"] == 2
-    assert run("classify", "predict", "run") == before
+    assert run("classify", "predict", "run") == before | {"version": 2}
     run("classify", "update", "run", "earlier.csv")
     assert [one["action"] for one in run("status", "run")["versions"]] == ["configure", "update"]
 

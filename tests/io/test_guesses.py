@@ -233,3 +233,13 @@ def test_enough_rows_tell_one_kind_of_node_from_two(write, graph, warns):
         pairs = pairs[pairs[:, 0] != pairs[:, 1]]
     text = "".join(f"{a} {b} {T + n}\n" for n, (a, b) in enumerate(pairs))
     assert ("bipartite=" in understood(write(text))[1]) == warns
+
+
+def test_a_verdict_and_the_number_of_a_bank_are_no_features(write):
+    rows = "".join(
+        f"{T + n},{n % 2 + 1}10,a{n},{n % 3 + 1}2,b{n},{n}.5,{n % 2}\n" for n in range(6)
+    )
+    file = write("Timestamp,From Bank,sender,To Bank,receiver,Amount,Is Laundering\n" + rows)
+    result, said = understood(file)
+    assert result["msg"] == [n + 0.5 for n in range(6)]
+    assert "'Is Laundering' was left out" in said and "features=" in said

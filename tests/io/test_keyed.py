@@ -9,7 +9,7 @@ from tgplug.io import read_attributes, read_events, read_labels
 
 
 def map_of(**columns):
-    return read_events(pd.DataFrame({**columns, "time": 1}))[1]
+    return read_events(pd.DataFrame({**columns, "time": 1}), time="time")[1]
 
 
 PEOPLE = map_of(src=["ann", "bo"], dst=["cy", "ann"])

@@ -126,9 +126,8 @@ def save_plot(figure: "Figure", path: Path) -> None:
 
 def write_csv(path: Path, table: "pd.DataFrame") -> None:
     """Write `table` so that a spreadsheet neither runs nor converts a user's text."""
-    texts = {
-        name: table[name].map(_text, "ignore") for name in table.select_dtypes(exclude="number")
-    }
+    names = table.select_dtypes(exclude="number")
+    texts = {name: table[name].map(_text, na_action="ignore") for name in names}
     csv = table.assign(**texts).to_csv(index=False, lineterminator="\r\n")
     write_whole(path, csv.encode("utf-8-sig"))
 
