@@ -114,7 +114,7 @@ def test_spellings_of_one_class_are_one_class_also_in_a_later_table():
 
 
 def test_a_word_for_no_label_is_no_class_and_a_doubtful_one_is_asked_about():
-    gaps = table(kind=["N/A", "#N/A", "NULL", "?", "tea", "tea"])
+    gaps = table(kind=["N/A", "#REF!", "NULL", "?", "tea", "tea"])
     assert read_labels(gaps, MANY).labels == ["tea"] * 2
     assert read_labels(table(kind=["1", "2", "unknown"] * 2), MANY).labels == ["1", "2"] * 2
     regions = table(kind=["NA", "EU"] * 3)
@@ -150,6 +150,7 @@ def test_a_later_table_gives_the_same_column_or_is_refused():
     for later in (table(maker=makers), table(maker=makers, renamed=shelves)):
         with pytest.raises(DataError, match=r"no column 'shelf'.*--label"):
             read_labels(later, MANY, schema=schema)
+    assert not read_labels(table(shelf=shelves)[:0], MANY).labels
     items = read_labels(pd.DataFrame({"item": ["1"], "y": ["a"]}), SHOP)
     with pytest.raises(DataError, match="were of destinations, not of 'user'"):
         read_labels(pd.DataFrame({"user": ["2"], "y": ["a"]}), SHOP, schema=items.schema)

@@ -24,7 +24,8 @@ from tgplug.io.parse.times import Times, parse_times
 
 # These may be classes, as North America or no symptom is. The other spellings of a gap cannot.
 _DOUBTFUL = frozenset({"na", "none", "nil", "-", "unknown", "undefined", "missing", "tbd"})
-_NO_LABEL = (cells.MISSING - _DOUBTFUL) | {"unlabelled", "unlabeled"}
+_SPREADSHEET_ERRORS = frozenset({"#div/0!", "#name?", "#null!", "#num!", "#ref!", "#value!"})
+_NO_LABEL = (cells.MISSING - _DOUBTFUL) | _SPREADSHEET_ERRORS | {"unlabelled", "unlabeled"}
 _LABEL_NAMES = frozenset({"label", "labels", "class", "target"})
 _NAME_IT = f"Name the labels' column with {option('label')}."
 
@@ -111,7 +112,7 @@ def read_labels(
     )
     table = read_keyed(file_or_frame, ids, role or first.get("role"), options, all_new=False)
     finder = table.finder
-    if role is None and ids.bipartite and role_named(finder.label(0)) not in (None, table.role):
+    if first and ids.bipartite and (role or role_named(finder.label(0))) not in (None, table.role):
         raise DataError(f"The earlier labels were of {table.role}s, not of {finder.label(0)!r}.")
     label_at, times, guessed = _columns(table, label, time, first)
     classes = first.get("classes", [])
@@ -217,7 +218,7 @@ def _respelled(column: pa.Array, classes: Collection[str]) -> list[str]:
     """Each cell as its class is spelled: in `classes`, or else most often in the column."""
 
     def plain(label: str) -> str:
-        text = " ".join(re.sub("[\u00ad\u200b\ufeff]", "", label).split())
+        text = " ".join(re.sub("[\0\u00ad\u200b\ufeff]", "", label).split())
         return re.sub(r"^(\d+)\.0$", r"\1", text)
 
     def key(label: str) -> str:

@@ -74,13 +74,17 @@ def read_keyed(
         names = spelled_like(names, ids.numbers(side))
         extended, nodes = ids.extended(pa.array(names, pa.string()), side)
         if len(ids) and len(nodes) and nodes.min() >= len(ids) and not all_new:
-            raise DataError(
-                f"No id in the first column, such as {keys[0].as_py()!r}, is among the events' "
-                f"{side + ' ' if ids.bipartite else ''}ids. Put those ids in the first column."
-            )
+            raise _no_known_id(keys[0].as_py(), f"{side} ids" if ids.bipartite else "ids")
         return KeyedTable(rows, finder, nodes[coded.indices.to_numpy()], side, extended)
 
     return read_source(source, options, read, partial(_find_layout, ids=ids))
+
+
+def _no_known_id(example: str, what: str) -> DataError:
+    return DataError(
+        f"No id in the first column, such as {example!r}, is among the events' {what}. "
+        "Put those ids in the first column."
+    )
 
 
 def _all_rows(table: Table) -> Block:
@@ -162,6 +166,8 @@ def _role_of(column: Column, names: list[str], ids: IdMap) -> Role:
         sum(name in numbers for name in spelled_like(names, numbers))
         for numbers in map(ids.numbers, _ROLES)
     ]
+    if not any(known):
+        raise _no_known_id(names[0], "ids")
     by_count = [count > 2 * min(known) or min(known) < count == len(names) for count in known]
     by_cover = [count == len(ids.nodes(role)) for count, role in zip(known, _ROLES, strict=True)]
     for fits in (by_count, by_cover):
