@@ -28,7 +28,7 @@ def build():
     return tgplug.from_gnn(TGAT(), x=ids, num_layers=2, num_neighbors=5, time_unit=3600)
 
 
-online = tgplug.OnlineMetaWrapper(build(), meta_steps=1)
+online = tgplug.OnlineMetaWrapper(build())
 online.fit(history, periods=5, epochs=1)
 report = online.update(today)  # New nodes just work.
 print(f"Trained on {report.kept} events; accepted: {report.accepted}")

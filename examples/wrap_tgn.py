@@ -42,7 +42,7 @@ model = tgplug.from_tgn(
     memory, gnn, link_pred, neighbor_loader, time_origin=events.t[0], time_unit=3600
 )
 tgplug.check_model(model, events)
-short = {"periods": 7, "offline": 5, "validation": 1, "epochs": 1, "steps": 4, "meta_steps": 1}
+short = {"periods": 7, "offline": 5, "validation": 1, "epochs": 1, "steps": 4}
 for name, candidate in (("TGN", model), ("TGN + prior", tgplug.RecencyPrior(model))):
     result = tgplug.evaluation.evaluate_online(candidate, events, negatives=64, **short)
     print(f"{name}: Recall@20 {result.test['recall@20']:.3f}")

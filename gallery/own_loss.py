@@ -32,13 +32,13 @@ def small_steps(start, trained):
 strategies = [
     "frozen",
     "finetune",
-    "tgonline",
+    "default",
     Preset("focal loss", {"loss": focal}),
     Preset("small steps", {"restart": small_steps}),
 ]
 events = tgplug.datasets.load("collegemsg").events[:8000]
 model = tgplug.models.build_model("attentive", events, dim=32, num_neighbors=5)
-protocol = {"periods": 12, "offline": 6, "validation": 2, "epochs": 2, "meta_steps": 0}
+protocol = {"periods": 12, "offline": 6, "validation": 2, "epochs": 2}
 
 rows = {}
 for strategy in strategies:

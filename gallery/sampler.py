@@ -42,10 +42,10 @@ tgplug.check_model(model, events)
 # for comparison. `loss="softmax"` trains the model to rank all students, as this test asks.
 
 # %%
-protocol = {"periods": 16, "offline": 8, "validation": 0, "meta_steps": 0, "loss": "softmax"}
+protocol = {"periods": 16, "offline": 8, "validation": 0, "loss": "softmax"}
 runs = {
     "frozen": (model, "frozen"),
-    "updated": (model, "tgonline"),
+    "updated": (model, "default"),
     "recency rule": (tgplug.models.build_model("recency", events), "frozen"),
 }
 groups = {"all pairs": "recall@20", "repeated": "repeat/recall@20", "novel": "novel/recall@20"}

@@ -40,7 +40,7 @@ tgplug.check_model(model, events)
 # one passes, so train it on the first 6,000 messages and ask whom two students will write to.
 
 # %%
-online = tgplug.OnlineMetaWrapper(model, meta_steps=0).fit(events[:6000], periods=12)
+online = tgplug.OnlineMetaWrapper(model).fit(events[:6000], periods=12)
 best, scores = online.recommend([8, 40], k=5)
 print(best)
 

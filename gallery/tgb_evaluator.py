@@ -44,7 +44,7 @@ models = {
 }
 mrr = pd.Series(dtype=float)
 for name, model in models.items():
-    online = tgplug.OnlineMetaWrapper(model, meta_steps=0).fit(train, periods=20, epochs=2)
+    online = tgplug.OnlineMetaWrapper(model).fit(train, periods=20, epochs=2)
     figures = []
     for batch in TemporalDataLoader(validation, batch_size=50):
         negatives = dataset.negative_sampler.query_batch(batch.src, batch.dst, batch.t, None, "val")

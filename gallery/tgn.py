@@ -76,7 +76,7 @@ with_prior = tgplug.RecencyPrior(with_ids)
 
 # %%
 def replay(name, model, style, **settings):
-    protocol = {"periods": 12, "offline": 6, "validation": 0, "epochs": 2, "meta_steps": 0}
+    protocol = {"periods": 12, "offline": 6, "validation": 0, "epochs": 2}
     result = tgplug.evaluation.evaluate_online(model, events, **protocol, **settings)
     plt.plot(range(1, 7), [p.metrics["recall@20"] for p in result.periods], style, label=name)
     print(f"{name:27} Recall@20 {result.test['recall@20']:.3f}")

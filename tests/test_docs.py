@@ -22,7 +22,7 @@ ROOT = Path(__file__).parents[1]
 def short_training(monkeypatch):
     """Shorter training takes the same path. What an example sets by itself stays."""
     wrapper = tgplug.OnlineMetaWrapper
-    monkeypatch.setattr(wrapper, "__init__", partialmethod(wrapper.__init__, steps=3, meta_steps=1))
+    monkeypatch.setattr(wrapper, "__init__", partialmethod(wrapper.__init__, steps=3))
     monkeypatch.setattr(wrapper, "fit", partialmethod(wrapper.fit, epochs=1))
     with few_inner_steps():
         yield

@@ -123,15 +123,16 @@ def test_an_attribute_may_come_and_go_and_a_rollback_removes_it():
     assert_same(everything(model), before)
 
 
-@pytest.mark.parametrize("settings", [{}, {"loss": "bce"}, {"advance": "event"}])
-def test_a_weight_scales_the_loss_and_zero_is_only_history(settings):
+@pytest.mark.parametrize("settings", [{}, {"loss": "softmax"}, {"advance": "period"}])
+def test_weights_count_against_each_other_and_zero_is_only_history(settings):
     def first_losses(weight):
         events, online = stream(), wrap(user_tgat(), support=1, **settings)
-        events.weight = torch.full((240,), weight)
+        events.weight = torch.tensor(weight).repeat(120)
         online.observe(events[:200])
         report = online.update(events[200:])
         assert len(online.model.history) == 240
         return report.losses[:1]
 
-    assert first_losses(2.0)[0] == pytest.approx(2 * first_losses(1.0)[0])
-    assert first_losses(0.0) == ()
+    assert first_losses([2.0, 6.0]) == pytest.approx(first_losses([1.0, 3.0]))
+    assert first_losses([1.0, 1.0]) != pytest.approx(first_losses([1.0, 3.0]))
+    assert first_losses([0.0, 0.0]) == ()

@@ -26,8 +26,8 @@ def test_online_always_shows_the_heuristics(capsys, file, tmp_path):
     plot = tmp_path / "result.png"
     result = run(capsys, "online", file, "--periods", 4, "--epochs", 1, "--plot", plot)
     rows = {row["name"]: row for row in result["results"]}
-    assert list(rows) == ["frozen", "tgonline", "recency", "popularity"]
-    assert (result["default"], result["model"]) == ("tgonline", "attentive + prior")
+    assert list(rows) == ["frozen", "default", "recency", "popularity"]
+    assert (result["default"], result["model"]) == ("default", "attentive + prior")
     assert rows["recency"]["ndcg@20"] > rows["popularity"]["ndcg@20"] > 0
     assert plot.read_bytes().startswith(b"\x89PNG")
     rule = run(capsys, "online", file, "--periods", 8, "--model", "edgebank")

@@ -13,6 +13,7 @@ from tgplug.core import HistoryModel
 from tgplug.models import build_model
 from tgplug.online.train.fit import _RowAdam
 from tgplug.online.weights.descent import adaptation
+from tgplug.online.weights.parameters import Trial
 
 
 def attentive(**options):
@@ -45,7 +46,7 @@ def test_adam_on_rows_takes_the_steps_of_sparse_adam():
 def test_a_step_that_reaches_many_rows_moves_those_with_the_largest_gradients(events, moved):
     model = Table(6000)
     slopes = 1.0 + torch.randperm(6000, generator=torch.Generator().manual_seed(0))
-    steps = adaptation(model, wrap(model, optimizer="sgd").settings, events)
+    steps = adaptation(model, wrap(model, optimizer="sgd").settings, events, {}, Trial(model))
     steps.step(model.ids.weight[:, 0] @ slopes)
     assert torch.equal(model.ids.weight[:, 0] != 0, slopes > 6000 - moved)
 

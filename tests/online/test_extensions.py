@@ -37,7 +37,7 @@ def mean_log_loss(logits, target):
         ({"loss": "softmax"}, {"loss": mean_log_loss}, {"guard": False, "fit_lr": 0}),
         ({"optimizer": "sgd"}, {"optimizer": torch.optim.SGD}, {"lr": 0.1}),
         ({"negatives": 3}, {"negatives": UniformNegatives(count=3)}, {}),
-        ({"guard": True}, {"guard": Guard()}, {}),
+        ({"guard": True}, {"guard": Guard()}, {"serve": "newest"}),
     ],
 )
 def test_an_object_does_what_the_name_does(name, same, others):

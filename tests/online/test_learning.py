@@ -11,11 +11,11 @@ from tests.zoo import NODES, Counting, user_tgat, user_tgn, wrap
 from tgplug import EdgeReducer, TemporalModel
 from tgplug.core import with_history
 from tgplug.graph import as_events
-from tgplug.online.train.loop import Batch, MaskedEvents, period_batches
+from tgplug.online.train.loop import Batch, MaskedEvents, visit_batches
 from tgplug.online.train.objective import Objective
 from tgplug.online.update.meta import Task
 from tgplug.online.weights.descent import adaptation, kl_divergence, pac_bayes_term
-from tgplug.online.weights.parameters import learning, row_gradient
+from tgplug.online.weights.parameters import Trial, learning, row_gradient
 
 
 def settings(**options):
@@ -23,7 +23,9 @@ def settings(**options):
 
 
 def objective(destinations, **options):
-    return Objective(with_history(Counting(NODES)), settings(**options), destinations)
+    return Objective(
+        with_history(Counting(NODES)), settings(**{"loss": "softmax", **options}), destinations
+    )
 
 
 def by_id(src, dst, t):
@@ -42,7 +44,7 @@ def test_losses_on_hand_worked_cases():
     both = softmax(by_id, one_query([1, 4], [True, True]))
     assert both == pytest.approx(-(math.log(0.1) + math.log(0.4)) / 2)
     assert softmax(by_id, one_query([1, 4], [True, False])) == pytest.approx(-math.log(1 / 6))
-    equation_7 = objective(torch.tensor([2]), loss="bce")
+    equation_7 = objective(torch.tensor([2]), loss="bce", serve="newest")
     assert equation_7(by_id, one_query([3], [True])) == pytest.approx(-math.log(3 / 4 * 1 / 3))
 
 
@@ -71,7 +73,8 @@ def test_steps_equal_dense_sgd_on_equation_2(optimizer, held):
     ours, dense = (Layers(nn.Embedding(6, 3), nn.Linear(3, 1)).double() for _ in range(2))
     dense.load_state_dict(ours.state_dict())
     start = [p.detach().clone() for p in dense.parameters()]
-    steps = adaptation(ours, settings(optimizer=optimizer, lr=0.1, sigma=0.2), 7)
+    trial = Trial(ours)
+    steps = adaptation(ours, settings(optimizer=optimizer, lr=0.1, sigma=0.2), 7, {}, trial)
     optimizer = torch.optim.SGD(dense.parameters(), lr=0.1)
     for rows in map(torch.tensor, ([0, 0, 4], [2], [4, 1], [2])):
         with learning(ours, statistics=False):
@@ -82,7 +85,7 @@ def test_steps_equal_dense_sgd_on_equation_2(optimizer, held):
         optimizer.step()
     torch.testing.assert_close(ours.state_dict(), dense.state_dict())
     assert steps.start["0.weight"].rows.tolist() == list(held)
-    steps.undo()
+    trial.undo()
     torch.testing.assert_close(list(ours.parameters()), start, rtol=0, atol=0)
 
 
@@ -146,7 +149,8 @@ def test_a_step_is_one_batch_of_kept_events(advance):
     events, model = as_events(stream(ties=False)), user_tgn()
     model.observe(events[:10])
     span = MaskedEvents(events[10:], EdgeReducer()(events[10:], events[:10]))
-    batches = list(period_batches(model, [span], advance, 5, steps=7))
+    batches = []
+    visit_batches(model, [span], advance, 5, batches.append, steps=7)
     assert len(batches) == 7 and max(len(batch.src) for batch in batches) <= 5
     old = set(zip(events.src[:10].tolist(), events.dst[:10].tolist(), strict=True))
     for batch in batches:

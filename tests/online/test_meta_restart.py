@@ -12,7 +12,7 @@ EVENTS, IDS = stream(600), "features.table.weight"
 
 
 def deployed(model, **settings):
-    online = wrap(model, **{"guard": False, **settings})
+    online = wrap(model, **{"serve": "newest", "guard": False, **settings})
     online.observe(EVENTS[:300])
     online.update(EVENTS[300:400])
     return online
@@ -48,7 +48,7 @@ def test_the_outer_steps_follow_the_new_periods_gradient_at_the_served_weights()
 
 
 def test_only_the_ids_restart():
-    online = wrap(user_tgat(), guard=False)
+    online = wrap(user_tgat(), serve="newest", guard=False)
     online.observe(EVENTS[:300])
     first = online.model.state_dict()[IDS].clone()
     online.update(EVENTS[300:400])

@@ -62,7 +62,7 @@ def test_fit_learns_each_sources_favourite(settings):
 
 
 def test_updates_alone_learn_the_favourites():
-    online = wrap(Counting(NODES), steps=20, lr=0.003)
+    online = wrap(Counting(NODES), steps=20, lr=0.003, support=2)
     before = hits(online)
     reports = [online.update(EVENTS[first : first + 30]) for first in range(0, 600, 30)]
     assert before < 4 and hits(online) >= 8
@@ -168,7 +168,8 @@ def test_the_prior_learns_from_the_events_that_the_reducer_drops():
 
 def test_the_reducer_sees_the_two_periods_before_the_support_set():
     seen, events = [], stream(100, ties=False)
-    online = wrap(user_tgn(), reducer=lambda new, old: seen.append((new.t, old.t)) or new.t > 0)
+    online = wrap(user_tgn(), support=2)
+    online.reducer = lambda new, old: seen.append((new.t, old.t)) or new.t > 0
     for first in range(0, 80, 20):
         online.observe(events[first : first + 20])
     online.update(events[:0])  # Not a period.

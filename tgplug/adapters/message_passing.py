@@ -13,6 +13,7 @@ from torch_geometric.data import TemporalData
 
 from tgplug._common import mode, seeded
 from tgplug.adapters.encoder_model import EncoderModel
+from tgplug.core.features import FeatureScale
 from tgplug.errors import EventError, ModelError
 from tgplug.graph.events import Events
 from tgplug.graph.subgraph import Subgraph
@@ -73,6 +74,8 @@ class MessagePassingModel(EncoderModel):
 
     usual: tuple[str, ...]
     relay: Relay | None = None
+    feature_scale: FeatureScale | None = None
+    """Only the built-in models have one: a user's model reads features as it was trained to."""
 
     def __init__(self, gnn: nn.Module, *parts: Any, call: Call | None, **options: Any) -> None:
         self._arguments = GNNArguments(gnn, call, self.usual)
@@ -165,7 +168,18 @@ class MessagePassingModel(EncoderModel):
             stored = stored.reshape(len(stored), stored.shape[1:].numel())
             if not stored.size(1) or not self._takes_msg(stored.size(1)):
                 return self._like.new_zeros(len(e_id), self._blank_width())
-        return stored.index_select(0, e_id).to(self.dtype)
+        rows = stored.index_select(0, e_id)
+        return (rows if self.feature_scale is None else self.feature_scale(rows)).to(self.dtype)
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {
+            "feature_scale": self.feature_scale and self.feature_scale.rows
+        }
+
+    def configure(self, settings: Mapping[str, Any]) -> None:
+        super().configure(settings)
+        rows = settings["feature_scale"]
+        self.feature_scale = None if rows is None else FeatureScale(rows)
 
     def _call_gnn(self, inputs: Mapping[str, Tensor], graph: Subgraph, msg: Tensor) -> Tensor:
         known = {"edge_index": graph.edge_index, "outgoing": graph.outgoing, "msg": msg, **inputs}

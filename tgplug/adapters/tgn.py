@@ -91,6 +91,7 @@ class TGNModel(MessagePassingModel):
     """Reads always apply the pending messages, as the stock loop does in train mode."""
 
     looks_back = False
+    shares_embeddings = True
     usual = ("z", "last_update", "edge_index", "t", "msg")
     saved_settings = ("chunk_size", "num_neighbors")
     num_neighbors = 10

@@ -61,7 +61,7 @@ class Comparison:
         )
         trained = copy.deepcopy(blank)
         if not all(PRESETS[name].refits for name in names):
-            OnlineMetaWrapper(trained, meta_steps=0, seed=seed).fit(
+            OnlineMetaWrapper(trained, seed=seed).fit(
                 self._offline, periods=self.split["offline"], epochs=self._epochs, progress=progress
             )
         starts = {True: (blank, self._epochs), False: (trained, 0)}

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _REFRESH = 200
 _PERIODS = 30
 _NEGATIVES = 64
-_DEFAULT = "tgonline"
+_DEFAULT = "default"
 _COLUMNS = {
     "recall@20": "Recall@20",
     "ndcg@20": "NDCG@20",
@@ -31,6 +31,7 @@ _COLUMNS = {
 }
 _ROW_MEANINGS = {
     "frozen": "sees new events, but its weights stay as fitted",
+    "default": "is updated each period, and serves only weights that pass its tests",
     "finetune": "goes on training from its last weights",
     "retrain": "is fitted anew on all events so far",
     "roland": "is updated from a moving average of its earlier weights",
@@ -70,8 +71,8 @@ def online(
     strategy: Annotated[
         str,
         typer.Option(
-            help="Some of frozen, finetune, retrain, roland, tgonline and tgonline-paper, "
-            "with commas between."
+            help="Some of default, frozen, finetune, retrain, roland, spmf, tgonline and "
+            "tgonline-paper, with commas between."
         ),
     ] = f"frozen,{_DEFAULT}",
     periods: Annotated[
@@ -250,7 +251,7 @@ def tgb(
             seed=run_seed,
         )
         wrapper = tgplug.OnlineMetaWrapper(
-            built.to(place), advance="event", negatives=_NEGATIVES, meta_steps=0, seed=run_seed
+            built.to(place), advance="event", negatives=_NEGATIVES, seed=run_seed
         )
         measure = partial(_tgb_figures, wrapper, dataset, batch_size, update_every=update_every)
         with progress_bars() as progress:

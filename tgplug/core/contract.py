@@ -136,6 +136,7 @@ class TemporalModel(nn.Module, ABC):
         num_nodes: One more than the largest id that the model has room for.
         last_time: The time of the newest observed event, or `None` before the first.
         max_nodes: The limit on growth. A larger id is refused instead of allocated.
+        is_fitted: Whether `OnlineMetaWrapper.fit` trained it, and not a loop of your own.
 
     Example:
         >>> import torch, tgplug
@@ -151,6 +152,7 @@ class TemporalModel(nn.Module, ABC):
     """
 
     max_nodes: int = 10_000_000
+    is_fitted: bool = False
 
     if TYPE_CHECKING:
 

@@ -1,4 +1,4 @@
-"""Node inputs that can grow: fixed features or a learned id table."""
+"""A model's inputs: node features or learned ids that can grow, and the scale of event features."""
 
 import torch
 from torch import Tensor, nn
@@ -6,6 +6,11 @@ from torch import Tensor, nn
 from tgplug.errors import EventError
 from tgplug.graph.events import as_features
 from tgplug.graph.ragged import Column
+
+_SMALLEST = 0.01
+_LARGEST = 10.0
+_TAMING = 4.0  # A value a thousand spreads from the centre then becomes about 2.
+_SAMPLED_EVENTS = 50_000
 
 
 class NodeFeatures(nn.Module):
@@ -53,3 +58,45 @@ class NodeFeatures(nn.Module):
             weight.data = self._spare.data
         if self.table is not None:
             self.table.num_embeddings = num_nodes
+
+
+class FeatureScale:
+    """Brings event features of any size and skew into a range that a network can read.
+
+    A column that is in that range already stays as it is. Any other is centred on its median,
+    divided by its typical distance from there, and compressed like a logarithm in its tails. Later
+    values are bounded a little beyond the fitted ones.
+
+    Args:
+        rows: For F columns, their centres, spreads (0 to stay as it is), lowest and highest values.
+    """
+
+    def __init__(self, rows: list[list[float]]) -> None:
+        self.rows = rows
+        self._table = torch.tensor(rows, dtype=torch.float64, device="cpu")
+
+    @staticmethod
+    def of(features: Tensor) -> "FeatureScale | None":
+        """For the `features` [E, F] of the events that a model is fitted on."""
+        if not features.numel():
+            return None
+        ends = torch.stack(features.aminmax(dim=0)).cpu().double()
+        largest = ends.abs().amax(0)
+        sample = features[:: len(features) // _SAMPLED_EVENTS + 1].cpu().double()
+        centre = sample.median(0).values
+        distance = (sample - centre).abs()
+        # Without the zeros, or a column that is mostly one value would have no spread.
+        spread = distance.where(distance > 0, torch.nan).nanmedian(0).values.nan_to_num(1.0)
+        is_ordinary = (largest <= _LARGEST) & ((largest >= _SMALLEST) | (largest == 0))
+        spread[is_ordinary] = 0
+        lowest, highest = _compressed(ends, centre, spread).clamp(-_LARGEST, _LARGEST)
+        return FeatureScale(torch.stack([centre, spread, lowest - 1, highest + 1]).tolist())
+
+    def __call__(self, features: Tensor) -> Tensor:
+        self._table = self._table.to(features.device)
+        centre, spread, lowest, highest = self._table
+        return _compressed(features, centre, spread).clamp(lowest, highest)
+
+
+def _compressed(features: Tensor, centre: Tensor, spread: Tensor) -> Tensor:
+    return (((features - centre) / spread).asinh() / _TAMING).where(spread > 0, features)

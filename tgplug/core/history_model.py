@@ -55,6 +55,8 @@ class HistoryModel(TemporalModel):
         history: The observed events. `history.events` has them all, and
             `history.neighbors(nodes, t, k)` each node's `k` newest before `t`.
         looks_back: Whether it can score a time in its past. A memory model cannot.
+        shares_embeddings: Whether a batch embeds each node once, whatever the times of its events.
+            Updates can then afford more negatives.
         default_settings: Its own defaults for the wrapper's `lr`, `steps`, `loss`, `advance`,
             `negatives` and `batch_size`.
         query_attributes: The attributes of a link, such as `edge_type`, that `score_rows` takes
@@ -74,6 +76,7 @@ class HistoryModel(TemporalModel):
     """
 
     looks_back = True
+    shares_embeddings = False
     default_settings: Mapping[str, Any] = {}
     query_attributes: tuple[str, ...] = ()
     saved_settings: tuple[str, ...] = ()
@@ -284,16 +287,18 @@ class HistoryModel(TemporalModel):
         settings = self.settings()
         own = self.state_dict() if nodes is None else {}
         weights = {name: w.clone() for name, w in own.items() if not nn.parameter.is_lazy(w)}
-        done = False
+        has_failed = True
         try:
             yield
-            done = commit
+            has_failed = False
         finally:
-            if not done:
+            if has_failed or not commit:
                 if nodes is None:
                     self.configure(settings)
                     self.resize(size)
                     own = self.state_dict()
+                elif has_failed:  # Perhaps halfway through growing.
+                    self.resize(self.num_nodes)
                 for name, value in weights.items():  # A user's own model cannot shrink.
                     own[name][tuple(map(slice, value.shape))] = value
                 self.restore(state)

@@ -44,7 +44,9 @@ class ModelWrapper(HistoryModel):
         self.model = base
         self.history = base.history
         self.max_nodes = base.max_nodes
+        self.is_fitted = model.is_fitted
         self.looks_back = base.looks_back
+        self.shares_embeddings = base.shares_embeddings
         self.default_settings = base.default_settings
         self.query_attributes = base.query_attributes
         if not len(base.history) and base.last_time is not None:

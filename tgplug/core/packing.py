@@ -11,6 +11,7 @@ from tgplug.core.foreign import with_history
 from tgplug.core.history_model import HistoryModel
 from tgplug.errors import CheckpointError
 from tgplug.storage import prefixed, section
+from tgplug.storage.migrations import upgraded_model_settings
 
 
 def pack_model(model: TemporalModel) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -40,13 +41,14 @@ def _unpack(model: HistoryModel, meta: Mapping[str, Any], tensors: Mapping[str, 
     weights = section("weights", tensors)
     _require_same_wrappers(weights, model.state_dict())
     _require_same("weight", weights, model.state_dict())
-    _require_same("setting", meta["settings"], model.settings())
-    if meta["settings"].get("aggregator") != model.settings().get("aggregator"):
-        saved = meta["settings"]["aggregator"]
+    settings = upgraded_model_settings(meta["settings"], model.settings())
+    _require_same("setting", settings, model.settings())
+    if settings.get("aggregator") != model.settings().get("aggregator"):
+        saved = settings["aggregator"]
         raise CheckpointError(f"The checkpoint is of another model: its aggregator is {saved}.")
     with model.transaction():
         model.reset()
-        model.configure(meta["settings"])
+        model.configure(settings)
         model.resize(meta["num_nodes"])
         for name, own in model.state_dict().items():
             if not is_lazy(own) and own.shape != weights[name].shape:

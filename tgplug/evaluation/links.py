@@ -32,7 +32,7 @@ from tgplug.online.weights.parameters import trainable
 
 Candidate = TemporalModel | OnlineMetaWrapper
 # Train as the protocol tests: each link at its own time, by itself against a false one.
-_TRAINING = {"loss": "bce", "advance": "event", "meta_steps": 0}
+_TRAINING = {"loss": "bce", "advance": "event"}
 PairScorer = Callable[[Tensor, Tensor, Events], Tensor]
 """Scores [B, M] from M scorers for `src` and `dst` [B], asked at the times of B true links."""
 
@@ -140,7 +140,7 @@ def evaluate_links(
     name: str = "model",
     seeds: int | Sequence[int] = 1,
     update_every: int | None = None,
-    strategy: str | Preset | Mapping[str, Any] = "tgonline",
+    strategy: str | Preset | Mapping[str, Any] = "default",
     held_out: float = 0.1,
     test_batch_size: int = 200,
     periods: int = 30,
@@ -170,8 +170,7 @@ def evaluate_links(
         epochs: Epochs of `fit`.
         progress: Called with `(stage, done, total)`.
         **settings: Options of `OnlineMetaWrapper`, such as `negatives="historical"` to train
-            against hard negatives. Here `loss="bce"`, `advance="event"` and `meta_steps=0` are
-            the defaults.
+            against hard negatives. Here `loss="bce"` and `advance="event"` are the defaults.
 
     Returns:
         The figures of every seed, with their means as a DataFrame, Markdown or LaTeX.
@@ -241,7 +240,7 @@ def _wrapped(
         with seeded(torch.device("cpu"), settings["seed"], "model"):
             made = made(settings["seed"])
     if isinstance(made, OnlineMetaWrapper):
-        settings = {**made.settings.given(), **settings}
+        settings = {**made.options, **settings}
         made = made.model
     online = wrapped_copy(made, {**_TRAINING, **settings})
     reached = online.history_model.last_time

@@ -61,7 +61,7 @@ def evaluate_online(
     model: TemporalModel,
     events: TemporalData | Events,
     *,
-    strategy: str | Preset | Mapping[str, Any] = "tgonline",
+    strategy: str | Preset | Mapping[str, Any] = "default",
     periods: int = 40,
     offline: int = 30,
     validation: int = 2,
@@ -74,8 +74,8 @@ def evaluate_online(
     Args:
         model: Any `TemporalModel`. It is left as it is.
         events: The whole stream.
-        strategy: `frozen`, `finetune`, `retrain`, `roland`, `tgonline` or `tgonline-paper`;
-            or a `Preset` of your own.
+        strategy: `default`, `frozen`, `finetune`, `retrain`, `roland`, `spmf`, `tgonline` or
+            `tgonline-paper`; or a `Preset` of your own.
         periods: Periods of equal size to cut the stream into.
         offline: How many of them `fit` gets.
         validation: How many of the following ones validate. The rest are the test.
@@ -227,13 +227,15 @@ def tune_online(
     if first < 1 or not grid:
         raise SettingError("Leave a period before validation, and a value for each setting.")
     fitted = wrapped_copy(model, settings)
-    trials = [replace(fitted.settings, **choice) for choice in grid]  # type: ignore[arg-type]
+    for choice in grid:
+        replace(fitted.settings, **choice)  # type: ignore[arg-type]  # Refuse before the long fit.
     fitted.model.grow(max(events.num_nodes, fitted.model.num_nodes))
     fitted.fit(Events.cat(parts[:first]), periods=first, progress=progress, epochs=epochs)
     merits = []
-    for trial in trials:
+    for choice in grid:
         online = copy.deepcopy(fitted)
-        online.settings = trial
+        for name, value in choice.items():
+            setattr(online, name, value)
         results = list(rank_then_update(online, parts, first, validation))
         means = OnlineResult(name="", periods=results).validation
         merits.append(means.get("recall@20", 0) + means.get("ndcg@20", 0))

@@ -12,7 +12,9 @@ from torch_geometric.nn.models.tgn import IdentityMessage, LastAggregator, TGNMe
 from tgplug._common import require_choice, require_count, seeded
 from tgplug.adapters import from_gnn, from_tgn
 from tgplug.adapters.encoder_model import EncoderModel
+from tgplug.adapters.message_passing import MessagePassingModel
 from tgplug.core import TemporalModel
+from tgplug.core.features import FeatureScale
 from tgplug.core.history_model import refuse_large_ids
 from tgplug.errors import SettingError
 from tgplug.graph import Clock, Events, as_events
@@ -156,6 +158,9 @@ def build_model(
     with seeded(cpu, seed, "build"), cpu:
         shape = _Shape(size, events.msg.size(1), x, dim, num_layers, num_neighbors, clock, refresh)
         model = LEARNED[name](shape)
+        assert isinstance(model, MessagePassingModel)
+        model.feature_scale = FeatureScale.of(events.msg)
+        model.default_settings = {"loss": "softmax", "advance": "period", **model.default_settings}
         if attributes is not None:
             _describe(model, attributes)
     return model

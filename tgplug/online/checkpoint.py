@@ -1,4 +1,4 @@
-"""What an `OnlineMetaWrapper` puts in a checkpoint. The names here are format 1's."""
+"""What an `OnlineMetaWrapper` puts in a checkpoint."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ from tgplug._common import describe
 from tgplug.core import HistoryModel, State, pack_model
 from tgplug.errors import CheckpointError
 from tgplug.online.reducer import EdgeReducer
-from tgplug.online.settings import Settings
+from tgplug.online.update.contest import OVERLAYS, Contest, Lead, Standings
+from tgplug.online.update.update import LearnerState
 from tgplug.online.update.window import Window
-from tgplug.online.weights.parameters import GlobalWeights
+from tgplug.online.weights.parameters import GlobalWeights, Overlay, Values
 from tgplug.storage import prefixed, section
 
 if TYPE_CHECKING:
@@ -23,46 +24,80 @@ KIND = "OnlineMetaWrapper"
 _OWN_REDUCER = "custom"
 
 
-class LearnerState(NamedTuple):
-    """What a wrapper knows beyond its model, replaced in one assignment.
+class Stored(NamedTuple):
+    """What a wrapper holds beside its model and its options."""
 
-    There is no optimiser state, since each update starts afresh, and no random state, since each
-    draws from a stream named by the seed and the length of the history.
-    """
-
-    window: Window
-    global_weights: GlobalWeights
+    learner: LearnerState
+    ids: IdMap | None
+    notes: dict[str, Any]
+    is_fitted: bool
 
 
 def pack(
-    model: HistoryModel,
-    settings: Settings,
-    learner: LearnerState,
-    ids: IdMap | None,
-    notes: dict[str, Any],
+    model: HistoryModel, options: Mapping[str, Any], stored: Stored
 ) -> tuple[dict[str, Any], State]:
     try:
-        json.dumps(notes)
+        json.dumps(stored.notes)
     except (TypeError, ValueError) as error:
         raise CheckpointError(f"notes must hold only values that JSON can: {error}.") from error
     model_meta, model_tensors = pack_model(model)
-    given = settings.given()
-    reducer, callbacks = given.pop("reducer"), given.pop("callbacks")
+    given = dict(options)
+    reducer = given.pop("reducer")
+    callbacks = given.pop("callbacks")
+    window, contest = stored.learner
     meta = {
         "settings": {name: value for name, value in given.items() if not callable(value)},
         "objects": {name: describe(value) for name, value in given.items() if callable(value)},
-        "callbacks": [describe(callback) for callback in callbacks],
+        "callbacks": [describe(callback) for callback in callbacks or ()],
         "reducer": _stored(reducer),
         "model": model_meta,
-        "notes": notes,
+        "notes": stored.notes,
+        "is_fitted": stored.is_fitted,
+        "standings": vars(contest.standings),
     }
     tensors = (
         prefixed("model", model_tensors)
-        | prefixed("window", learner.window.to_state())
-        | prefixed("global", learner.global_weights.to_state())
-        | prefixed("ids", {} if ids is None else ids.to_tensors())
+        | prefixed("window", window.to_state())
+        | prefixed("moments", contest.moments)
+        | prefixed("ids", {} if stored.ids is None else stored.ids.to_tensors())
+        | {"global/fitted": contest.global_weights.fitted}
+        | _overlay_tensors("global", contest.global_weights.values)
     )
+    for name in OVERLAYS:
+        tensors |= _overlay_tensors(name, getattr(contest, name))
     return meta, tensors
+
+
+def unpack(meta: Mapping[str, Any], tensors: State) -> Stored:
+    leads = {name: Lead(*meta["standings"].get(name, ())) for name in ("lead", "challenge")}
+    contest = Contest(
+        global_weights=GlobalWeights(tensors["global/fitted"], _overlay("global", tensors)),
+        moments=section("moments", tensors),
+        standings=Standings(**meta["standings"] | leads),
+        **{name: _overlay(name, tensors) for name in OVERLAYS},
+    )
+    learner = LearnerState(Window.from_state(section("window", tensors)), contest)
+    return Stored(learner, _ids(section("ids", tensors)), meta["notes"], meta["is_fitted"])
+
+
+def _overlay_tensors(prefix: str, overlay: Overlay) -> State:
+    rows = {name: at.rows for name, at in overlay.items() if at.rows is not None}
+    data = {name: at.data for name, at in overlay.items()}
+    return prefixed(f"{prefix}/rows", rows) | prefixed(f"{prefix}/values", data)
+
+
+def _overlay(prefix: str, tensors: State) -> Overlay:
+    rows = section(f"{prefix}/rows", tensors)
+    data = section(f"{prefix}/values", tensors)
+    return {name: Values(rows.get(name), values) for name, values in data.items()}
+
+
+def _ids(tensors: State) -> IdMap | None:
+    if not tensors:
+        return None
+    from tgplug.io import IdMap  # Here, since it brings in pandas.
+
+    return IdMap.from_tensors(tensors)
 
 
 def _stored(reducer: object) -> dict[str, Any] | str | None:
@@ -73,7 +108,8 @@ def _stored(reducer: object) -> dict[str, Any] | str | None:
 
 def saved_options(meta: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """The saved options under the `given` ones, which must include every saved object."""
-    options, objects = dict(meta["settings"]), dict(meta.get("objects", {}))
+    options = dict(meta["settings"])
+    objects = dict(meta["objects"])
     if meta["reducer"] == _OWN_REDUCER:
         objects["reducer"] = "a reducer"
     elif meta["reducer"] is not None:
@@ -83,23 +119,10 @@ def saved_options(meta: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str
             f"The checkpoint was saved with {', '.join(objects[name] for name in missing)} of your "
             f"own, and code is not stored. Pass {', '.join(f'{name}=' for name in missing)} again."
         )
-    if meta.get("callbacks") and "callbacks" not in given:
+    if meta["callbacks"] and "callbacks" not in given:
         warnings.warn(
             f"The checkpoint was saved with the callbacks {', '.join(meta['callbacks'])}. "
             "Pass callbacks= again, or callbacks=[] to go on without them.",
             stacklevel=4,
         )
     return options | dict(given)
-
-
-def saved_learner(tensors: State) -> LearnerState:
-    window = Window.from_state(section("window", tensors))
-    return LearnerState(window, GlobalWeights.from_state(section("global", tensors)))
-
-
-def saved_ids(tensors: State) -> IdMap | None:
-    if not section("ids", tensors):
-        return None
-    from tgplug.io import IdMap  # Here, since it brings in pandas.
-
-    return IdMap.from_tensors(section("ids", tensors))

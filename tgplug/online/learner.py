@@ -1,8 +1,5 @@
 """Moves a model's weights and history together, in `fit` and in each later period."""
 
-from contextlib import ExitStack
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -11,27 +8,24 @@ from tgplug.core import HistoryModel
 from tgplug.core.freezing import frozen
 from tgplug.graph import Events
 from tgplug.graph.events import split_periods
-from tgplug.online.checkpoint import LearnerState
 from tgplug.online.serving import with_cold_destinations
 from tgplug.online.settings import Settings
 from tgplug.online.train.fit import Fit
 from tgplug.online.train.objective import Objective
+from tgplug.online.update.contest import Contest
 from tgplug.online.update.erase import erase_nodes
 from tgplug.online.update.meta import meta_train
-from tgplug.online.update.update import Update, UpdateReport
+from tgplug.online.update.update import LearnerState, Update, UpdateReport
 from tgplug.online.update.window import Window
-from tgplug.online.weights.parameters import FixedWeights, GlobalWeights, trainable
+from tgplug.online.weights.parameters import FixedWeights, GlobalWeights, Trial, trainable
 from tgplug.storage import StrPath
-
-# Steps on a handful of events only add noise, so a tiny update waits until several times as many
-# have come. Where the history is short, its periods are too, and fewer events count as tiny.
-_TINY, _TINY_SHARE_OF_HISTORY, _WAIT_FOR = 64, 1 / 32, 8
 
 
 class Learner:
     def __init__(self, model: HistoryModel) -> None:
-        self.model, self._fixed = model, FixedWeights(model)
-        self.state = LearnerState(Window(), GlobalWeights.at(model))
+        self.model = model
+        self._fixed = FixedWeights(model)
+        self.state = LearnerState(Window(), Contest(global_weights=GlobalWeights.at(model)))
 
     def fit(
         self,
@@ -62,7 +56,7 @@ class Learner:
         for part in parts:
             window = window.with_period(len(part), model.snapshot(part.nodes), settings.support)
             model.append(part)
-        state = LearnerState(window, GlobalWeights.at(model))
+        state = LearnerState(window, Contest(global_weights=GlobalWeights.at(model)))
         self._bound_history(settings, window)
         self.state = state
 
@@ -70,46 +64,33 @@ class Learner:
         self, settings: Settings, new: Events, x: Tensor | None, *, learn: bool
     ) -> UpdateReport:
         """Add nodes with features `x` and the valid events `new`, or raise and change nothing."""
-        model, report = self.model, UpdateReport()
-        window = self.state.window.of(model, settings.support)
+        model = self.model
+        before = self.state
+        report = UpdateReport(**before.contest.standings.summary())
+        window = before.window.of(model, settings.support)
         depth = window.depth + window.waiting
         nodes = torch.cat([model.history.events[len(model.history) - depth :].nodes, new.nodes])
-        with torch.inference_mode(False), model.transaction(nodes, depth), ExitStack() as undo:
-            undo.callback(setattr, self, "state", self.state)
-            if x is not None:
-                model.grow(model.num_nodes + len(x), x)
-            model.grow(new.num_nodes)
-            if model.is_unlogged_past(new):
-                model.append(new)
-            elif len(new):
-                report = self._add_period(settings, window, new, undo, learn=learn)
-            self._bound_history(settings, self.state.window)
-            undo.pop_all()
+        try:
+            with (
+                torch.inference_mode(False),
+                Trial(model).attempt(nodes, depth, keep=True) as trial,
+            ):
+                if x is not None:
+                    model.grow(model.num_nodes + len(x), x)
+                model.grow(new.num_nodes)
+                if model.is_unlogged_past(new):
+                    model.append(new)
+                elif len(new):
+                    update = Update(trial, settings, window, new)
+                    report, self.state = update.run(before.contest, self._fixed, learn=learn)
+                self._bound_history(settings, self.state.window)
+        except BaseException:
+            self.state = before
+            raise
         return report
 
     def erase(self, settings: Settings, nodes: Tensor) -> None:
-        self.state = LearnerState(*erase_nodes(self.model, nodes, *self.state, settings.support))
-
-    def _add_period(
-        self, settings: Settings, window: Window, new: Events, undo: ExitStack, *, learn: bool
-    ) -> UpdateReport:
-        model, global_weights, report = self.model, self.state.global_weights, UpdateReport()
-        tiny = min(_TINY, model.history.total * _TINY_SHARE_OF_HISTORY)
-        with window.before_waiting(model, new) as period:
-            waits = learn and len(new) < tiny and len(period) < _WAIT_FOR * tiny
-            if learn and not waits:
-                with frozen(self._fixed.in_updates(settings, period)):
-                    if trainable(model):
-                        update = Update(model, settings, window, period)
-                        report, global_weights = update.run(global_weights, undo)
-            snapshot = model.snapshot(period.nodes)
-        model.append(new)
-        if waits:
-            window = replace(window, waiting=len(period), waiting_snapshot=snapshot)
-        else:
-            window = window.with_period(len(period), snapshot, settings.support)
-        self.state = LearnerState(window, global_weights)
-        return replace(report, waiting=window.waiting)
+        self.state = erase_nodes(self.model, nodes, self.state, settings.support)
 
     def _bound_history(self, settings: Settings, window: Window) -> None:
         model = self.model

@@ -1,7 +1,7 @@
 """The settings of `OnlineMetaWrapper` as checked, plain data, and the presets that name some."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
 from tgplug._common import (
@@ -24,19 +24,22 @@ _CHOICES: dict[str, tuple[tuple[Any, ...], str]] = {
     "loss": (("softmax", "bce"), "a function (logits, target)"),
     "replay": ((None, "reservoir"), "a ReservoirReplay"),
     "guard": ((True, False, None), "a Guard"),
-    "optimizer": (("normalized", "sgd"), "torch.optim's"),
+    "optimizer": (("rmsprop", "normalized", "sgd"), "torch.optim's"),
 }
-USUAL = {"lr": 1e-3, "steps": 20, "loss": "softmax", "advance": "period"}
-_BATCH_SIZE, _UPDATE_SOURCES = 256, 512
+USUAL = {"lr": 1e-3, "steps": 20, "restart": "meta", "support": 2, "optimizer": "normalized"}
+_LOOP = {"lr": 3e-3, "steps": None, "restart": "previous", "support": 1, "optimizer": "rmsprop"}
+_BATCH_SIZE = 256
+_LOOP_BATCH_SIZE = 200
+_UPDATE_SOURCES = 512
 _PAIR_BATCH_SIZE = 100  # For a model whose cost is by the pair and not by the node.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The options as they were given."""
+    """The options, checked. `OnlineMetaWrapper` explains them."""
 
     lr: float
-    steps: int
+    steps: int | None
     sigma: float | None
     restart: Any
     support: int
@@ -49,6 +52,7 @@ class Settings:
     meta_steps: int
     meta_tasks: int
     second_order: bool
+    serve: str
     guard: Any
     late: str
     max_history: int | None
@@ -59,15 +63,17 @@ class Settings:
     replay: Any = None
 
     def __post_init__(self) -> None:
-        for name, value in self.given().items():  # NumPy's numbers do not go into JSON.
+        for name, value in dict(vars(self)).items():  # NumPy's numbers do not go into JSON.
             object.__setattr__(self, name, value.item() if hasattr(value, "item") else value)
         object.__setattr__(self, "callbacks", Callbacks(self.callbacks))
         for name in ("lr", "fit_lr"):
             require_number(name, getattr(self, name), zero=True)
-        for name in ("steps", "meta_steps", "seed"):
+        for name in ("meta_steps", "seed"):
             require_count(name, getattr(self, name), least=0)
         for name in ("support", "meta_tasks"):
             require_count(name, getattr(self, name))
+        if self.steps is not None:
+            require_count("steps", self.steps, least=0)
         if self.sigma is not None:
             require_number("sigma", self.sigma)
         for name in ("batch_size", "max_history"):
@@ -78,6 +84,7 @@ class Settings:
         elif self.negatives is not None and not callable(self.negatives):
             require_count("negatives", self.negatives)
         require_choice("advance", self.advance, ("period", "event"))
+        require_choice("serve", self.serve, ("leader", "newest"))
         require_choice("late", self.late, LATE_POLICIES)
         self._check_objects()
 
@@ -95,27 +102,42 @@ class Settings:
                 'Use optimizer="normalized" or "sgd" with it.'
             )
 
-    def given(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+    @property
+    def is_contested(self) -> bool:
+        """Whether the learner has to earn its place, and tunes its rate."""
+        return self.serve == "leader" and bool(self.guard)
+
+    @property
+    def continues_a_loop(self) -> bool:
+        """Whether updates go on as the loops do in which such models are usually trained."""
+        return _continues_a_loop(vars(self))
 
     def rows_per_step(self, model: HistoryModel, *, few_steps: bool) -> int:
         """`batch_size`, whose default is larger where a few steps cannot average noise out."""
         usual = _UPDATE_SOURCES if few_steps and self.advance == "period" else _BATCH_SIZE
+        usual = _LOOP_BATCH_SIZE if self.continues_a_loop else usual
         return self.batch_size or (_PAIR_BATCH_SIZE if model.scores_pairs else usual)
 
 
 def with_defaults(
-    options: Mapping[str, Any], model: HistoryModel, sampler: object
-) -> dict[str, Any]:
+    options: Mapping[str, Any], model: HistoryModel, sampler: object, *, is_fitted: bool
+) -> Settings:
     """`options`, with the sampler's, the model's or the usual default where they are `None`."""
+    given = {name: value for name, value in options.items() if value is not None}
     own = {**model.default_settings, **getattr(sampler, "default_settings", {})}
     if options["loss"] not in (None, own.get("loss")):
         own.pop("advance", None)  # Shared negatives are affordable only at a shared time.
-    users_own = options["lr"], options["steps"], options["optimizer"]
-    if "steps" in own and users_own != (None, None, "normalized"):  # The three suit each other.
+    if "steps" in own and given.keys() & {"lr", "steps", "optimizer"}:  # The three suit each other.
         own = {name: value for name, value in own.items() if name not in ("lr", "steps")}
-    given = {name: value for name, value in options.items() if value is not None}
-    return {**options, **USUAL, **own, **given}
+    chosen = {**options, "loss": "bce", "advance": "event", **own, **given}
+    if is_fitted or not _continues_a_loop(chosen):
+        chosen = {**options, "loss": "softmax", "advance": "period", **own, **given}
+    usual = _LOOP if _continues_a_loop(chosen) else USUAL
+    return Settings(**{**chosen, **usual, **own, **given})
+
+
+def _continues_a_loop(options: Mapping[str, Any]) -> bool:
+    return (options["serve"], options["loss"], options["advance"]) == ("leader", "bce", "event")
 
 
 NAMES: Mapping[str, Any] = Settings.__annotations__
@@ -144,17 +166,19 @@ class Preset:
     refits: bool = field(default=False, kw_only=True)
 
 
-_PLAIN: dict[str, Any] = {"meta_steps": 0, "sigma": None}
-_PAPER = {"restart": "global", "optimizer": "sgd", "lr": 0.3, "sigma": 1.0}
+_PLAIN: dict[str, Any] = {"serve": "newest", "sigma": None}
+_TGONLINE: dict[str, Any] = {"serve": "newest", "meta_steps": 8}
+_PAPER = _TGONLINE | {"restart": "global", "optimizer": "sgd", "lr": 0.3, "sigma": 1.0}
 PRESETS = {
     preset.name: preset
     for preset in (
+        Preset("default"),
         Preset("frozen", _PLAIN | {"steps": 0}),
         Preset("finetune", _PLAIN | {"restart": "previous", "support": 1, "lr": 3e-4}),
         Preset("retrain", _PLAIN, refits=True),
         Preset("roland", _PLAIN | {"restart": "average", "support": 1, "lr": 3e-4}),
         Preset("spmf", _PLAIN | {"restart": "previous", "support": 1, "replay": "reservoir"}),
-        Preset("tgonline"),
+        Preset("tgonline", _TGONLINE),
         Preset("tgonline-paper", _PAPER | {"reducer": EdgeReducer()}),
     )
 }

@@ -15,7 +15,7 @@ from torch_geometric.data import TemporalData
 
 from tgplug._common import Progress, require_count, silent
 from tgplug._defaults import EPOCHS
-from tgplug.core import HistoryModel, State, TemporalModel, unpack_model, with_history
+from tgplug.core import State, TemporalModel, unpack_model, with_history
 from tgplug.core.freezing import Freezable, weight_names
 from tgplug.core.history_model import query_nodes
 from tgplug.errors import SettingError
@@ -32,60 +32,31 @@ from tgplug.online.train.negatives import named_sampler
 from tgplug.online.update.update import UpdateReport
 from tgplug.online.update.window import settle_late
 from tgplug.storage import StrPath, read_checkpoint, section, write_checkpoint
-
-_ATTRIBUTES = ("ranker", "model", "notes", "ids", "history_model", "settings")
-
-
-class Configurable:
-    """`online.lr = 0` is checked as the constructor checks it, and holds from the next call on."""
-
-    # For the rest of the package: the checked options, and the model with tgplug's event log.
-    settings: Settings
-    history_model: HistoryModel
-
-    def __getattr__(self, name: str) -> Any:
-        if name in NAMES:
-            return getattr(self.settings, name)
-        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        is_users_subclass = type(self) is not OnlineMetaWrapper
-        if name in NAMES and "settings" in vars(self):
-            name, value = "settings", replace(self.settings, **self._storable({name: value}))
-        elif not (is_users_subclass or name[0] == "_" or name in (*_ATTRIBUTES, *dir(self))):
-            # A typo must not pass in silence, and a program's own attribute must still work.
-            if meant := difflib.get_close_matches(name, NAMES, n=1, cutoff=0.8):
-                raise SettingError(f"There is no setting `{name}`. Did you mean `{meant[0]}`?")
-            warnings.warn(f"`{name}` is none of the settings: {', '.join(NAMES)}.", stacklevel=2)
-        super().__setattr__(name, value)
-
-    def _storable(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        """`options` with the names of weights in `freeze`, which copies and checkpoints keep."""
-        if options.get("freeze") is None:
-            return dict(options)
-        return {**options, "freeze": weight_names(self.history_model, options["freeze"])}
-
+from tgplug.storage.migrations import upgraded_wrapper
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from tgplug.io import IdMap
 
+_ATTRIBUTES = ("ranker", "model", "notes", "history_model")
 
-class OnlineMetaWrapper(Configurable):
-    """Keeps `model` current with a few regularised steps on each new period of events (TGOnline).
+
+class OnlineMetaWrapper:
+    """Keeps `model` current as new periods of events arrive, and serves only weights that earn it.
 
     It trains the model's own weights in place. A call that is refused or interrupted leaves
     weights and state as they were, and no call disturbs the global random state.
 
-    Every option is also an attribute that you can change, as in `online.lr = 0`. By default `lr`
-    is 0.001, `steps` is 20, `loss` is `"softmax"` and `advance` is `"period"`. Models from
-    `from_encoder`, and the built-in `attentive`, bring defaults of their own.
+    Every option is also an attribute that you can change, as in `online.lr = 0`. One that is left
+    at `None` follows how the model was trained. A model that came trained goes on as its own loop
+    would: event by event, with binary cross-entropy, from its last weights. After `fit`, updates
+    rank whole periods with a softmax, as `fit` did.
 
     Args:
         model: From `from_tgn`, `from_gnn` or `from_encoder`, or any other `TemporalModel`.
-        lr: Step size of an update.
-        steps: Optimiser steps per update.
+        lr: The rate of the first update. Later ones tune it.
+        steps: Optimiser steps per update. 0 keeps the weights as they are.
         sigma: σ of the PAC-Bayes term (Eq. 2). Smaller holds an update closer to its start;
             `None` drops the term.
         restart: Where an update starts: the `"global"` weights, the `"previous"` update's result,
@@ -93,8 +64,9 @@ class OnlineMetaWrapper(Configurable):
         reducer: An `EdgeReducer`, or any `(events, history) -> mask` of the events to train on.
         seed: Seed of all sampling and dropout inside the wrapper.
         support: How many of the newest periods an update trains on.
-        optimizer: For updates. `"normalized"` scales each tensor's gradient to unit size, `"sgd"`
-            is Eq. 3, and any factory `(params, lr=...)` such as `torch.optim.Adam` will do.
+        optimizer: For updates. `"normalized"` scales each tensor's gradient to unit size and
+            `"rmsprop"` each number's. `"sgd"` is Eq. 3.
+            Any factory `(params, lr=...)` such as `torch.optim.Adam` will do.
         loss: A `"softmax"` over the negatives, `"bce"` with one negative (Eq. 7), or a function
             `(logits [B, K], target [B, K]) -> scalar`, whose target is 1 at the true links.
         negatives: How many to draw per batch, or a sampler such as `UniformNegatives`. By default
@@ -104,11 +76,13 @@ class OnlineMetaWrapper(Configurable):
         batch_size: Sources per step, or events per step with `advance="event"`. By default 256,
             512 sources in an update, and 100 for a model that can only score pairs.
         fit_lr: Adam's rate in `fit`.
-        meta_steps: Outer steps of meta-training at the end of `fit`; 0 turns it off.
+        meta_steps: Outer steps of meta-training at the end of `fit`.
         meta_tasks: Tasks per outer step. The processes of `torchrun` share them out.
         second_order: Differentiate through the inner steps exactly.
-        guard: Whether to reject an update that is clearly worse on held-out events, or a `Guard`.
-            Weights that are not finite are always rejected.
+        serve: The `"leader"` of the tests on each new period, or the `"newest"` weights that pass
+            the guard, at a fixed rate and with a new optimiser each time, as in the papers.
+        guard: `False` serves all weights that are finite, untested and at a fixed rate. A `Guard`
+            of your own can veto an update on held-out events.
         late: `"refuse"` events older than the history, `"drop"` them, or `"clamp"` their time.
         max_history: Keep about this many of the newest events, and forget the rest.
         freeze: Modules, parameters or their names that never train. Time encoders are protected
@@ -144,20 +118,21 @@ class OnlineMetaWrapper(Configurable):
         lr: float | None = None,
         steps: int | None = None,
         sigma: float | None = 0.3,
-        restart: str | Callable[[Tensor, Tensor], Tensor | None] = "meta",
+        restart: str | Callable[[Tensor, Tensor], Tensor | None] | None = None,
         reducer: Reducer | None = None,
         seed: int = 0,
-        support: int = 2,
-        optimizer: str | Callable[..., torch.optim.Optimizer] = "normalized",
+        support: int | None = None,
+        optimizer: str | Callable[..., torch.optim.Optimizer] | None = None,
         loss: str | Callable[[Tensor, Tensor], Tensor] | None = None,
         negatives: int | str | Callable[..., Any] | None = None,
         advance: str | None = None,
         batch_size: int | None = None,
         fit_lr: float = 3e-3,
-        meta_steps: int = 8,
+        meta_steps: int = 0,
         meta_tasks: int = 1,
         second_order: bool = False,
-        guard: bool | str | Callable[..., str | None] = True,
+        serve: str = "leader",
+        guard: bool | Callable[..., str | None] = True,
         late: str = "refuse",
         max_history: int | None = None,
         freeze: Freezable | Iterable[Freezable] | None = None,
@@ -165,14 +140,43 @@ class OnlineMetaWrapper(Configurable):
         replay: str | Callable[..., Events] | None = None,
     ) -> None:
         options = {name: value for name, value in locals().items() if name in NAMES}
-        self.model, self.notes = model, {}
+        self.model = model
+        self.notes = {}
         self._ids: IdMap | None = None
         self.history_model = with_history(model)
-        options = with_defaults(options, self.history_model, named_sampler(negatives))
-        self.settings = Settings(**self._storable(options))
+        self._options: dict[str, Any] = {}
+        self._configure(options)
         self.history_model.history.add_index("incoming", incoming)
         self.ranker = Ranker(self.history_model)
         self._learner = Learner(self.history_model)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in NAMES:
+            return getattr(self.settings, name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """`online.lr = 0` is checked as the constructor checks it, and holds from the next call."""
+        is_users_subclass = type(self) is not OnlineMetaWrapper
+        if name in NAMES and "_options" in vars(self):
+            self._configure({name: value})
+            return
+        if not (is_users_subclass or name[0] == "_" or name in (*_ATTRIBUTES, *dir(self))):
+            # A typo must not pass in silence, and a program's own attribute must still work.
+            if meant := difflib.get_close_matches(name, NAMES, n=1, cutoff=0.8):
+                raise SettingError(f"There is no setting `{name}`. Did you mean `{meant[0]}`?")
+            warnings.warn(f"`{name}` is none of the settings: {', '.join(NAMES)}.", stacklevel=2)
+        super().__setattr__(name, value)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The options as they were given, with `None` for those that are left to the model."""
+        return dict(self._options)
+
+    @property
+    def settings(self) -> Settings:
+        """The options with the defaults that suit the model now."""
+        return self._settings(self._options, is_fitted=self.model.is_fitted)
 
     @classmethod
     def from_preset(
@@ -181,7 +185,8 @@ class OnlineMetaWrapper(Configurable):
         """A wrapper that updates `model` by a named strategy.
 
         Args:
-            preset: `frozen`, `finetune`, `roland`, `tgonline`, `tgonline-paper`, or a `Preset`.
+            preset: `default`, `frozen`, `finetune`, `roland`, `spmf`, `tgonline`, `tgonline-paper`,
+                or a `Preset`.
             model: Any `TemporalModel`.
             **settings: Options that override the preset's.
 
@@ -237,18 +242,20 @@ class OnlineMetaWrapper(Configurable):
         """
         require_count("epochs", epochs, least=0)
         model = self.history_model
+        # Nothing is served yet, so there is no contest, and no loop of the user's to continue.
+        settings = self._settings(self._options | {"serve": "newest"}, is_fitted=True)
         prepare_to_resume(model, checkpoint)
         with torch.inference_mode(False), model.transaction():
             model.reset()
             events = model.validate(events)
             self._require_mapped(events)
-            self._learner.fit(
-                self.settings, events, periods, epochs, fresh_ids, checkpoint, progress
-            )
+            self._learner.fit(settings, events, periods, epochs, fresh_ids, checkpoint, progress)
+        if epochs or settings.meta_steps:
+            self.model.is_fitted = True
         return self
 
     def update(self, events: TemporalData | Events, *, x: Tensor | None = None) -> UpdateReport:
-        """Learn from one new period, and add it to the history (Algorithm 2).
+        """Test on one new period, learn from it, and add it to the history.
 
         Args:
             events: The new events. A handful waits for more before anything is learned from it.
@@ -260,7 +267,7 @@ class OnlineMetaWrapper(Configurable):
         Raises:
             EventError: For events that cannot be used, or that are late.
         """
-        report = self._add_events(events, x, learn=bool(self.settings.steps))
+        report = self._add_events(events, x, learn=self.settings.steps != 0)
         self.settings.callbacks.tell("on_update_end", report)
         return report
 
@@ -360,20 +367,20 @@ class OnlineMetaWrapper(Configurable):
         return cls._from_state(*read_checkpoint(path, checkpoints.KIND), model, **settings)
 
     def _to_state(self) -> tuple[dict[str, Any], State]:
-        return checkpoints.pack(
-            self.history_model, self.settings, self._learner.state, self.ids, self.notes
-        )
+        stored = checkpoints.Stored(self._learner.state, self.ids, self.notes, self.model.is_fitted)
+        return checkpoints.pack(self.history_model, self._options, stored)
 
     @classmethod
     def _from_state(
         cls, meta: Mapping[str, Any], tensors: State, model: TemporalModel, **settings: Any
     ) -> OnlineMetaWrapper:
+        meta = upgraded_wrapper(meta)
         options = checkpoints.saved_options(meta, settings)
         freeze = options.pop("freeze", None)  # Its names may exist only once the model is loaded.
         online = cls(model, **options)
-        online._learner.state = checkpoints.saved_learner(tensors)
-        online.ids, online.notes = checkpoints.saved_ids(tensors), meta["notes"]
+        stored = checkpoints.unpack(meta, tensors)
         unpack_model(online.history_model, meta["model"], section("model", tensors))
+        online._learner.state, online.ids, online.notes, model.is_fitted = stored
         online.freeze = freeze
         return online
 
@@ -387,6 +394,20 @@ class OnlineMetaWrapper(Configurable):
         report = self._learner.add_events(self.settings, new, x, learn=learn)
         seconds = time.perf_counter() - began
         return replace(report, events=len(new), late=late, known=known, seconds=seconds)
+
+    def _configure(self, changes: Mapping[str, Any]) -> None:
+        options = self._options | dict(changes)
+        if changes.get("freeze") is not None:  # Copies and checkpoints keep the weights' names.
+            options["freeze"] = weight_names(self.history_model, changes["freeze"])
+        checked = self._settings(options, is_fitted=self.model.is_fitted)
+        self._options = {
+            name: None if value is None else getattr(checked, name)
+            for name, value in options.items()
+        }
+
+    def _settings(self, options: Mapping[str, Any], *, is_fitted: bool) -> Settings:
+        sampler = named_sampler(options["negatives"])
+        return with_defaults(options, self.history_model, sampler, is_fitted=is_fitted)
 
     def _require_mapped(self, events: Events) -> None:
         if self.ids is not None:

@@ -4,8 +4,10 @@ A migration is never deleted, and each has a fixture that its release wrote.
 """
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import make_dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -65,3 +67,47 @@ def _manifest_from_format_1(folder: Path, body: Mapping[str, Any]) -> dict[str, 
     keep = KEEP if "read_options" in body["meta"].get("notes", {}) else None  # In a deployment.
     upgraded = {"keep": keep, "last_number": 1, "versions": [version]}
     return upgraded | {"kind": body["kind"], "format": 1}
+
+
+def upgraded_wrapper(meta: Mapping[str, Any]) -> Mapping[str, Any]:
+    """An `OnlineMetaWrapper`'s entries. Formats 1 and 2 knew no contest, and stored every default.
+
+    Their weights become the reference. Those that restarted as the default did join the contest,
+    and the others, which are the papers' presets and their like, go on as they were.
+    """
+    if "standings" in meta:
+        return meta
+    settings = dict(meta["settings"])
+    if settings.get("guard") == "holdout":
+        settings["guard"] = True
+    settings["serve"] = "leader" if settings.get("restart") == "meta" else "newest"
+    added = {"objects": {}, "callbacks": [], "standings": {}, "is_fitted": True}
+    return added | dict(meta) | {"settings": settings}
+
+
+def upgraded_model_settings(saved: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """The built-in models of formats 1 and 2 read their events' features as they came."""
+    return ({"feature_scale": None} if "feature_scale" in own else {}) | dict(saved)
+
+
+def model_settings_of_a_fit(meta: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """An unfinished fit of formats 1 and 2 stored none, and it too read features as they came."""
+    return dict(meta["model"] if "model" in meta else {**own, **upgraded_model_settings({}, own)})
+
+
+def format_1_fit_settings(settings: Mapping[str, Any]) -> Iterator[object]:
+    """Format 1 keyed an unfinished fit on the `repr` of all settings, whose defaults have moved."""
+    names = (
+        "lr steps sigma restart support optimizer loss negatives advance batch_size fit_lr "
+        "meta_steps meta_tasks second_order guard late max_history seed"
+    )
+    kind = make_dataclass("Settings", names.split())
+    values = {name: settings[name] for name in names.split()}
+    values["negatives"] = values["negatives"] or 1024
+    for pace, meta_steps, guard, late in product(
+        ({}, {"lr": 1e-3, "steps": 20}),
+        (values["meta_steps"], 8),
+        (values["guard"], "holdout"),
+        ("refuse", "drop", "clamp"),
+    ):
+        yield kind(**values | pace | {"meta_steps": meta_steps, "guard": guard, "late": late})

@@ -44,6 +44,10 @@ def learn(
         "last_time": online.model.last_time,
         **scores,
         **{key: getattr(report, key) for key in ("accepted", "reason", "waiting", "seconds")},
+        "serving": report.serving,
+        "reference_lead": report.lead,
+        "reference_margin": report.margin,
+        "lr": report.lr,
     }
     online.notes["learned"].append(events.fingerprint())
     online.notes["log"].append(entry)

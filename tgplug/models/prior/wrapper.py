@@ -42,7 +42,7 @@ class RecencyPrior(ModelWrapper):
         >>> import tgplug
         >>> events = tgplug.datasets.load("collegemsg").events[:600]
         >>> model = RecencyPrior(tgplug.models.build_model("attentive", events, dim=8))
-        >>> online = tgplug.OnlineMetaWrapper(model, meta_steps=0).fit(events, periods=3, epochs=1)
+        >>> online = tgplug.OnlineMetaWrapper(model).fit(events, periods=3, epochs=1)
         >>> online.recommend([0], 5)[0].shape
         torch.Size([1, 5])
     """

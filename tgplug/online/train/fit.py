@@ -2,9 +2,8 @@
 
 import hashlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import make_dataclass, replace
-from itertools import product
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -15,10 +14,8 @@ from tgplug.core import EpochReport, HistoryModel, StepReport, TemporalModel
 from tgplug.core.freezing import frozen
 from tgplug.errors import CheckpointError, EventError, SettingError
 from tgplug.graph import Events
-from tgplug.online.settings import LATE_POLICIES, USUAL
 from tgplug.online.train.loop import MaskedEvents
-from tgplug.online.train.negatives import UniformNegatives
-from tgplug.online.train.objective import Objective, losses
+from tgplug.online.train.objective import Objective
 from tgplug.online.train.processes import workers_for
 from tgplug.online.weights.descent import step_with
 from tgplug.online.weights.parameters import (
@@ -30,6 +27,7 @@ from tgplug.online.weights.parameters import (
     trainable,
 )
 from tgplug.storage import MANIFEST, StrPath, prefixed, read_checkpoint, section, write_checkpoint
+from tgplug.storage.migrations import format_1_fit_settings, model_settings_of_a_fit
 
 
 class Adam:
@@ -119,10 +117,6 @@ def _can_fuse(weights: Weights) -> bool:
 
 _KIND = "an unfinished fit"
 _AFFECT_TRAINING = ("loss", "negatives", "advance", "batch_size", "fit_lr", "seed", "freeze")
-_FIRST_RELEASE_SETTINGS = (
-    "lr steps sigma restart support optimizer loss negatives advance batch_size fit_lr meta_steps "
-    "meta_tasks second_order guard late max_history seed"
-)
 
 
 class Fit:
@@ -171,17 +165,20 @@ class Fit:
                 self.adam.parameters[name].detach().copy_(values)
                 self.adam.forget(name)
         weights = trainable(model)
+
+        def step(loss: Tensor) -> None:
+            self.adam.step(self.objective.workers.gradients(loss, weights))
+            seen.append(loss.detach())
+            report = StepReport(phase="fit", step=self.steps, loss=seen[-1])
+            self.settings.callbacks.tell("on_step", report)
+            self.steps += 1
+
         for done, period in enumerate(self.periods, start=epoch * len(self.periods)):
             self.adam.anneal(min(1.0, 2 - 2 * done / total))
             stream = seeded(model.device, self.settings.seed, "fit", done)
             with stream, learning(model, statistics=True):
                 parts, share = [MaskedEvents.whole(period)], 1 / len(self.periods)
-                for loss in losses(self.objective, parts, share_of_epoch=share):
-                    self.adam.step(self.objective.workers.gradients(loss, weights))
-                    seen.append(loss.detach())
-                    report = StepReport(phase="fit", step=self.steps, loss=seen[-1])
-                    self.settings.callbacks.tell("on_step", report)
-                    self.steps += 1
+                self.objective.train(parts, step, share_of_epoch=share)
             progress("training", done + 1, total)
         return float(torch.stack(seen).mean()) if seen else math.nan
 
@@ -195,16 +192,6 @@ class Fit:
         parts = settings, self.epochs, list(self.first_ids), shapes, events
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
-    def _first_release_identities(self) -> Iterator[str]:
-        """The first release keyed a fit on the `repr` of all its settings."""
-        names = _FIRST_RELEASE_SETTINGS.split()
-        kind = make_dataclass("Settings", names)
-        values = {name: getattr(self.settings, name) for name in names}
-        values["negatives"] = values["negatives"] or UniformNegatives.count
-        for pace, late in product((values, USUAL), LATE_POLICIES):  # No model had its own pace.
-            then = {"lr": pace["lr"], "steps": pace["steps"], "late": late}
-            yield self._identity(kind(**values | then))
-
     def _save(self, checkpoint: StrPath, epochs_done: int) -> None:
         tensors = (
             prefixed("weights", self.model.state_dict())
@@ -212,18 +199,20 @@ class Fit:
             | prefixed("first_ids", self.first_ids)
         )
         meta = {"identity": self._identity(), "epochs_done": epochs_done, "steps": self.steps}
-        write_checkpoint(checkpoint, _KIND, meta, tensors)
+        write_checkpoint(checkpoint, _KIND, meta | {"model": self.model.settings()}, tensors)
 
     def _resume(self, checkpoint: StrPath | None) -> int:
         """Load the last finished epoch, if there is one, and say how many are done."""
         if checkpoint is None or not (Path(checkpoint) / MANIFEST).exists():
             return 0
         meta, tensors = read_checkpoint(checkpoint, _KIND)
-        if meta["identity"] not in (self._identity(), *self._first_release_identities()):
+        earlier = map(self._identity, format_1_fit_settings(vars(self.settings)))
+        if meta["identity"] != self._identity() and meta["identity"] not in earlier:
             raise CheckpointError(
                 f"{checkpoint} holds a fit with other events, settings or model. "
                 "Repeat that fit exactly, or delete the folder."
             )
+        self.model.configure(model_settings_of_a_fit(meta, self.model.settings()))
         self.model.load_state_dict(section("weights", tensors))
         self.adam.load(section("adam", tensors))
         self.first_ids = section("first_ids", tensors)

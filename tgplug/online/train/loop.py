@@ -1,6 +1,6 @@
 """Moves a model through periods, and hands out batches whose answers it has not yet seen."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -120,16 +120,17 @@ def even_shares(steps: int, parts: int) -> Iterator[int]:
     return ((i + 1) * steps // parts - i * steps // parts for i in range(parts))
 
 
-def period_batches(
+def visit_batches(
     model: HistoryModel,
     periods: Sequence[MaskedEvents],
     advance: str,
     size: int,
+    visit: Callable[[Batch], None],
     steps: int | None = None,
     *,
     finish: bool = True,
-) -> Iterator[Batch]:
-    """Batches of at most `size` queries from `periods`, each to be scored before the next is drawn.
+) -> None:
+    """Move `model` through `periods`, and `visit` batches of at most `size` queries on the way.
 
     `model` starts at the first period's start and, with `finish`, ends after the last. There are
     `steps` batches, spread evenly, or one pass if that is `None`.
@@ -156,9 +157,9 @@ def period_batches(
             # Where each pair is costly, a batch is bounded by its links, not by its sources.
             rows = queries.links if model.scores_pairs else len(queries)
             one_pass = min(-(-rows // size), len(queries))
-            yield from islice(
-                queries.batches(one_pass), one_pass if steps is None else next(shares)
-            )
+            count = one_pass if steps is None else next(shares)
+            for batch in islice(queries.batches(one_pass), count):
+                visit(batch)
         if not observes_first and (finish or index < len(parts) - 1):
             model.append(part.events)
 

@@ -11,10 +11,12 @@ from tgplug._common import require_count
 from tgplug.core import HistoryModel
 from tgplug.errors import SettingError
 from tgplug.graph import History
+from tgplug.online.settings import Settings
 
 # For a model whose cost is by the pair and not by the node.
 _PAIR_NEGATIVES = 5
 _FEW_DESTINATIONS = 32
+_SHARED_NEGATIVES = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,6 +121,34 @@ class HistoricalNegatives:
         return history["src"][e_id].where(is_hard, src), history["dst"][e_id].where(is_hard, dst)
 
 
+@dataclass(frozen=True)
+class OwnersNegatives:
+    """What a model's own loop draws: for each link a random id, seen so far or not.
+
+    A loop draws from all of its data set's ids. With known destinations alone, every newcomer
+    would be a true link, and the model would learn to favour nodes that it knows nothing of.
+
+    Each link also meets the next links' draws, up to `count`. That is nearly free for a model
+    whose embeddings the links of a batch share.
+    """
+
+    count: int
+    num_nodes: int
+    shared: ClassVar[bool] = False
+
+    def __call__(self, src: Tensor, t: Tensor, destinations: Tensor, history: History) -> Tensor:
+        """Ids [P, count] for the true links from `src` [P]."""
+        size = max(len(src), self.count)
+        known = destinations[torch.randint(len(destinations), (size,), device=src.device)]
+        # The ids that come next, but never more of them than there are known destinations.
+        first = destinations.max() + 1
+        room = (self.num_nodes - first).clamp(0, len(destinations))
+        place = (torch.rand(size, device=src.device) * (len(destinations) + room)).long()
+        drawn = (first + place).where(place < room, known)
+        rows = torch.arange(len(src), device=src.device).unsqueeze(1)
+        return drawn[(rows + torch.arange(self.count, device=src.device)) % size]
+
+
 def named_sampler(negatives: object) -> Any:
     """The sampler that the setting `negatives` is or names; `None` for a count."""
     if negatives == "historical":
@@ -126,10 +156,15 @@ def named_sampler(negatives: object) -> Any:
     return negatives if callable(negatives) else None
 
 
-def sampler_for(negatives: Any, model: HistoryModel, *, pairwise: bool, destinations: int) -> Any:
+def sampler_for(
+    settings: Settings, model: HistoryModel, *, pairwise: bool, destinations: int
+) -> Any:
     """The negatives of a softmax, or of a `pairwise` loss."""
+    negatives = settings.negatives
     if (sampler := named_sampler(negatives)) is not None:
         return sampler
+    if pairwise and settings.continues_a_loop:
+        return OwnersNegatives(_SHARED_NEGATIVES if model.shares_embeddings else 1, model.num_nodes)
     if pairwise:
         return UniformNegatives(count=1, shared=False)
     if negatives is None and destinations > _FEW_DESTINATIONS and model.scores_pairs:

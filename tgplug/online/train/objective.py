@@ -1,32 +1,41 @@
 """What training minimises: a batch's true links scored beside their negatives, and the loss."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from tgplug._common import safe_for_times
+from tgplug._common import mode, safe_for_times, seeded
 from tgplug.core import HistoryModel, TrainingStage
+from tgplug.core.history_model import score_unchecked
 from tgplug.errors import ModelError, SettingError
+from tgplug.graph import Events
 from tgplug.graph.ragged import reduce_by, where_set
 from tgplug.online.settings import Settings
-from tgplug.online.train.loop import Batch, MaskedEvents, even_shares, period_batches
+from tgplug.online.train.loop import Batch, MaskedEvents, Queries, even_shares, visit_batches
 from tgplug.online.train.negatives import sampler_for
 from tgplug.online.train.processes import OneProcess
-from tgplug.online.train.replay import replayed
+from tgplug.online.train.replay import visit_replayed
 from tgplug.online.weights.parameters import trainable
 
 _NEVER = -1e9
+_HEAVY = 4.0
+# A step on sources learns from about this many times the links of a step on events.
+_LINKS_PER_SOURCE = 4
+_TESTED_ONE_IN = 2
+_MOST_TESTED_BATCHES = 20
+_TESTED_SOURCES = 256
 
 
 class Scores(NamedTuple):
-    """`logits` [B, K], in which P true links stand at `row` and `column` [P]."""
+    """`logits` [B, K] of `src` [B], in which P true links stand at `row` and `column` [P]."""
 
+    src: Tensor
     logits: Tensor
     row: Tensor
     column: Tensor
@@ -60,14 +69,60 @@ def log_probabilities(scores: Scores) -> Tensor:
     return scores.without_skipped(logits, _NEVER).log_softmax(dim=1)
 
 
-def softmax_loss(scores: Scores) -> Tensor:
-    return scores.mean_per_row(-log_probabilities(scores)[scores.row, scores.column]).mean()
+def softmax_losses(scores: Scores) -> Tensor:
+    """[B]"""
+    return scores.mean_per_row(-log_probabilities(scores)[scores.row, scores.column])
 
 
-def binary_loss(scores: Scores) -> Tensor:
-    """Eq. 7, for a row a link with the link first. Several negatives count as their mean."""
+def binary_losses(scores: Scores) -> Tensor:
+    """Eq. 7 [B], for a row a link with the link first. Several negatives count as their mean."""
     each = softplus(-scores.logits[:, 0]) + softplus(scores.logits[:, 1:]).mean(1)
-    return (each * scores.weight).mean()
+    return each * scores.weight
+
+
+def tempered(weight: Tensor) -> Tensor:
+    """`weight` [P] in multiples of its geometric mean, growing only slowly beyond a few of those.
+
+    No unit then matters, and a quantity of 35,999 counts as 13 ordinary events.
+    """
+    counts = weight > 0
+    logarithm = weight.log().where(counts, 0)
+    above_usual = logarithm - logarithm.sum() / counts.sum()
+    excess = (above_usual - math.log(_HEAVY)).clamp(min=0)
+    return ((above_usual - excess).exp() + excess).where(counts, 0)
+
+
+class Marks(NamedTuple):
+    """A test's results by source [S], on the host. One source's events are no separate evidence.
+
+    Their means are the mean reciprocal rank and the mean loss of the queries.
+    """
+
+    score: Tensor
+    loss: Tensor
+
+    @staticmethod
+    def by_source(batches: Sequence[tuple[Tensor, Tensor]]) -> "Marks":
+        """From the sources [B] and the marks [2, B] of each batch."""
+        if not batches:
+            return Marks(*torch.zeros(2, 0, dtype=torch.float64, device="cpu"))
+        found = torch.cat(
+            [torch.cat([src[None].double(), marks.double()]) for src, marks in batches], 1
+        )
+        found = found.cpu()
+        sources, source = found[0].unique(return_inverse=True)
+        sums = found.new_zeros(2, len(sources)).index_add_(1, source, found[1:])
+        return Marks(*sums * (len(sources) / len(source)))
+
+
+def _marks_per_row(scores: Scores, is_pairwise: bool) -> Tensor:
+    """The reciprocal rank and the loss [2, B]. Scores that are not finite get the worst marks."""
+    scores = scores._replace(weight=scores.weight.sign())
+    logits = scores.without_skipped(scores.logits, _NEVER)
+    own = logits[scores.row, scores.column].unsqueeze(1)
+    rank = logits.size(1) - (logits[scores.row] < own).sum(1)
+    loss = binary_losses(scores) if is_pairwise else softmax_losses(scores)
+    return torch.stack([scores.mean_per_row(1 / rank), loss.nan_to_num(-_NEVER, -_NEVER)])
 
 
 @dataclass(frozen=True)
@@ -87,7 +142,7 @@ class UsersLoss:
         return loss.reshape(())
 
 
-LOSSES: dict[str, Callable[[Scores], Tensor]] = {"softmax": softmax_loss, "bce": binary_loss}
+LOSSES: dict[str, Callable[[Scores], Tensor]] = {"softmax": softmax_losses, "bce": binary_losses}
 
 
 Scorer = Callable[..., Tensor]
@@ -104,13 +159,113 @@ class Objective:
     def __call__(self, score: Scorer, batch: Batch) -> Tensor:
         with safe_for_times(self.model.device), self.workers.scoring():
             scores = self.scores(score, batch, pairwise=self.settings.loss == "bce")
-            loss = self.settings.loss
-            return UsersLoss(loss)(scores) if callable(loss) else LOSSES[loss](scores)
+            if callable(self.settings.loss):
+                return UsersLoss(self.settings.loss)(scores)
+            return LOSSES[self.settings.loss](
+                scores._replace(weight=tempered(scores.weight))
+            ).mean()
+
+    def train(
+        self,
+        periods: Sequence[MaskedEvents],
+        step: Callable[[Tensor], None],
+        steps: int | None = None,
+        *,
+        finish: bool = True,
+        share_of_epoch: float = 1.0,
+    ) -> None:
+        """Move the model through `periods` as `visit_batches` does, with a `step` on each loss.
+
+        A model with several training stages takes each period through all of them in turn.
+        """
+        model = self.model
+        *earlier, last = model.training_stages()
+        if not earlier:
+            self._train_stage(last, periods, step, steps, finish, share_of_epoch)
+            return
+        shares = even_shares(steps or 0, len(periods))
+        for index, period in enumerate(periods):
+            share = None if steps is None else next(shares)
+            for stage in earlier:
+                if trainable(stage.module):
+                    start = model.snapshot(period.events.nodes)
+                    self._train_stage(stage, [period], step, share, False, share_of_epoch)
+                    model.restore(start)
+            goes_on = finish or index < len(periods) - 1
+            self._train_stage(last, [period], step, share, goes_on, share_of_epoch)
+
+    @torch.no_grad()
+    def test(self, events: Events, *, is_past: bool = False) -> Marks:
+        """Score a sample of `events` as they would be served. This changes nothing.
+
+        They come next or, with `is_past`, end the history. A model that cannot look back then has
+        them in its state already, which flatters all weights alike.
+        """
+        model = self.model
+        by_event = self.settings.advance == "event"
+        size = self.settings.rows_per_step(model, few_steps=False)
+        found: list[tuple[Tensor, Tensor]] = []
+
+        def mark(batch: Batch) -> None:
+            is_pairwise = self.settings.loss == "bce"
+            scores = self.scores(partial(score_unchecked, model), batch, pairwise=is_pairwise)
+            found.append((scores.src, _marks_per_row(scores, is_pairwise)))
+
+        stream = seeded(model.device, self.settings.seed, "test", model.history.total)
+        with stream, mode(model, training=False), safe_for_times(model.device):
+            count = size * min(max(len(events) // (_TESTED_ONE_IN * size), 1), _MOST_TESTED_BATCHES)
+            if by_event and not is_past:
+                sample = MaskedEvents.whole(events[:count])
+                with model.transaction(sample.events.nodes, commit=False):
+                    visit_batches(model, [sample], "event", size, mark, finish=False)
+            elif len(events):
+                now = events.t[:1] if is_past and model.looks_back else model.read_times(None, 1)
+                when = None if by_event and model.looks_back else now
+                queries = Queries(MaskedEvents.whole(events), when, model.query_attributes)
+                picked = torch.randperm(len(queries), device=model.device)
+                for some in picked[: count if by_event else _TESTED_SOURCES].split(size):
+                    if len(some):
+                        mark(queries.batch(some))
+        return Marks.by_source(found)
+
+    def _train_stage(
+        self,
+        stage: TrainingStage,
+        periods: Sequence[MaskedEvents],
+        step: Callable[[Tensor], None],
+        steps: int | None,
+        finish: bool,
+        share_of_epoch: float,
+    ) -> None:
+        model = self.model
+        settings = self.settings
+        is_update = steps is not None
+        size = settings.batch_size or stage.batch_size
+        size = size or settings.rows_per_step(model, few_steps=bool(steps))
+        if not trainable(stage.module):
+            steps = 0
+        elif steps is not None:
+            steps = math.ceil(steps * stage.step_share)
+        elif stage.fit_steps is not None:
+            most = stage.fit_steps * (1 if settings.advance == "period" else _LINKS_PER_SOURCE)
+            events = sum(len(period.events) for period in periods)
+            steps = math.ceil(min(most * share_of_epoch, events / size))
+        if stage.select is not None:
+            periods = [MaskedEvents.whole(e).only(stage.select(e)) for e, _ in periods]
+
+        def learn(batch: Batch) -> None:
+            loss = self(stage.score, batch)
+            step(loss if stage.penalty is None else loss + _penalty(stage.penalty, batch))
+
+        if settings.replay and is_update and steps and stage.select is None:
+            visit_replayed(settings.replay, model, periods, size, learn, steps, finish=finish)
+        else:
+            visit_batches(model, periods, settings.advance, size, learn, steps, finish=finish)
 
     def scores(self, score: Scorer, batch: Batch, *, pairwise: bool = False) -> Scores:
         """A row for each query if its negatives are shared, else for each link that counts."""
         negatives = sampler_for(
-            self.settings.negatives,
+            self.settings,
             self.model,
             pairwise=pairwise,
             destinations=len(self.destinations),
@@ -126,7 +281,7 @@ class Objective:
             candidates, column = self._columns(batch.dst, drawn)
             logits = score(batch.src, candidates.expand(len(batch.src), -1), t, **batch.attributes)
             chance = getattr(negatives, "chance", lambda _: 1.0)(len(self.destinations))
-            return Scores(_widened(logits), batch.row, column, batch.weight, chance)
+            return Scores(batch.src, _widened(logits), batch.row, column, batch.weight, chance)
         candidates = torch.cat([batch.dst.unsqueeze(1), drawn.expand(len(batch.dst), -1)], dim=1)
         if getattr(negatives, "shared", True):
             links = where_set(batch.weight > 0)
@@ -136,7 +291,7 @@ class Objective:
         t = t[row] if len(batch.t) > 1 else batch.t.expand(len(row))
         logits = score(batch.src[row], candidates, t, **query)
         own = torch.arange(len(row), device=row.device)
-        return Scores(_widened(logits), own, torch.zeros_like(own), batch.weight)
+        return Scores(batch.src[row], _widened(logits), own, torch.zeros_like(own), batch.weight)
 
     def _columns(self, dst: Tensor, drawn: Tensor) -> tuple[Tensor, Tensor]:
         """The distinct ids [K] among `dst` [P] and `drawn`, sorted, and where each `dst` is."""
@@ -162,7 +317,7 @@ def _against_pairs(score: Scorer, batch: Batch, src: Tensor, dst: Tensor) -> Sco
     query = {name: values[row] for name, values in batch.attributes.items()}
     logits = score(src.flatten(), dst.view(-1, 1), t, **query).view_as(src)
     own = torch.arange(links, device=row.device)
-    return Scores(_widened(logits), own, torch.zeros_like(own), batch.weight)
+    return Scores(src[:, 0], _widened(logits), own, torch.zeros_like(own), batch.weight)
 
 
 def _widened(logits: Tensor) -> Tensor:
@@ -173,68 +328,6 @@ def _require_ids(drawn: Any, links: int) -> None:
     is_ids = isinstance(drawn, Tensor) and drawn.dtype == torch.long
     if not is_ids or not drawn.dim() or drawn.shape[:-1] not in ((), (links,)):
         raise SettingError(f"negatives must return int64 ids of shape [C] or [{links}, C].")
-
-
-# A step on sources learns from about this many times the links of a step on events.
-_LINKS_PER_SOURCE = 4
-
-
-def losses(
-    objective: Objective,
-    periods: Sequence[MaskedEvents],
-    steps: int | None = None,
-    *,
-    finish: bool = True,
-    share_of_epoch: float = 1.0,
-) -> Iterator[Tensor]:
-    """The loss of each batch of `period_batches`; take a step on one before asking for the next.
-
-    A model with several training stages takes each period through all of them in turn.
-    """
-    model = objective.model
-    *earlier, last = model.training_stages()
-    if not earlier:
-        yield from _stage_losses(objective, last, periods, steps, finish, share_of_epoch)
-        return
-    shares = even_shares(steps or 0, len(periods))
-    for index, period in enumerate(periods):
-        share = None if steps is None else next(shares)
-        for stage in earlier:
-            if trainable(stage.module):
-                start = model.snapshot(period.events.nodes)
-                yield from _stage_losses(objective, stage, [period], share, False, share_of_epoch)
-                model.restore(start)
-        goes_on = finish or index < len(periods) - 1
-        yield from _stage_losses(objective, last, [period], share, goes_on, share_of_epoch)
-
-
-def _stage_losses(
-    objective: Objective,
-    stage: TrainingStage,
-    periods: Sequence[MaskedEvents],
-    steps: int | None,
-    finish: bool,
-    share_of_epoch: float,
-) -> Iterator[Tensor]:
-    model, settings, is_update = objective.model, objective.settings, steps is not None
-    size = settings.batch_size or stage.batch_size
-    size = size or settings.rows_per_step(model, few_steps=bool(steps))
-    if not trainable(stage.module):
-        steps = 0
-    elif steps is not None:
-        steps = math.ceil(steps * stage.step_share)
-    elif stage.fit_steps is not None:
-        most = stage.fit_steps * (1 if settings.advance == "period" else _LINKS_PER_SOURCE)
-        events = sum(len(period.events) for period in periods)
-        steps = math.ceil(min(most * share_of_epoch, events / size))
-    if stage.select is not None:
-        periods = [MaskedEvents.whole(e).only(stage.select(e)) for e, _ in periods]
-    batches = period_batches(model, periods, settings.advance, size, steps, finish=finish)
-    if settings.replay and is_update and steps and stage.select is None:
-        batches = replayed(settings.replay, model, periods, size, steps, finish=finish)
-    for batch in batches:
-        loss = objective(stage.score, batch)
-        yield loss if stage.penalty is None else loss + _penalty(stage.penalty, batch)
 
 
 def _penalty(penalty: Callable[[Tensor, Tensor, Tensor], Tensor], batch: Batch) -> Tensor:

@@ -1,6 +1,6 @@
 """Replay of old events in an update, after SPMF (Wang et al., SIGIR 2018)."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -58,16 +58,17 @@ class ReservoirReplay:
         return pool[torch.multinomial((rank / len(pool)).exp(), count, replacement=True)]
 
 
-def replayed(
+def visit_replayed(
     replay: Replay | str,
     model: HistoryModel,
     periods: Sequence[MaskedEvents],
     size: int,
+    visit: Callable[[Batch], None],
     steps: int,
     *,
     finish: bool,
-) -> Iterator[Batch]:
-    """As `period_batches`, but each period's batches hold the events that `replay` picks.
+) -> None:
+    """As `visit_batches`, but each period's batches hold the events that `replay` picks.
 
     A batch is a stretch of time, and a model that can look back scores it from that stretch's
     start. From any later time, it would find the answers in its own history.
@@ -83,7 +84,7 @@ def replayed(
                 batch = MaskedEvents.whole(picked[stretches[number]])
                 t = batch.events.t[:1].to(now.dtype).minimum(now) if model.looks_back else now
                 if len(queries := Queries(batch, t, model.query_attributes)):
-                    yield queries.batch(torch.arange(len(queries), device=model.device))
+                    visit(queries.batch(torch.arange(len(queries), device=model.device)))
         if len(events) and (finish or index < len(periods) - 1):
             model.append(events)
 

@@ -8,22 +8,24 @@ from torch import Tensor
 from tgplug.core import HistoryModel
 from tgplug.graph import Events
 from tgplug.graph.events import split_chunks
+from tgplug.online.update.update import LearnerState
 from tgplug.online.update.window import Window
-from tgplug.online.weights.parameters import GlobalWeights, Values
+from tgplug.online.weights.parameters import GlobalWeights, Overlay, Values
 
 _MOST_PERIODS = 64
 
 
 def erase_nodes(
-    model: HistoryModel, nodes: Tensor, window: Window, global_weights: GlobalWeights, support: int
-) -> tuple[Window, GlobalWeights]:
+    model: HistoryModel, nodes: Tensor, state: LearnerState, support: int
+) -> LearnerState:
     """Erase the events and attributes of `nodes` [n], and their rows in per-node tables.
 
     The temporal state is built anew from the other events, under the present weights.
     """
     nodes = nodes.to(model.device)
     nodes = nodes[nodes < model.num_nodes]
-    window = window.of(model, support)
+    contest = state.contest
+    window = state.window.of(model, support)
     by_row = (weight for g in model.parameter_groups() if g.by_row for weight in g.parameters)
     per_node = {table for table in by_row if len(table) == model.num_nodes}
     events, end = model.history.events, len(model.history) - window.waiting
@@ -45,13 +47,24 @@ def erase_nodes(
         if len(rest := others(events[end:])):
             window = replace(window, waiting=len(rest), waiting_snapshot=model.snapshot(rest.nodes))
             model.append(rest)
-    values = {
-        name: _without(value, nodes) if model.get_parameter(name) in per_node else value
-        for name, value in global_weights.values.items()
-    }
-    fitted = global_weights.fitted.clone()
+
+    def erased(overlay: Overlay) -> Overlay:
+        return {
+            name: _without(values, nodes) if model.get_parameter(name) in per_node else values
+            for name, values in overlay.items()
+        }
+
+    fitted = contest.global_weights.fitted.clone()
     fitted[nodes[nodes < len(fitted)].to(fitted.device)] = False
-    return window, GlobalWeights(fitted, values)
+    contest = replace(
+        contest,
+        global_weights=GlobalWeights(fitted, erased(contest.global_weights.values)),
+        moments={},  # A user's optimiser keeps a row for each node.
+        learner=erased(contest.learner),
+        reference=erased(contest.reference),
+        halfway=erased(contest.halfway),
+    )
+    return LearnerState(window, contest)
 
 
 def _periods(events: Events, last_sizes: tuple[int, ...]) -> list[Events]:

@@ -1,10 +1,9 @@
-"""Decides whether an update's weights may be served."""
+"""A veto on an update's weights, from a few events that they were not trained on."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +11,7 @@ from torch import Tensor
 from tgplug._common import mode, require_number, safe_for_times, seeded
 from tgplug.core.history_model import score_unchecked
 from tgplug.graph import Events
+from tgplug.online.settings import Settings
 from tgplug.online.train.loop import MaskedEvents, Queries
 from tgplug.online.train.objective import Objective, log_probabilities
 from tgplug.online.update.window import Window
@@ -84,14 +84,17 @@ class Guard:
         return bool(harm.mean() > self.tolerance * scale and harm.mean() > noise)
 
 
+def guard_of(settings: Settings) -> Guard | None:
+    """A contest needs none, since it tests on whole new periods."""
+    if callable(settings.guard):
+        return settings.guard
+    return Guard() if settings.guard and not settings.is_contested else None
+
+
 def held_out(events: int) -> int:
     """How many of a period's `events`, the newest, are kept from training."""
     least = min(max(events // 4, events > 1), 16)
     return min(max(events // _SHARE, least), _MOST)
-
-
-def guard_rule(guard: Any) -> Guard | None:
-    return guard if callable(guard) else Guard() if guard else None
 
 
 @torch.no_grad()
@@ -103,7 +106,9 @@ def evaluate_held_out(
     The older periods matter: on a corrupt newest period, a wrecked model is no worse than a good.
     """
     model, found = objective.model, []
-    for _, period in zip(window.go_back(model), reversed(periods), strict=True):
+    for period, start in zip(periods[::-1], [None, *window.snapshots[::-1]], strict=True):
+        if start is not None:
+            model.restore(start)
         newest = MaskedEvents.whole(period[len(period) - held_out(len(period)) :])
         queries = Queries(newest, model.read_times(None, 1), model.query_attributes)
         if not len(queries):
@@ -123,11 +128,3 @@ def evaluate_held_out(
     # The rule branches on many small comparisons, so they move to the host in one copy.
     on_host = torch.cat(found, dim=1).cpu().split([rows.size(1) for rows in found], dim=1)
     return [HoldoutMetrics(*rows) for rows in on_host]
-
-
-def divergence(losses: Sequence[float], destinations: int) -> str | None:
-    """Why training itself went wrong, if it did. A wreck can be right on a few events by luck."""
-    guessing = math.log(destinations)
-    if losses[-1] > GROSS * (max(losses[0], guessing) + 1):
-        return f"the training loss rose from {losses[0]:.3g} to {losses[-1]:.3g}"
-    return None

@@ -1,6 +1,7 @@
 """Temporal meta-training (Algorithm 1)."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -15,12 +16,13 @@ from tgplug.core.freezing import frozen
 from tgplug.core.history_model import score_unchecked
 from tgplug.graph import Events
 from tgplug.online.train.fit import Adam
-from tgplug.online.train.loop import MaskedEvents, period_batches, reduced
-from tgplug.online.train.objective import Objective, losses
+from tgplug.online.train.loop import Batch, MaskedEvents, reduced, visit_batches
+from tgplug.online.train.objective import Objective
 from tgplug.online.train.processes import SharedBatches, workers_for
 from tgplug.online.update.window import LOOKBACK
 from tgplug.online.weights.descent import Descent, adaptation, gradients
 from tgplug.online.weights.parameters import (
+    Trial,
     Weights,
     ids_and_shared,
     learning,
@@ -54,18 +56,15 @@ class Task:
     def first_order(self) -> dict[str, Tensor]:
         """The query loss's gradient at the adapted weights."""
         gradients = self.objective.workers.gradients
-        with frozen(self._fixed.values()):
-            inner = adaptation(self.model, self.objective.settings, self._events)
-        try:
-            with learning(self.model, statistics=False):
-                with frozen(self._fixed.values()):
-                    for loss in self._support_losses():
-                        inner.follow(gradients(loss, inner.parameters))
-                # One batch at a time, since a user's `observe` may overwrite what a graph holds.
-                weights = trainable(self.model)
-                return _added([gradients(loss, weights) for loss in self._query_losses()])
-        finally:
-            inner.undo()
+        found = []
+        with Trial(self.model).attempt() as rehearsal, learning(self.model, statistics=False):
+            with frozen(self._fixed.values()):
+                inner = adaptation(self.model, self.objective.settings, self._events, {}, rehearsal)
+                self._adapt(lambda loss: inner.follow(gradients(loss, inner.parameters)))
+            # One batch at a time, since a user's `observe` may overwrite what a graph holds.
+            weights = trainable(self.model)
+            self._query(lambda loss: found.append(gradients(loss, weights)))
+        return _added(found)
 
     def second_order(self) -> dict[str, Tensor]:
         """Its gradient through the inner steps. The temporal state counts as an input."""
@@ -77,14 +76,23 @@ class Task:
         """The query loss as a differentiable function of the global parameters."""
         descent = Descent(self.objective.settings, self._events, tables(self.model))
         start = {name: p for name, p in trainable(self.model).items() if name not in self._fixed}
-        support = self._support_losses()
-        while True:
-            fast = {name: p + descent.offsets.get(name, 0) for name, p in start.items()}
-            with standing_in(self.model, {start[name]: value for name, value in fast.items()}):
-                loss = next(support, None)
-                if loss is None:
-                    return torch.stack(list(self._query_losses())).sum()
+        fast: dict[str, Tensor] = {}
+        losses: list[Tensor] = []
+
+        def stand_in() -> None:
+            stand_ins.close()
+            fast.update({name: p + descent.offsets.get(name, 0) for name, p in start.items()})
+            stand_ins.enter_context(standing_in(self.model, {start[n]: fast[n] for n in start}))
+
+        def step(loss: Tensor) -> None:
             descent.step(gradients(loss, fast, create_graph=True))
+            stand_in()
+
+        with ExitStack() as stand_ins:
+            stand_in()
+            self._adapt(step)
+            self._query(losses.append)
+        return torch.stack(losses).sum()
 
     @property
     def _events(self) -> int:
@@ -98,19 +106,22 @@ class Task:
             adapted = trainable(self.model).keys() - shared.keys()
         return {name: p for name, p in trainable(self.model).items() if name not in adapted}
 
-    def _support_losses(self) -> Iterator[Tensor]:
-        return losses(self.objective, self.support, self.objective.settings.steps)
+    def _adapt(self, step: Callable[[Tensor], None]) -> None:
+        self.objective.train(self.support, step, self.objective.settings.steps)
 
-    def _query_losses(self) -> Iterator[Tensor]:
-        """Scored as it would be served: by the whole model, in eval mode."""
-        model, objective = self.model, self.objective
+    def _query(self, use: Callable[[Tensor], None]) -> None:
+        """`use` each loss, scored as it would be served: by the whole model, in eval mode."""
+        model = self.model
+        settings = self.objective.settings
+        size = settings.rows_per_step(model, few_steps=True)
+
+        def score(batch: Batch) -> None:
+            use(self.objective(partial(score_unchecked, model), batch) / _QUERY_BATCHES)
+
         with mode(model, training=False):
-            advance = objective.settings.advance
-            size = objective.settings.rows_per_step(model, few_steps=True)
-            for batch in period_batches(
-                model, self.query, advance, size, _QUERY_BATCHES, finish=False
-            ):
-                yield objective(partial(score_unchecked, model), batch) / _QUERY_BATCHES
+            visit_batches(
+                model, self.query, settings.advance, size, score, _QUERY_BATCHES, finish=False
+            )
 
 
 def meta_train(

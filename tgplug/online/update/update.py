@@ -1,36 +1,21 @@
-"""One update (Algorithm 2), as a trial that is kept only if the guard accepts it."""
+"""One update: admit a period, test on it, learn it, choose the weights to serve, and append it."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
-from tgplug._common import seeded
-from tgplug.core import HistoryModel, StepReport
 from tgplug.core.freezing import frozen
 from tgplug.graph import Events
-from tgplug.online.serving import with_cold_destinations
 from tgplug.online.settings import Settings
-from tgplug.online.train.loop import MaskedEvents, reduced
-from tgplug.online.train.objective import Objective, losses
-from tgplug.online.update.guard import (
-    HoldoutMetrics,
-    divergence,
-    evaluate_held_out,
-    guard_rule,
-    held_out,
-)
+from tgplug.online.update.contest import REFERENCE, Contest
+from tgplug.online.update.lesson import Lesson
 from tgplug.online.update.window import Window
-from tgplug.online.weights.descent import Adaptation, adaptation
-from tgplug.online.weights.parameters import (
-    GlobalWeights,
-    ids_and_shared,
-    learning,
-    restart_rule,
-    write_values,
-)
+from tgplug.online.weights.parameters import FixedWeights, Trial, trainable
+
+# Steps on a handful of events only add noise, so a tiny update waits until several times as many
+# have come. Where the history is short, its periods are too, and fewer events count as tiny.
+_TINY = 64
+_TINY_SHARE_OF_HISTORY = 1 / 32
+_WAIT_FOR = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +34,12 @@ class UpdateReport:
         kl: KL divergence of the trained weights from the ones the update started at (Eq. 2).
         accepted: Whether the trained weights are now served. The events are recorded either way.
         reason: Why they are not, if so.
+        serving: Whose weights are served now: the `"learner"`'s newest, `"earlier"` ones, or the
+            `"reference"`, which are those of `fit` or those that the model came with.
+        lead: How much better than the reference they scored on the last few periods, before
+            learning them, in mean reciprocal rank. `None` until that is measured.
+        margin: Half the width of a 95% interval around `lead`.
+        lr: The rate at which this update trained.
         seconds: Wall time of the call.
     """
 
@@ -62,96 +53,70 @@ class UpdateReport:
     kl: float = 0.0
     accepted: bool = True
     reason: str | None = None
+    serving: str = REFERENCE
+    lead: float | None = None
+    margin: float | None = None
+    lr: float | None = None
     seconds: float = 0.0
 
 
-_OUTER_SHARE_OF_STEPS = 0.4
+class LearnerState(NamedTuple):
+    """What a wrapper knows beyond its model, replaced in one assignment.
 
+    There is no random state, since each draw is from a stream named by the seed and the length of
+    the history.
+    """
 
-@dataclass(frozen=True)
-class Update:
-    """Trains `model` on a `new` period and those before it. The caller then observes `new`."""
-
-    model: HistoryModel
-    settings: Settings
     window: Window
-    new: Events
-    _losses: list[Tensor] = field(default_factory=list)
+    contest: Contest
 
-    def run(self, start: GlobalWeights, undo: ExitStack) -> tuple[UpdateReport, GlobalWeights]:
-        """The report and the next global weights. `undo` gets the way back to the served ones."""
-        model, settings, guard = self.model, self.settings, guard_rule(self.settings.guard)
-        periods = [*self.window.periods(model), self.new]
-        support, objective = self._masked(periods), Objective(model, settings, self._destinations())
-        kept = int(sum(period.kept.sum() for period in support))
-        nodes = torch.cat([period.nodes for period in periods])
 
-        def evaluate() -> list[HoldoutMetrics]:
-            with model.transaction(nodes, self.window.depth, commit=False):
-                return evaluate_held_out(objective, self.window, periods)
+class Update:
+    """Adds the valid events `new` to the model of `trial`, which undoes a failure.
 
-        served_metrics, served = evaluate() if guard else [], start.served(model)
-        undo.enter_context(back_to_served := ExitStack())
-        back_to_served.callback(write_values, model, served)
-        ids, shared = ids_and_shared(model, restart_rule(settings))
-        phases: list[Adaptation] = []
+    The earlier periods are in `window`.
+    """
 
-        def descend(periods: Sequence[MaskedEvents], steps: int) -> None:
-            phases.append(phase := adaptation(model, settings, kept))
-            back_to_served.callback(phase.undo)
-            self._descend(phase, objective, periods, steps)
+    def __init__(self, trial: Trial, settings: Settings, window: Window, new: Events) -> None:
+        self.trial = trial
+        self.model = trial.model
+        self.settings = settings
+        self.window = window
+        self.new = new
+        self.period = window.with_waiting(self.model, new)
 
-        outer_steps = int(settings.steps * _OUTER_SHARE_OF_STEPS) if shared else 0
-        if outer_steps:
-            # No id has learned the new period yet, so the shared weights see how the ids do on the
-            # future. These are Algorithm 1's outer steps.
-            with frozen(ids.values()), model.transaction(self.new.nodes, commit=False):
-                descend(support[-1:], outer_steps)
-        start.restart(model)
-        with frozen(shared.values()), model.transaction(nodes, self.window.depth, commit=False):
-            self.window.rewind(model)
-            descend(support, settings.steps - outer_steps)
+    def run(
+        self, contest: Contest, fixed: FixedWeights, *, learn: bool
+    ) -> tuple[UpdateReport, LearnerState]:
+        """The whole update. Only the lines after the attempt leave a trace in the model."""
+        model = self.model
+        window = self.window
+        report = UpdateReport()
+        waits = learn and self._is_tiny()
+        with self.trial.attempt(self.period.nodes if window.waiting else None, window.waiting):
+            window.rewind_waiting(model)
+            with frozen(fixed.in_updates(self.settings, self.period) if learn else []):
+                if learn and not waits and trainable(model):
+                    lesson = Lesson(self.trial, self.settings, window, self.period)
+                    contest = contest.under(self.settings).judged(lesson.test)
+                    trained, figures = lesson.train(contest)
+                    reason = lesson.veto(contest, trained, figures)
+                    if reason:
+                        contest = contest.after_failure()
+                    elif figures.losses:
+                        reason = contest.doubt(trained, lesson.test, lesson.test_on_the_past)
+                        contest = contest.with_learner(trained, is_served=reason is None)
+                    report = UpdateReport(**figures._asdict(), accepted=not reason, reason=reason)
+            start = model.snapshot(self.period.nodes)
+        contest = contest.serve(self.trial)
+        model.append(self.new)
+        if waits:
+            window = replace(window, waiting=len(self.period), waiting_snapshot=start)
+        else:
+            window = window.with_period(len(self.period), start, self.settings.support)
+        report = replace(report, waiting=window.waiting, **contest.standings.summary())
+        return report, LearnerState(window, contest)
 
-        step_losses = tuple(torch.stack(self._losses).tolist()) if self._losses else ()
-        reason = None
-        if not all(phase.is_finite() for phase in phases):
-            reason = "the trained weights are not finite"
-        elif step_losses and guard:
-            diverged = divergence(step_losses, len(objective.destinations))
-            reason = diverged or guard(served_metrics, evaluate()) or None
-        report = UpdateReport(
-            support=sum(map(len, periods)),
-            kept=kept,
-            losses=step_losses,
-            kl=sum(phase.kl() for phase in phases),
-            accepted=reason is None,
-            reason=reason,
-        )
-        if step_losses and reason is None:
-            return report, start.after(model, phases[-1].start, restart_rule(settings))
-        back_to_served.close()
-        return report, start
-
-    def _masked(self, periods: Sequence[Events]) -> list[MaskedEvents]:
-        """The support set, without what the guard holds out and what the reducer skips."""
-        support = [MaskedEvents.whole(period) for period in periods]
-        for period, kept in support if self.settings.guard else ():
-            kept[len(period) - held_out(len(period)) :] = False
-        return reduced(support, self.window.lookback(self.model, self.new), self.settings.reducer)
-
-    def _descend(
-        self, phase: Adaptation, objective: Objective, periods: Sequence[MaskedEvents], steps: int
-    ) -> None:
-        model, settings = self.model, self.settings
-        stream = seeded(model.device, settings.seed, "update", model.history.total)
-        with stream, learning(model, statistics=False):
-            for loss in losses(objective, periods, steps, finish=False):
-                phase.step(loss)
-                report = StepReport(phase="update", step=len(self._losses), loss=loss.detach())
-                self._losses.append(report.loss)
-                settings.callbacks.tell("on_step", report)
-
-    def _destinations(self) -> Tensor:
-        index, new = self.model.history.index("incoming"), self.new.dst.unique()
-        unseen = new[index.before(new, None)[1] == 0]
-        return with_cold_destinations(self.model, torch.cat([index.nodes(), unseen]))
+    def _is_tiny(self) -> bool:
+        tiny = min(_TINY, self.model.history.total * _TINY_SHARE_OF_HISTORY)
+        return len(self.new) < tiny and len(self.period) < _WAIT_FOR * tiny

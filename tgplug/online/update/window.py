@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, count, pairwise, takewhile
 from typing import NamedTuple
@@ -64,6 +63,7 @@ def _overlap_at_one_time(rows: Events, known: Tensor, log: Events) -> Tensor:
     return torch.zeros_like(known)
 
 
+_LEAST_PERIODS = 2  # Trained weights are also tested on the period before their own.
 LOOKBACK = 2
 """How many periods before the support set the reducer looks at."""
 
@@ -84,28 +84,31 @@ class Window:
         """This window within `support` periods, or an empty one if `model` was moved without it."""
         if self.end + self.waiting != model.history.total:
             return Window(end=model.history.total)
-        return self._within(support)
+        return self.within(max(support, _LEAST_PERIODS))
 
     def with_period(self, size: int, snapshot: State, support: int) -> Window:
         """The window that ends with one more period, which includes any waiting events."""
-        return Window((*self.sizes, size), (*self.snapshots, snapshot), self.end + size)._within(
-            support
+        return Window((*self.sizes, size), (*self.snapshots, snapshot), self.end + size).within(
+            max(support, _LEAST_PERIODS)
         )
 
-    def _within(self, support: int) -> Window:
+    def within(self, support: int) -> Window:
         snapshots = self.snapshots[max(len(self.snapshots) - support + 1, 0) :]
         return replace(self, sizes=self.sizes[-(support - 1 + LOOKBACK) :], snapshots=snapshots)
 
-    @contextmanager
-    def before_waiting(self, model: HistoryModel, new: Events) -> Iterator[Events]:
-        """Visit the end of the last period, with all events since: the waiting ones and `new`."""
-        if not self.waiting:
-            yield new
-            return
-        period = Events.cat([model.history.events[-self.waiting :], new])
-        with model.transaction(period.nodes, self.waiting, commit=False):
+    def with_waiting(self, model: HistoryModel, new: Events) -> Events:
+        """All events since the last period: the waiting ones and `new`."""
+        return Events.cat([model.history.events[-self.waiting :], new]) if self.waiting else new
+
+    def rewind_waiting(self, model: HistoryModel) -> None:
+        """Take `model` back to the end of the last period."""
+        if self.waiting:
             model.restore(self.waiting_snapshot)
-            yield period
+
+    def rewind(self, model: HistoryModel, periods: int) -> None:
+        """Take `model` back from there to the start of so many `periods`."""
+        for snapshot in reversed(self.snapshots[len(self.snapshots) - periods :]):
+            model.restore(snapshot)
 
     @property
     def depth(self) -> int:
@@ -134,17 +137,6 @@ class Window:
         size = sum(known) + (LOOKBACK - len(known)) * len(new)
         end = len(model.history) - self.depth
         return model.history.events[max(end - size, 0) : end]
-
-    def go_back(self, model: HistoryModel) -> Iterator[None]:
-        """Pause at the present, then at the start of each earlier period of the support set."""
-        yield
-        for snapshot in reversed(self.snapshots):
-            model.restore(snapshot)
-            yield
-
-    def rewind(self, model: HistoryModel) -> None:
-        for _ in self.go_back(model):
-            pass
 
     def to_state(self) -> State:
         state = {"sizes": torch.tensor([*self.sizes, self.end], device="cpu")}

@@ -4,16 +4,20 @@ import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Container, Iterable, Mapping
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
 from tgplug._common import describe, full_precision
-from tgplug.core import TemporalModel
+from tgplug._distributed import padded
+from tgplug.core import State, TemporalModel
 from tgplug.errors import SettingError
 from tgplug.online.settings import Settings
-from tgplug.online.weights.parameters import Values, Weights, row_gradient, tables, trainable
+from tgplug.online.weights.parameters import Trial, Values, Weights, row_gradient, tables, trainable
+from tgplug.storage import section
 
 DELTA = 0.05
 
@@ -41,6 +45,8 @@ _TABLE_GAIN = 40.0
 _EVENING, _FAINTEST = 1 / 8, 1e-3
 # Keeps the rounding noise of a gradient that is truly zero from being scaled up to a full step.
 _TINY = 1e-12
+_REMEMBERED_STEPS = 100
+_NUMBER = " as a number"
 
 
 class Descent:
@@ -48,43 +54,62 @@ class Descent:
 
     The "normalized" step divides a tensor's gradient by one number, its size so far. As with Adam
     one rate then suits all tensors, but unlike with Adam a rarely seen id moves less than a busy.
+    "rmsprop" gives each number of a dense tensor a size of its own, and treats tables the same way.
     """
 
-    def __init__(self, settings: Settings, events: int, tables: Container[str]) -> None:
-        self.settings, self.events, self.tables = settings, max(events, 1), tables
+    def __init__(
+        self, settings: Settings, events: int, tables: Container[str], earlier: State | None = None
+    ) -> None:
+        self.settings = settings
+        self.events = max(events, 1)
+        self.tables = tables
         self.offsets: dict[str, Tensor] = {}
         """θ − θ_global, for the tensors that have moved."""
-        self._squares: dict[str, list[Tensor]] = {}
+        self.moments: State = {}
+        """For those tensors, the running mean square of the gradient and its number of steps."""
+        self._earlier = earlier or {}
 
-    def step(self, gradients: Mapping[str, Tensor]) -> None:
-        """Move the tensors that the link loss has `gradients` for."""
+    def step(self, gradients: Mapping[str, Tensor], pace: float = 1.0) -> None:
+        """Move the tensors that the link loss has `gradients` for, at `pace` times the rate."""
         sigma = self.settings.sigma
         strength = None
         if sigma is not None and self.offsets:
             strength = pull(self.offsets.values(), sigma, self.events)
         for name, gradient in gradients.items():
             if name not in self.offsets:
-                self.offsets[name] = gradient * -self._rate(name, gradient)
+                self.offsets[name] = gradient * (-pace * self._rate(name, gradient))
                 continue
             offset = self.offsets[name]
             if strength is not None:
                 gradient = gradient.addcmul(strength, offset)
-            self.offsets[name] = offset.addcmul(gradient, self._rate(name, gradient), value=-1)
+            self.offsets[name] = offset.addcmul(gradient, self._rate(name, gradient), value=-pace)
 
     def _rate(self, name: str, gradient: Tensor) -> Tensor:
         lr = self.settings.lr
         if self.settings.optimizer == "sgd" or not gradient.numel():
             return gradient.new_full((), lr)
-        squares = self._squares.setdefault(name, [])
         rate: Tensor | float = lr
         if name in self.tables:
             # A norm makes no copy of the rows, as squaring them would.
             rows = vector_norm(gradient, dim=1, keepdim=True).square() / gradient.size(1)
-            squares.append(rows.max())
-            rate = lr * _TABLE_GAIN * (rows / (squares[-1] + _TINY) + _FAINTEST) ** -_EVENING
+            square = rows.max()
+            rate = lr * _TABLE_GAIN * (rows / (square + _TINY) + _FAINTEST) ** -_EVENING
+        elif self.settings.optimizer == "rmsprop":
+            square = gradient.square()
         else:
-            squares.append(gradient.square().mean())
-        return rate * (torch.stack(squares).mean() + _TINY).rsqrt()
+            square = gradient.square().mean()
+        return rate * (self._running_mean(name, square) + _TINY).rsqrt()
+
+    def _running_mean(self, name: str, square: Tensor) -> Tensor:
+        mean_key = f"{name}/square"
+        steps_key = f"{name}/steps"
+        known = self.moments if mean_key in self.moments else self._earlier
+        steps = 1
+        if mean_key in known and known[mean_key].shape == square.shape:
+            steps = min(int(known[steps_key]) + 1, _REMEMBERED_STEPS)
+            square = known[mean_key].to(square).lerp(square, 1 / steps)
+        self.moments |= {mean_key: square, steps_key: torch.tensor(steps, device="cpu")}
+        return square
 
 
 def gradients(
@@ -105,43 +130,53 @@ def gradients(
 _ROWS_PER_EVENT, _FEW_ROWS = 2, 4096
 
 
-def adaptation(model: TemporalModel, settings: Settings, events: int) -> "Adaptation":
-    """For the weights that can learn now, on so many `events`."""
+def adaptation(
+    model: TemporalModel, settings: Settings, events: int, moments: State, trial: Trial
+) -> "Adaptation":
+    """For the weights that can learn now, on so many `events`, after an optimiser's `moments`."""
     kind = TorchAdaptation if callable(settings.optimizer) and trainable(model) else RowAdaptation
-    return kind(model, settings, max(events, 1))
+    steps = kind(model, settings, max(events, 1), moments)
+    trial.overwritten.append(steps.start)
+    return steps
 
 
 class Adaptation(ABC):
+    """Steps on the live parameters."""
+
     def __init__(self, model: TemporalModel, settings: Settings, events: int) -> None:
-        self.settings, self.events = settings, events
-        self.parameters, self.tables = trainable(model), tables(model)
+        self.settings = settings
+        self.events = events
+        self.parameters = trainable(model)
+        self.tables = tables(model)
         self.start: dict[str, Values] = {}
         """Where the weights that have moved began."""
+        self.losses: list[Tensor] = []
 
-    def step(self, loss: Tensor) -> None:
-        """One step on `loss` plus the PAC-Bayes term (Eq. 2)."""
-        self.follow(gradients(loss, self.parameters))
+    def step(self, loss: Tensor, pace: float = 1.0) -> None:
+        """One step on `loss` plus the PAC-Bayes term (Eq. 2), at `pace` times the rate."""
+        self.follow(gradients(loss, self.parameters), pace)
+        self.losses.append(loss.detach())
 
     @abstractmethod
-    def follow(self, found: Mapping[str, Tensor]) -> None:
+    def follow(self, found: Mapping[str, Tensor], pace: float = 1.0) -> None:
         """As `step`, given the gradients `found` of the loss."""
 
     @abstractmethod
     def offsets(self) -> Iterable[Tensor]:
         """θ − θ_global, for the weights that have moved."""
 
-    def undo(self) -> None:
-        for name, start in self.start.items():
-            start.write(self.parameters[name])
+    @abstractmethod
+    def moments(self) -> State:
+        """The optimiser's state, for the next update."""
+
+    def go_halfway_back(self) -> None:
+        for name, (rows, start) in self.start.items():
+            now = Values.read(self.parameters[name], rows).data
+            Values(rows, start.lerp(now, 0.5)).write(self.parameters[name])
 
     def kl(self) -> float:
         sigma = self.settings.sigma or 1.0
         return float(kl_divergence(self.offsets(), sigma)) if self.start else 0.0
-
-    def is_finite(self) -> bool:
-        moved = (Values.read(self.parameters[name], at.rows) for name, at in self.start.items())
-        checks = [values.data.isfinite().all() for values in moved]
-        return not checks or bool(torch.stack(checks).all())
 
 
 class RowAdaptation(Adaptation):
@@ -152,18 +187,24 @@ class RowAdaptation(Adaptation):
     events reach very many rows, a step moves only those with the largest gradients.
     """
 
-    def __init__(self, model: TemporalModel, settings: Settings, events: int) -> None:
+    def __init__(
+        self, model: TemporalModel, settings: Settings, events: int, moments: State
+    ) -> None:
         super().__init__(model, settings, events)
-        self.descent = Descent(settings, events, self.tables)
+        self.descent = Descent(settings, events, self.tables, moments)
 
-    def follow(self, found: Mapping[str, Tensor]) -> None:
-        self.descent.step({name: self._aligned(name, grad) for name, grad in found.items()})
+    def follow(self, found: Mapping[str, Tensor], pace: float = 1.0) -> None:
+        aligned = {name: self._aligned(name, gradient) for name, gradient in found.items()}
+        self.descent.step(aligned, pace)
         for name in found:
             rows, start = self.start[name]
             Values(rows, start + self.descent.offsets[name]).write(self.parameters[name])
 
     def offsets(self) -> Iterable[Tensor]:
         return self.descent.offsets.values()
+
+    def moments(self) -> State:
+        return self.descent.moments
 
     def _aligned(self, name: str, gradient: Tensor) -> Tensor:
         """`gradient` on the rows that are held, once those include all of its own."""
@@ -200,17 +241,26 @@ def _strongest_rows(gradient: Tensor, most: int) -> tuple[Tensor, Tensor]:
 
 
 class TorchAdaptation(Adaptation):
-    """Steps by a new optimiser from the user's factory, which works on whole tensors."""
+    """Steps by an optimiser from the user's factory, which works on whole tensors."""
 
-    def __init__(self, model: TemporalModel, settings: Settings, events: int) -> None:
+    def __init__(
+        self, model: TemporalModel, settings: Settings, events: int, moments: State
+    ) -> None:
         super().__init__(model, settings, events)
         self.optimizer = settings.optimizer(list(self.parameters.values()), lr=settings.lr)
         closure = inspect.signature(self.optimizer.step).parameters.get("closure")
         if closure is not None and closure.default is closure.empty:
             name = describe(self.optimizer)
             raise SettingError(f"optimizer {name} needs to score a batch again, which it cannot.")
+        self._rates = [group.get("lr", settings.lr) for group in self.optimizer.param_groups]
+        self._prefix = describe(self.optimizer)
+        for name, weight in self.parameters.items():
+            if state := section(f"{self._prefix}/{name}", moments):
+                self.optimizer.state[weight] = dict(
+                    _resumed(*item, weight) for item in state.items()
+                )
 
-    def follow(self, found: Mapping[str, Tensor]) -> None:
+    def follow(self, found: Mapping[str, Tensor], pace: float = 1.0) -> None:
         found = {name: gradient.to_dense() for name, gradient in found.items()}
         if self.start and self.settings.sigma is not None:
             offsets = dict(zip(self.start, self.offsets(), strict=True))
@@ -222,10 +272,35 @@ class TorchAdaptation(Adaptation):
             self.start[name] = Values.read(whole, rows)
         if isinstance(self.optimizer, torch.optim.SparseAdam):
             found = {name: gradient.to_sparse() for name, gradient in found.items()}
+        for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
+            group["lr"] = rate * pace
         step_with([self.optimizer], self.parameters, found)
 
     def offsets(self) -> Iterable[Tensor]:
         return [self.parameters[name].detach() - at.data for name, at in self.start.items()]
+
+    def moments(self) -> State:
+        found = {}
+        for name, weight in self.parameters.items():
+            for key, value in self.optimizer.state.get(weight, {}).items():
+                if isinstance(value, int | float):
+                    found[f"{self._prefix}/{name}/{key}{_NUMBER}"] = torch.from_numpy(
+                        np.array(value)
+                    )
+                elif isinstance(value, Tensor):
+                    found[f"{self._prefix}/{name}/{key}"] = value.to_dense()
+        return found
+
+
+def _resumed(key: str, value: Tensor, weight: Tensor) -> tuple[str, Any]:
+    """An entry of an optimiser's state, as a copy that suits `weight`, which may have grown."""
+    if key.endswith(_NUMBER):
+        return key.removesuffix(_NUMBER), value.item()
+    if not value.dim() and (weight.dim() or key == "step"):
+        return key, value.clone()
+    if value.dim() and value.shape[1:] == weight.shape[1:]:
+        value = padded(value[: len(weight)], len(weight))
+    return key, value.to(weight, copy=True)
 
 
 def step_with(

@@ -4,27 +4,27 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from tgplug._common import mode
-from tgplug.core import HistoryModel, State, TemporalModel
+from tgplug.core import HistoryModel, TemporalModel
 from tgplug.core.freezing import time_encoder_weights
 from tgplug.errors import SettingError
 from tgplug.graph import Events
-from tgplug.graph.ragged import where_set
+from tgplug.graph.ragged import find, where_set
 from tgplug.online.settings import Settings
-from tgplug.storage import prefixed, section
 
 Weights = dict[str, nn.Parameter]
 
 
 class Values(NamedTuple):
-    """Values of a parameter: of its sorted `rows` if it is an id table, else of all of it."""
+    """Values of a parameter: of its distinct `rows` if it is an id table, else of all of it."""
 
     rows: Tensor | None
     data: Tensor
@@ -44,6 +44,80 @@ class Values(NamedTuple):
             whole[tuple(map(slice, self.data.shape))] = self.data  # It may have grown since.
         else:
             whole[self.rows.to(whole.device)] = self.data.to(whole)
+
+
+Overlay = Mapping[str, Values]
+"""Another set of weights, given by name where it differs from those in the model."""
+
+
+def read_like(model: nn.Module, overlay: Overlay) -> Overlay:
+    """The model's own weights in the places that `overlay` covers."""
+    return {name: Values.read(model.get_parameter(name), at.rows) for name, at in overlay.items()}
+
+
+def stacked(top: Overlay, bottom: Overlay) -> Overlay:
+    """`top`, filled in from `bottom`. Its rows keep their places, so a version stores few anew."""
+    both = {**bottom, **top}
+    for name in top.keys() & bottom.keys():
+        rows, data = top[name]
+        more_rows, more_data = bottom[name]
+        if rows is not None and more_rows is not None and rows is not more_rows:
+            rows = rows.to(more_rows.device)
+            added = where_set(~find(rows.sort().values, more_rows)[1]) if len(rows) else slice(None)
+            data = torch.cat([data.to(more_data), more_data[added]])
+            both[name] = Values(torch.cat([rows, more_rows[added]]), data)
+    return both
+
+
+class Trial:
+    """The one way back. It remembers what is overwritten in a model's weights."""
+
+    def __init__(self, model: HistoryModel, overwritten: list[Overlay] | None = None) -> None:
+        self.model = model
+        self.overwritten = [] if overwritten is None else overwritten
+        """Oldest first. Training adds one, and fills it before it moves a weight."""
+        self._first = len(self.overwritten)
+
+    @contextmanager
+    def attempt(
+        self, nodes: Tensor | None = None, depth: int = 0, *, keep: bool = False
+    ) -> Iterator[Trial]:
+        """Undo the block's changes, or with `keep` only if it fails.
+
+        That covers weights that are written through any of the nested trials, even if Ctrl-C hits
+        an inner one while it undoes. With `nodes`, it also covers the size and the temporal state,
+        as far as `HistoryModel.snapshot` does for `nodes` and `depth`.
+        """
+        with nullcontext() if nodes is None else self.model.transaction(nodes, depth, commit=keep):
+            inner = Trial(self.model, self.overwritten)
+            is_kept = False
+            try:
+                yield inner
+                is_kept = keep
+            finally:
+                if not is_kept:
+                    inner.undo()
+
+    def write(self, overlay: Overlay) -> Overlay:
+        """Put `overlay` into the model, and give the weights that were there."""
+        before = read_like(self.model, overlay)
+        self.overwritten.append(before)
+        _write(self.model, overlay)
+        return before
+
+    def result(self) -> Overlay:
+        """The present weights, as an overlay on those from before this trial."""
+        return read_like(self.model, reduce(stacked, self.overwritten[self._first :], {}))
+
+    def undo(self) -> None:
+        while len(self.overwritten) > self._first:
+            _write(self.model, self.overwritten[-1])
+            self.overwritten.pop()
+
+
+def _write(model: nn.Module, overlay: Overlay) -> None:
+    for name, values in overlay.items():
+        values.write(model.get_parameter(name))
 
 
 def trainable(model: nn.Module) -> Weights:
@@ -229,11 +303,11 @@ def restart_rule(settings: Settings) -> Callable[[Tensor, Tensor], Tensor | None
 
 @dataclass(frozen=True)
 class GlobalWeights:
-    """`values` is where the next update starts, for the weights and rows that are elsewhere now."""
+    """Where the next update starts: `values`, as an overlay on the learner's weights."""
 
     fitted: Tensor
     """[N] bool: the nodes that the global parameters know. The others' embeddings never restart."""
-    values: Mapping[str, Values] = field(default_factory=dict)
+    values: Overlay = field(default_factory=dict)
 
     @staticmethod
     def at(model: HistoryModel) -> GlobalWeights:
@@ -242,17 +316,10 @@ class GlobalWeights:
             return GlobalWeights(model.history.index().counts > 0)
         return GlobalWeights(torch.ones(model.num_nodes, dtype=torch.bool, device=model.device))
 
-    def served(self, model: nn.Module) -> dict[str, Values]:
-        """The served weights that `restart` would overwrite."""
-        return {n: Values.read(model.get_parameter(n), v.rows) for n, v in self.values.items()}
-
-    def restart(self, model: nn.Module) -> None:
-        write_values(model, self.values)
-
     def after(
         self,
         model: HistoryModel,
-        start: Mapping[str, Values],
+        start: Overlay,
         restart: Callable[[Tensor, Tensor], Tensor | None],
     ) -> GlobalWeights:
         """The global weights once an update that began at `start` is accepted."""
@@ -270,18 +337,3 @@ class GlobalWeights:
                 rows, data = rows[known], data[known]
             values[name] = Values(rows, data)
         return GlobalWeights(self.fitted, values)
-
-    def to_state(self) -> State:
-        rows = {name: v.rows for name, v in self.values.items() if v.rows is not None}
-        data = {name: v.data for name, v in self.values.items()}
-        return {"fitted": self.fitted} | prefixed("rows", rows) | prefixed("values", data)
-
-    @staticmethod
-    def from_state(state: Mapping[str, Tensor]) -> GlobalWeights:
-        rows, data = section("rows", state), section("values", state)
-        return GlobalWeights(state["fitted"], {n: Values(rows.get(n), v) for n, v in data.items()})
-
-
-def write_values(model: nn.Module, values: Mapping[str, Values]) -> None:
-    for name, value in values.items():
-        value.write(model.get_parameter(name))

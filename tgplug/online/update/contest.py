@@ -1,0 +1,276 @@
+"""Which weights to serve, and how fast to learn: test on each new period, and only then learn it.
+
+Three sets of weights compete. The *reference* never moves. The *learner* trains on every period.
+The *served* weights are the learner's while it does well. Otherwise it is *benched*: it goes on
+training unseen, and earlier weights or the reference are served until it has beaten them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from tgplug.core import State
+from tgplug.online.settings import Settings
+from tgplug.online.train.objective import Marks
+from tgplug.online.weights.parameters import GlobalWeights, Overlay, Trial, stacked
+
+Test = Callable[[Overlay], Marks]
+"""Scores some weights, always on the same events against the same negatives."""
+
+LEARNER, EARLIER, REFERENCE = "learner", "earlier", "reference"
+OVERLAYS = ("learner", "reference", "halfway")
+"""The sets of weights that a `Contest` holds between updates."""
+_MEMORY = 0.75  # How much of the earlier periods' evidence a new period leaves.
+_CLEAR = 1.5  # In standard errors.
+_SURE = 2.0
+_PATIENCE = 3
+_TOLERATED_FALL = 0.03
+_UPHEAVAL = 0.15  # A fall of the served weights' score by this share means that the data changed.
+_SLOWEST = 1e-4
+_BRISK = 3e-3
+_FASTEST = 1e-2
+_NUDGE = 1.5
+_SLOWDOWN = 3.0
+
+
+class Lead(NamedTuple):
+    """Decayed sums of the paired differences between the marks of two sets of weights."""
+
+    total: float = 0.0
+    squares: float = 0.0
+    sources: float = 0.0
+
+    def after(self, differences: Tensor) -> Lead:
+        return Lead(
+            _MEMORY * self.total + float(differences.sum()),
+            _MEMORY**2 * self.squares + float(differences.square().sum()),
+            _MEMORY * self.sources + len(differences),
+        )
+
+    @property
+    def mean(self) -> float:
+        return self.total / self.sources if self.sources else 0.0
+
+    @property
+    def standard_error(self) -> float:
+        return math.sqrt(self.squares) / self.sources if self.sources else 0.0
+
+    @property
+    def certainty(self) -> float:
+        """The mean, in standard errors."""
+        return self.total / math.sqrt(self.squares) if self.squares else 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Standings:
+    """All that the contest knows apart from weights."""
+
+    serving: str = REFERENCE
+    lead: Lead = field(default_factory=Lead)
+    """Of the served weights over the reference."""
+    challenge: Lead = field(default_factory=Lead)
+    """Of a benched learner over the served weights."""
+    benched: int = 0
+    """For how many periods the learner has trained without being served."""
+    has_lost: bool = False
+    """A learner that lost a test must win one clearly. One that was only doubted need not."""
+    level: float | None = None
+    """The served weights' mean score in the last test."""
+    is_calm: bool = False
+    """Whether that is known to be about as high as in the test before."""
+    lr: float = 0.0
+    first_lr: float | None = None
+    """The setting `lr` from which the search started."""
+
+    def summary(self) -> dict[str, Any]:
+        """The fields of an `UpdateReport` that say how the served weights stand."""
+        if not self.lead.sources:
+            return {"serving": self.serving}
+        margin = 1.96 * self.lead.standard_error
+        return {"serving": self.serving, "lead": self.lead.mean, "margin": margin}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trained:
+    """The result of training the learner on one period."""
+
+    weights: Overlay
+    halfway: Overlay
+    """Where steps of half the size would have led, roughly."""
+    global_weights: GlobalWeights
+    moments: State
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contest:
+    """Each set of weights is an `Overlay` on the model's. Between updates, `served` is empty."""
+
+    global_weights: GlobalWeights
+    moments: State = field(default_factory=dict)
+    """The state of the learner's optimiser."""
+    served: Overlay = field(default_factory=dict)
+    learner: Overlay = field(default_factory=dict)
+    reference: Overlay = field(default_factory=dict)
+    halfway: Overlay = field(default_factory=dict)
+    standings: Standings = field(default_factory=Standings)
+
+    def under(self, settings: Settings) -> Contest:
+        """Going on as `settings` say. A changed `lr` starts the search for a rate again."""
+        if not settings.is_contested:
+            starts = {} if self.standings.benched else self.global_weights.values
+            global_weights = GlobalWeights(self.global_weights.fitted, starts)
+            standings = Standings(serving=self.standings.serving, lr=settings.lr)
+            return Uncontested(global_weights=global_weights, standings=standings)
+        contest = Contest(**vars(self))
+        if settings.lr == self.standings.first_lr:
+            return contest
+        return contest._noting(lr=settings.lr, first_lr=settings.lr)
+
+    def judged(self, test: Test) -> Contest:
+        """After a `test` on a period that none of the weights has trained on."""
+        standings = self.standings
+        served = test(self.served)
+        if not len(served.score):
+            return self
+        level = float(served.score.mean())
+        has_fallen = standings.level is not None and level < (1 - _UPHEAVAL) * standings.level
+        contest = self._noting(level=level, is_calm=standings.level is not None and not has_fallen)
+        if standings.serving != REFERENCE:
+            lead = standings.lead.after(served.score - test(self.reference).score)
+            contest = contest._noting(lead=lead)
+        if has_fallen:  # A rate that calm times have worn down must not slow the recovery.
+            contest = contest._noting(lr=max(standings.lr, min(standings.first_lr or 0, _BRISK)))
+        elif self.halfway:
+            contest = contest._tuned(test(self.halfway), test(self.learner))
+        if standings.benched:
+            contest = contest._challenged(test)
+        else:
+            contest = contest._noting(has_lost=False)
+        return contest._fallen_back() if contest.standings.lead.certainty < -_CLEAR else contest
+
+    def doubt(self, trained: Trained, test: Test, test_on_the_past: Test) -> str | None:
+        """Why `trained` may not be served yet.
+
+        The `test` on their own period shows a wreck. It cannot show that the period was corrupt,
+        or learned by heart, so where either is likely they must also keep what they knew before.
+        """
+        standings = self.standings
+        if standings.benched:
+            rival = "the reference" if standings.serving == REFERENCE else "the served weights"
+            return f"the learner has not yet beaten {rival} on a new period"
+        tests = {"this period": test}
+        if not standings.is_calm or standings.lr > _FASTEST:
+            tests["the events before this period"] = test_on_the_past
+        for events, scored in tests.items():
+            before = scored(self.served).score
+            after = scored(trained.weights).score
+            change = Lead().after(after - before)
+            if change.certainty < -_SURE and change.mean < -_TOLERATED_FALL * before.mean():
+                return (
+                    f"the score on {events} fell from {before.mean():.3f} to {after.mean():.3f}, "
+                    "so the trained weights wait for a test on the next one"
+                )
+        return None
+
+    def with_learner(self, trained: Trained, *, is_served: bool) -> Contest:
+        contest = replace(
+            self,
+            learner=trained.weights,
+            halfway=trained.halfway,
+            global_weights=trained.global_weights,
+            moments=trained.moments,
+        )
+        if is_served:
+            return replace(contest, served=trained.weights)._noting(serving=LEARNER)
+        serving = REFERENCE if self.standings.serving == REFERENCE else EARLIER
+        return contest._noting(serving=serving, benched=self.standings.benched + 1)
+
+    def after_failure(self) -> Contest:
+        """The training was thrown away, so the next is gentler."""
+        return replace(self, halfway={})._slowed()
+
+    def serve(self, trial: Trial) -> Contest:
+        """Write the served weights into the model, and restate the others on top of them."""
+        before = trial.write(self.served)
+        is_reference = self.standings.serving == REFERENCE
+        return replace(
+            self,
+            served={},
+            learner=stacked(self.learner, before) if self.standings.benched else {},
+            reference={} if is_reference else stacked(self.reference, before),
+            halfway=stacked(self.halfway, before) if self.halfway else {},
+        )
+
+    def _tuned(self, halfway: Marks, learner: Marks) -> Contest:
+        """A higher rate if the last steps clearly beat shorter ones, a lower if they lost."""
+        by_loss = Lead().after(halfway.loss - learner.loss).certainty
+        by_score = Lead().after(learner.score - halfway.score).certainty
+        if by_loss > _SURE and by_score > 0:
+            return self._paced(_NUDGE)
+        return self._paced(1 / _NUDGE) if by_loss < -_CLEAR and by_score < 0 else self
+
+    def _challenged(self, test: Test) -> Contest:
+        standings = self.standings
+        learner = test(self.learner)
+        challenge = standings.challenge.after(learner.score - test(self.served).score)
+        if challenge.certainty > (_CLEAR if standings.has_lost else 0):
+            return replace(self, served=self.learner)._noting(
+                serving=LEARNER,
+                lead=Lead().after(learner.score - test(self.reference).score),
+                challenge=Lead(),
+                benched=0,
+                has_lost=False,
+            )
+        is_stuck = standings.benched >= _PATIENCE and challenge.mean < 0
+        if is_stuck or challenge.certainty < -_CLEAR:
+            return self._restarted()
+        return self._noting(challenge=challenge)
+
+    def _fallen_back(self) -> Contest:
+        standings = self.standings
+        return replace(self, served=self.reference)._noting(
+            serving=REFERENCE,
+            lead=Lead(),
+            challenge=standings.lead,
+            benched=max(standings.benched, 1),
+            has_lost=True,
+        )
+
+    def _restarted(self) -> Contest:
+        """A new learner from the served weights. One bad period does not keep it on the bench."""
+        global_weights = GlobalWeights(self.global_weights.fitted)
+        contest = replace(self, learner=self.served, global_weights=global_weights, moments={})
+        benched = int(self.standings.has_lost)
+        return contest._slowed()._noting(challenge=Lead(), benched=benched, has_lost=True)
+
+    def _slowed(self) -> Contest:
+        return self._noting(lr=min(self.standings.lr, _FASTEST))._paced(1 / _SLOWDOWN)
+
+    def _paced(self, factor: float) -> Contest:
+        """The bounds give way to a setting beyond them."""
+        first = self.standings.first_lr or 0.0
+        lr = min(self.standings.lr * factor, max(first, _FASTEST))
+        return self._noting(lr=max(lr, min(first, _SLOWEST)))
+
+    def _noting(self, **changes: Any) -> Contest:
+        return replace(self, standings=replace(self.standings, **changes))
+
+
+class Uncontested(Contest):
+    """As in the papers: each result is served, at a fixed rate, and nothing else is remembered."""
+
+    def judged(self, test: Test) -> Contest:
+        return self
+
+    def doubt(self, trained: Trained, test: Test, test_on_the_past: Test) -> str | None:
+        return None
+
+    def serve(self, trial: Trial) -> Contest:
+        trial.write(self.served)
+        standings = Standings(serving=self.standings.serving)
+        return Contest(global_weights=self.global_weights, standings=standings)

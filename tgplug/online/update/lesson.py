@@ -1,0 +1,182 @@
+"""What a new period offers: a test of any weights, and training. Neither leaves a trace."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tgplug._common import seeded
+from tgplug.core import StepReport
+from tgplug.core.freezing import frozen
+from tgplug.graph import Events
+from tgplug.online.serving import with_cold_destinations
+from tgplug.online.settings import Settings
+from tgplug.online.train.loop import MaskedEvents, reduced
+from tgplug.online.train.objective import Marks, Objective
+from tgplug.online.update.contest import Contest, Trained
+from tgplug.online.update.guard import GROSS, HoldoutMetrics, evaluate_held_out, guard_of, held_out
+from tgplug.online.update.window import Window
+from tgplug.online.weights.descent import Adaptation, adaptation
+from tgplug.online.weights.parameters import (
+    Overlay,
+    Trial,
+    ids_and_shared,
+    learning,
+    read_like,
+    restart_rule,
+)
+
+_PASSES = 2
+_OUTER_SHARE_OF_STEPS = 0.4
+
+
+class Figures(NamedTuple):
+    """The fields of an `UpdateReport` that describe the training."""
+
+    support: int
+    kept: int
+    losses: tuple[float, ...]
+    kl: float
+    lr: float
+
+
+class Lesson:
+    """The model of `trial` stands at the end of `window`, and `period` comes next."""
+
+    def __init__(self, trial: Trial, settings: Settings, window: Window, period: Events) -> None:
+        model = trial.model
+        self.model = model
+        self.trial = trial
+        self.settings = settings
+        self.window = window
+        self.support_window = window.within(settings.support)
+        self.period = period
+        self.periods = [*self.support_window.periods(model), period]
+        index = model.history.index("incoming")
+        new = period.dst.unique()
+        unseen = new[index.before(new, None)[1] == 0]
+        destinations = with_cold_destinations(model, torch.cat([index.nodes(), unseen]))
+        self.objective = Objective(model, settings, destinations)
+        self._tested: dict[int | None, tuple[Overlay, Marks]] = {}
+        """By identity, which holding each overlay keeps distinct."""
+
+    def test(self, weights: Overlay) -> Marks:
+        key = id(weights) if weights else None
+        if key not in self._tested:
+            with self.trial.attempt() as test:
+                test.write(weights)
+                self._tested[key] = weights, self.objective.test(self.period)
+        return self._tested[key][1]
+
+    def test_on_the_past(self, weights: Overlay) -> Marks:
+        """On the last period from its start, or else on the end of a history that was adopted."""
+        model = self.model
+        if not self.window.snapshots:
+            with self.trial.attempt() as test:
+                test.write(weights)
+                return self.objective.test(model.history.events[-len(self.period) :], is_past=True)
+        last = self.window.periods(model)[-1]
+        with self.trial.attempt(last.nodes, len(last)) as test:
+            test.write(weights)
+            self.window.rewind(model, 1)
+            return self.objective.test(last)
+
+    def train(self, contest: Contest) -> tuple[Trained, Figures]:
+        """Algorithm 2, from the learner's weights."""
+        model = self.model
+        settings = replace(self.settings, lr=contest.standings.lr)
+        support = self._support()
+        kept = int(sum(period.kept.sum() for period in support))
+        restart = restart_rule(settings)
+        ids, shared = ids_and_shared(model, restart)
+        steps = settings.steps or -(-kept // settings.rows_per_step(model, few_steps=True))
+        passes = 1 if settings.steps else _PASSES
+        outer_steps = int(steps * _OUTER_SHARE_OF_STEPS) if shared else 0
+        phases: list[Adaptation] = []
+        with self.trial.attempt() as training:
+            training.write(contest.learner)
+            if outer_steps:
+                # No id has learned the new period yet, so the shared weights see how the ids do on
+                # the future. These are Algorithm 1's outer steps.
+                with frozen(ids.values()):
+                    phases.append(adaptation(model, settings, kept, contest.moments, training))
+                    self._descend(phases, support[-1:], outer_steps, passes)
+            training.write(contest.global_weights.values)
+            with frozen(shared.values()):
+                phases.append(adaptation(model, settings, kept, contest.moments, training))
+                self._descend(phases, support, steps - outer_steps, passes)
+            losses = [loss for phase in phases for loss in phase.losses]
+            figures = Figures(
+                support=sum(len(period.events) for period in support),
+                kept=kept,
+                losses=tuple(torch.stack(losses).tolist()) if losses else (),
+                kl=sum(phase.kl() for phase in phases),
+                lr=settings.lr,
+            )
+            weights = training.result()
+            global_weights = contest.global_weights.after(model, phases[-1].start, restart)
+            moments = dict(contest.moments)
+            for phase in phases:
+                moments |= phase.moments()
+                phase.go_halfway_back()
+            halfway = read_like(model, weights)
+        trained = Trained(
+            weights=weights, halfway=halfway, global_weights=global_weights, moments=moments
+        )
+        return trained, figures
+
+    def veto(self, contest: Contest, trained: Trained, figures: Figures) -> str | None:
+        """Why the training is thrown away, if it is."""
+        checks = [values.data.isfinite().all() for values in trained.weights.values()]
+        if checks and not torch.stack(checks).all():
+            return "the trained weights are not finite"
+        if not figures.losses or not self.settings.guard:
+            return None
+        first = figures.losses[0]
+        last = figures.losses[-1]
+        guessing = math.log(len(self.objective.destinations))
+        if last > GROSS * (max(first, guessing) + 1):  # A wreck can pass a small test by luck.
+            return f"the training loss rose from {first:.3g} to {last:.3g}"
+        if (guard := guard_of(self.settings)) is None:
+            return None
+        return guard(self._held_out(contest.served), self._held_out(trained.weights)) or None
+
+    def _descend(
+        self, phases: Sequence[Adaptation], periods: Sequence[MaskedEvents], steps: int, passes: int
+    ) -> None:
+        """Steps of the last of `phases` on the newest `periods`, each from the state before it."""
+        model = self.model
+
+        def step(loss: Tensor) -> None:
+            done = sum(len(phase.losses) for phase in phases)
+            # In a second pass the steps shrink to nothing, or the last batches would decide.
+            pace = min(1.0, passes - len(phases[-1].losses) / steps) if passes > 1 else 1.0
+            phases[-1].step(loss, pace)
+            report = StepReport(phase="update", step=done, loss=loss.detach())
+            self.settings.callbacks.tell("on_step", report)
+
+        nodes = torch.cat([period.events.nodes for period in periods])
+        depth = sum(len(period.events) for period in periods[:-1])
+        stream = seeded(model.device, self.settings.seed, "update", model.history.total - depth)
+        with stream, learning(model, statistics=False):
+            for _ in range(passes):
+                with self.trial.attempt(nodes, depth):
+                    self.window.rewind(model, len(periods) - 1)
+                    self.objective.train(periods, step, steps, finish=False)
+
+    def _held_out(self, weights: Overlay) -> list[HoldoutMetrics]:
+        nodes = torch.cat([period.nodes for period in self.periods])
+        with self.trial.attempt(nodes, self.support_window.depth) as test:
+            test.write(weights)
+            return evaluate_held_out(self.objective, self.support_window, self.periods)
+
+    def _support(self) -> list[MaskedEvents]:
+        """The support set, without what the guard holds out and what the reducer skips."""
+        support = [MaskedEvents.whole(period) for period in self.periods]
+        for period, kept in support if guard_of(self.settings) else ():
+            kept[len(period) - held_out(len(period)) :] = False
+        lookback = self.support_window.lookback(self.model, self.period)
+        return reduced(support, lookback, self.settings.reducer)
