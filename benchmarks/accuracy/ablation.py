@@ -29,7 +29,8 @@ def run(data: str, name: str, seed: int) -> OnlineResult:
         model, options = untrained("attentive", data, seed), {}
     else:
         model, options = start(data, seed), {"epochs": 0}
-    return evaluate_online(model, events_of(data), seed=seed, **options, **ROWS[name])
+    options["strategy"] = "tgonline"
+    return evaluate_online(model, events_of(data), seed=seed, **options | ROWS[name])
 
 
 def main() -> None:

@@ -11,15 +11,15 @@ from tgplug.evaluation import OnlineResult, evaluate_online
 HEURISTICS = ("edgebank", "popularity", "recency")
 LEARNED = ("attentive", "tgat", "tgn", "PyG TGN")
 GROUPS = [f"{group}/recall@20" for group in ("repeat", "novel", "q1", "q2", "q3", "q4")]
-KEPT_AS = {"attentive": "tgonline", "attentive + prior": "default"}
-"""The ablation and the rivals' table make the same runs under these names."""
+KEPT_AS = {"attentive": "tgonline"}
+"""The ablation makes the same run under this name."""
 
 
 def run(data: str, name: str, seed: int) -> OnlineResult:
     model = untrained(name.removesuffix(" + prior"), data, seed)
     settings = PYG_TGN_SETTINGS if name.startswith("PyG") else {}
     model = RecencyPrior(model) if name.endswith("prior") else model
-    return evaluate_online(model, events_of(data), seed=seed, **settings)
+    return evaluate_online(model, events_of(data), strategy="tgonline", seed=seed, **settings)
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""The Wikipedia column of TGOnline's Table 2: each baseline alone, and with tgplug's defaults."""
+"""The Wikipedia column of TGOnline's Table 2: each baseline alone, and with tgplug's parts."""
 
 import statistics
 import time
@@ -60,7 +60,7 @@ def trained(name: str, seed: int) -> tgplug.TemporalModel:
         model.ids.load_state_dict(trained(first, seed).ids.state_dict())
     if name == "IGC":  # Its own few weights begin where it equals LightGCN.
         return model
-    online = tgplug.OnlineMetaWrapper(model, meta_steps=0, seed=seed, **SETTINGS.get(name, {}))
+    online = tgplug.OnlineMetaWrapper(model, seed=seed, **SETTINGS.get(name, {}))
     return online.fit(first_periods(DATA, OFFLINE), periods=OFFLINE, fresh_ids=not first).model
 
 
@@ -82,9 +82,10 @@ def alone(row: str, seed: int, lr: float, periods: int) -> OnlineResult:
 
 @in_cpu_seconds
 def plugged(row: str, seed: int) -> OnlineResult:
-    """One run on the defaults, with no search."""
+    """One run with the prior under `tgonline`, with no search."""
     model = tgplug.RecencyPrior(untrained(UPDATE_RULES.get(row, (row,))[0], seed))
-    return evaluate_online(model, events_of(DATA), seed=seed, **SETTINGS.get(row, {}))
+    settings = SETTINGS.get(row, {})
+    return evaluate_online(model, events_of(DATA), strategy="tgonline", seed=seed, **settings)
 
 
 def tuned(runs: Runs, row: str) -> tuple[float, list[OnlineResult]]:

@@ -17,11 +17,12 @@ from tgplug.models import build_model
 
 EPOCHS = 2
 HARD = {"negatives": "historical"}
+UPDATED = {"update_every": 4000, "strategy": "tgonline", "meta_steps": 0}
 ROWS = {
     "edgebank": {},
     "recency": {},
     "attentive": {},
-    "attentive, hard negatives": HARD | {"update_every": 4000},
+    "attentive, hard negatives": HARD | UPDATED,
     "attentive + prior": {},
     "attentive + prior, hard negatives": HARD,
 }

@@ -38,6 +38,11 @@ def beauty() -> tuple[Events, pd.DataFrame]:
 def events_of(data: str) -> Events:
     if data.startswith("Beauty"):
         return beauty()[0]
+    if data == "Enron":
+        return as_events(read_events(data_file("enron.csv.gz"))[0])
+    if data == "Groceries":
+        columns = {"src": "household_id", "dst": "product_id", "bipartite": True}
+        return as_events(read_events(data_file("groceries/events.csv.gz"), **columns)[0])
     if DATA[data] is None:
         return as_events(tgplug.datasets.load("collegemsg").events)
     return as_events(read_events(data_file(DATA[data]))[0])
@@ -57,9 +62,7 @@ def untrained(name: str, data: str, seed: int, offline: int = 30) -> tgplug.Temp
 
 def trained(data: str, seed: int, offline: int = 30) -> tgplug.TemporalModel:
     """`attentive` after ordinary training. `epochs=0` goes on from it as one whole `fit` would."""
-    online = tgplug.OnlineMetaWrapper(
-        untrained("attentive", data, seed, offline), meta_steps=0, seed=seed
-    )
+    online = tgplug.OnlineMetaWrapper(untrained("attentive", data, seed, offline), seed=seed)
     return online.fit(first_periods(data, offline), periods=offline).model
 
 

@@ -248,7 +248,7 @@ def main() -> None:
         events, history = stream(asked.events), Path(place) / "history.csv"
         events[: asked.events].to_csv(history, index=False)
         # Training changes no size and no waiting time, so the model learns only in its updates.
-        folder = Deployment.fit(history, history.with_name("run"), epochs=0, meta_steps=0).folder
+        folder = Deployment.fit(history, history.with_name("run"), epochs=0).folder
         for name in asked.parts or parts:
             rows = parts[name](folder, events[asked.events :])
             print(*rows, sep="\n", flush=True)

@@ -155,7 +155,7 @@ def main() -> None:
     queries, pages = val[:QUERIES], events.dst.unique()
     negatives = [pages[pages != dst] for dst in queries.dst]
     ours, stock = (stock_tgn(events.num_nodes, 1, dim=DIM) for _ in range(2))
-    settings = {"advance": "event", "loss": "bce", "batch_size": BATCH, "meta_steps": 0}
+    settings = {"advance": "event", "loss": "bce", "batch_size": BATCH}
     online = tgplug.OnlineMetaWrapper(tgplug.from_tgn(*ours), fit_lr=LR, **settings)
     peers = [pyg_epoch(stock, train), tgm_epoch(train, events.num_nodes)]
     epoch, pyg, tgm = epoch_seconds(online, train, peers)

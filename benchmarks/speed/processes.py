@@ -46,7 +46,7 @@ def updates() -> Callable[[], Any]:
 
 
 WORK = {
-    "`fit`, PyG's TGN": partial(fit, "PyG TGN", epochs=1, meta_steps=0),
+    "`fit`, PyG's TGN": partial(fit, "PyG TGN", epochs=1),
     "`fit`, `attentive`": partial(fit, "attentive", epochs=2, meta_steps=1),
     "`fit`, `attentive` with the prior": partial(
         fit, "attentive", prior=True, epochs=1, meta_steps=1

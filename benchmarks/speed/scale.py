@@ -1,21 +1,23 @@
 """Costs on synthetic power-law streams as the history grows, and over 400 updates."""
 
 import resource
+import time
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import pairwise
 from statistics import mean, median
 
 import torch
+from torch import Tensor
 
 from benchmarks.record import record
 from benchmarks.speed.reader import in_new_process
-from benchmarks.timing import timed
 from tgplug import OnlineMetaWrapper
 from tgplug.graph import Events
 from tgplug.models import build_model
 from tgplug.online.train.fit import Adam
 from tgplug.online.train.loop import MaskedEvents
-from tgplug.online.train.objective import Objective, losses
+from tgplug.online.train.objective import Objective
 from tgplug.online.weights.descent import gradients
 from tgplug.online.weights.parameters import learning
 
@@ -54,11 +56,15 @@ def step_seconds(online: OnlineMetaWrapper) -> Iterator[float]:
     model = online.model
     past, adam = model.history.events, Adam(model, 1e-3)
     objective = Objective(model, online.settings, model.history.index("incoming").nodes())
-    each = losses(objective, [MaskedEvents.whole(past[-PERIOD:])], REPEATS, finish=False)
-    for _ in range(REPEATS):
-        with learning(model, statistics=True):
-            seconds, _ = timed(lambda: adam.step(gradients(next(each), adam.parameters)))
-        yield seconds
+    ends = [time.perf_counter()]
+
+    def step(loss: Tensor) -> None:
+        adam.step(gradients(loss, adam.parameters))
+        ends.append(time.perf_counter())
+
+    with learning(model, statistics=True):
+        objective.train([MaskedEvents.whole(past[-PERIOD:])], step, REPEATS, finish=False)
+    return (end - start for start, end in pairwise(ends))
 
 
 def scale_rows(name: str) -> list[dict]:
