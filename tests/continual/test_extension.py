@@ -87,7 +87,7 @@ def test_callbacks_hear_each_step_and_can_stop_a_task(tmp_path):
     settings = {"epochs": 5, "patience": 5, "batch_size": 16, "callbacks": [heard]}
     learn(ContinualClassifier(tgat(), strategy="finetune", **settings), 0).save(tmp_path)
     assert heard.epochs == [0, 1] and heard.steps == [("task", step) for step in range(4)]
-    with pytest.warns(UserWarning, match="callbacks Recorder"):
+    with pytest.raises(CheckpointError, match=r"callbacks Recorder.*callbacks=\[\]"):
         ContinualClassifier.load(tmp_path, tgat())
     learn(ContinualClassifier.load(tmp_path, tgat(), callbacks=[heard]), 1)
     assert heard.epochs == [0, 1, 0, 1]

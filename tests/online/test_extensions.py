@@ -127,8 +127,9 @@ def test_callbacks_hear_everything_and_change_nothing(tmp_path):
     in_updates = [step.loss.item() for step in heard.steps if step.phase == "update"]
     assert in_updates == [loss for report in heard.updates for loss in report.losses]
     online.save(tmp_path)
-    with pytest.warns(UserWarning, match="callbacks Recorder"):
+    with pytest.raises(CheckpointError, match=r"callbacks Recorder.*callbacks=\[\]"):
         tgplug.OnlineMetaWrapper.load(tmp_path, user_tgat())
+    assert not tgplug.OnlineMetaWrapper.load(tmp_path, user_tgat(), callbacks=[]).callbacks
 
 
 def test_a_callback_stops_fit_early_and_a_resumed_fit_stays_stopped(tmp_path):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
@@ -28,7 +27,7 @@ from tgplug.continual.strategies import (
 )
 from tgplug.continual.strategy import BuiltInStrategy, Strategy, Task
 from tgplug.core import HistoryModel, State, TemporalModel, pack_model, unpack_model, with_history
-from tgplug.core.callbacks import Callbacks
+from tgplug.core.callbacks import Callbacks, refuse_missing_callbacks
 from tgplug.core.freezing import Freezable, frozen, weight_names
 from tgplug.core.history_model import query_nodes, query_times
 from tgplug.errors import EventError, ModelError
@@ -278,22 +277,18 @@ class ContinualClassifier:
             path: The folder that `save` wrote.
             model: Built as before. It is overwritten.
             strategy: Your own strategy again, since code is not stored. Built-in ones need not be.
-            callbacks: Your callbacks again.
+            callbacks: Your callbacks again, or `[]` to go on without them.
 
         Returns:
             The classifier.
 
         Raises:
-            CheckpointError: If it is damaged, of another model or strategy, or lacks `strategy`.
+            CheckpointError: If it is damaged, of another model or strategy, or lacks an object.
         """
         meta, tensors = read_checkpoint(path, KIND)
         meta = upgraded_classifier(meta)
-        if meta["callbacks"] and callbacks is None:
-            cure = "Pass callbacks= again, or callbacks=[] to go on without them."
-            saved = ", ".join(meta["callbacks"])
-            warnings.warn(
-                f"The checkpoint was saved with the callbacks {saved}. {cure}", stacklevel=2
-            )
+        if callbacks is None:
+            refuse_missing_callbacks(meta["callbacks"])
         return cls.unpack(meta, tensors, model, strategy=strategy, callbacks=callbacks or ())
 
     def pack(self) -> tuple[dict[str, Any], State]:

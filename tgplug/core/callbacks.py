@@ -1,12 +1,12 @@
 """Tells a user's objects how training goes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
-from tgplug.errors import SettingError
+from tgplug.errors import CheckpointError, SettingError
 
 _HOOKS = ("on_step", "on_epoch_end", "on_update_end")
 
@@ -81,3 +81,12 @@ class Callbacks(tuple[Any, ...]):
         """Call `hook` on all that have it, and say whether any asked to stop."""
         answers = [getattr(each, hook)(report) for each in self if hasattr(each, hook)]
         return any(answers)
+
+
+def refuse_missing_callbacks(saved: Sequence[str]) -> None:
+    """For a load without `callbacks`. One that stops training early shapes the results."""
+    if saved:
+        raise CheckpointError(
+            f"The checkpoint was saved with the callbacks {', '.join(saved)}, and code is not "
+            "stored. Pass callbacks= again, or callbacks=[] to go on without them."
+        )

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import json
-import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tgplug._common import describe
 from tgplug.core import HistoryModel, State, pack_model
+from tgplug.core.callbacks import refuse_missing_callbacks
 from tgplug.errors import CheckpointError
 from tgplug.online.reducer import EdgeReducer
 from tgplug.online.update.contest import OVERLAYS, Contest, Lead, Standings
@@ -119,10 +119,6 @@ def saved_options(meta: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str
             f"The checkpoint was saved with {', '.join(objects[name] for name in missing)} of your "
             f"own, and code is not stored. Pass {', '.join(f'{name}=' for name in missing)} again."
         )
-    if meta["callbacks"] and "callbacks" not in given:
-        warnings.warn(
-            f"The checkpoint was saved with the callbacks {', '.join(meta['callbacks'])}. "
-            "Pass callbacks= again, or callbacks=[] to go on without them.",
-            stacklevel=4,
-        )
+    if "callbacks" not in given:
+        refuse_missing_callbacks(meta["callbacks"])
     return options | dict(given)
