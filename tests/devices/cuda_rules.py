@@ -1,5 +1,6 @@
 """Where CUDA differs from the CPU: what it refuses, what it leaves open, and what it autocasts."""
 
+import re
 from functools import partial
 
 import torch
@@ -9,6 +10,11 @@ _MOVE = {"copy_", "_to_copy", "_has_compatible_shallow_copy_type", "is_same_size
 _INDEX = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _TAKE_A_NUMBER = {"fill", "index_fill", "masked_fill", "floor_divide", "__lshift__", "__rshift__"}
 _MULTIPLY = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot"}
+_NEVER_DETERMINISTIC = re.compile(
+    r"(histc|put_?|kthvalue|index_reduce_?|nll_loss2d_forward|max_unpool.d)\..*|(nan)?median\.dim.*"
+    r"|(_?adaptive_|fractional_|avg_pool3d|grid_sampler|reflection_pad|upsample_.*(linear|cubic)"
+    r"|_ctc_loss).*backward.*"
+)
 
 _refusals = []
 
@@ -26,10 +32,26 @@ def check(name, operator, args, given):
         _refusals.append(f"{operator} expected a generator on the device, but found one on cpu.")
     if name in _MULTIPLY and not args[-1].is_floating_point():
         _refusals.append(f"{operator} is not implemented for {args[-1].dtype} on the device.")
+    if _is_nondeterministic(name, operator, args):
+        _refusals.append(f"{operator} does not have a deterministic implementation.")
     on_cpu = [value for value in given if isinstance(value, Tensor) and value.is_cpu]
     if on_cpu and not _may_mix(name, operator, args, on_cpu):
         _refusals.append(f"{operator} expected all tensors to be on the same device.")
     raise_refusals()
+
+
+def _is_nondeterministic(name, operator, args):
+    """What raises under `torch.use_deterministic_algorithms(True)`, which is always on here."""
+    match name.removesuffix("_"), args:
+        case "cumsum", [values, *_]:
+            return values.is_floating_point()
+        case "bincount", [_, weights, *_]:
+            return weights is not None
+        case "scatter_reduce", [_, _, _, _, how, *_]:
+            return how == "prod"
+        case "_embedding_bag", [_, _, _, _, mode, *_]:
+            return mode == 2  # "max", whose backward pass raises.
+    return bool(_NEVER_DETERMINISTIC.fullmatch(operator.__name__))
 
 
 def _may_mix(name, operator, args, on_cpu):

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from tests.devices.waits import HostWaits
+from tgplug.graph.ragged import running_sum
 
 REFUSED = {
     "mixed sum": lambda x: x + torch.ones(3),
@@ -26,6 +27,24 @@ def test_refusals(act, device):
         act(torch.ones(3, device=device))
 
 
+NONDETERMINISTIC = {
+    "cumsum": lambda x: x.cumsum(0),
+    "weighted bincount": lambda x: x.long().bincount(x),
+    "median with its place": lambda x: x.median(0),
+    "product": lambda x: x.scatter_reduce(0, x.long(), x, "prod"),
+    "put": lambda x: x.put_(x.long(), x.clone()),
+}
+
+
+@pytest.mark.parametrize("act", NONDETERMINISTIC.values(), ids=NONDETERMINISTIC)
+def test_refusals_under_deterministic_algorithms(act, device, request):
+    if device.type == "cuda":
+        torch.use_deterministic_algorithms(True)
+        request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    with pytest.raises(RuntimeError, match="deterministic"):
+        act(torch.ones(3, device=device))
+
+
 @pytest.mark.parametrize("kind", [nn.GRUCell, nn.LSTMCell])
 @torch.no_grad()
 def test_recurrent_cells_equal_the_cpus(kind, device):
@@ -40,6 +59,12 @@ def test_autocast_narrows_products_and_widens_sums(device):
     with torch.autocast(device.type):
         assert (x @ x).isinf().all()
         assert x.half().sum().dtype == torch.float32
+
+
+@pytest.mark.parametrize("size", [0, 1, 2, 7, 8, 9])
+def test_running_sums_need_no_cumsum(size, device):
+    values = torch.rand(size, dtype=torch.float64)
+    torch.testing.assert_close(running_sum(values.to(device)).cpu(), values.cumsum(0))
 
 
 def test_waits_are_counted(device):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tgplug._distributed import is_mine, summed
 from tgplug.graph import Events
-from tgplug.graph.ragged import pair_key, rank_in_group, reduce_by
+from tgplug.graph.ragged import pair_key, rank_in_group, reduce_by, running_sum
 from tgplug.online import OnlineMetaWrapper
 from tgplug.online.serving import Ranker
 from tgplug.online.train.loop import Batch, MaskedEvents, Queries
@@ -93,6 +93,6 @@ def recall_and_ndcg(ranks: Tensor, row: Tensor, k: int) -> tuple[Tensor, Tensor]
     _, source, count = row.unique(return_inverse=True, return_counts=True)
     hit = (ranks <= k).double()
     gain = reduce_by(source, hit / (ranks + 1).double().log2(), len(count), "sum")
-    ideal = (1 / torch.arange(2, k + 2, device=row.device).double().log2()).cumsum(0)
+    ideal = running_sum(1 / torch.arange(2, k + 2, device=row.device).double().log2())
     recall = reduce_by(source, hit, len(count), "sum") / count
     return recall, gain / ideal[count.clamp(max=k) - 1]

@@ -79,6 +79,16 @@ def reduce_by(group: Tensor, values: Tensor, size: int, how: str, empty: float =
     return values.new_full((size,), empty).scatter_reduce(0, group, values, how, include_self=False)
 
 
+def running_sum(values: Tensor) -> Tensor:
+    """`cumsum` of floats [M], which raises on CUDA under deterministic algorithms."""
+    if values.is_cpu:
+        return values.cumsum(0)
+    for power in range((len(values) - 1).bit_length()):
+        reach = 1 << power
+        values = torch.cat([values[:reach], values[reach:] + values[:-reach]])
+    return values
+
+
 def rank_in_group(group: Tensor) -> Tensor:
     """0, 1, 2, ... within each run of the sorted `group` [M]."""
     return torch.arange(len(group), device=group.device) - torch.searchsorted(group, group)

@@ -10,7 +10,7 @@ from tgplug.core.history_model import Ranking
 from tgplug.graph import Events, History
 from tgplug.graph.grid import Grid
 from tgplug.graph.history import SOURCE, incoming
-from tgplug.graph.ragged import pair_key, rank_in_group, reduce_by, where_set
+from tgplug.graph.ragged import pair_key, rank_in_group, reduce_by, running_sum, where_set
 from tgplug.models.prior.signals import wanted_incoming
 
 DECAY_PER_PERIOD = 0.8
@@ -82,7 +82,7 @@ class Popularity(HistoryModel):
         first = reduce_by(pair, rows.where(weight > 0, len(rows)), len(pairs), "amin")
         dst, order = events.dst.sort(stable=True)
         counted = (weight.double() * (first[pair] == rows))[order]
-        running = counted.cumsum(0)
+        running = running_sum(counted)
         visitors = torch.empty_like(running)
         visitors[order] = running - (running - counted)[rows - rank_in_group(dst)]
         before = self._last_visit(events.dst, None)
