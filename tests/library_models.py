@@ -8,11 +8,12 @@ from torch import nn
 class Time2Vec(nn.Module):
     def __init__(self, dim):
         super().__init__()
+        self.device = "cpu"  # As those libraries keep it, in nested modules too.
         self.w = nn.Linear(1, dim)
         self.w.weight.data = torch.logspace(0, -9, dim).unsqueeze(1)
 
     def forward(self, t):
-        return self.w(t.unsqueeze(-1).float()).cos()
+        return self.w(t.unsqueeze(-1).float().to(self.device)).cos()
 
 
 class Merge(nn.Module):
@@ -57,20 +58,19 @@ class WholeGraphSampler:
 class Backbone(nn.Module):
     def __init__(self, events, num_nodes, dim=4):
         super().__init__()
-        self.node_raw_features = torch.cat([torch.zeros(1, dim), torch.randn(num_nodes - 1, dim)])
+        self.node_raw_features = torch.randn(num_nodes, dim)
         self.edge_raw_features = nn.functional.pad(events.msg, (0, 1, 1, 0))
         self.neighbor_sampler, self.time_encoder = WholeGraphSampler(events), Time2Vec(dim)
         self.mix, self.num_layers = nn.Linear(2 * dim + events.msg.size(1) + 1, dim), 2
 
     def heard(self, z, e_id, age):
-        device = self.node_raw_features.device
         edges = self.edge_raw_features[torch.from_numpy(e_id)]
-        times = self.time_encoder(torch.from_numpy(age).to(device))
+        times = self.time_encoder(torch.from_numpy(age))
         return self.mix(torch.cat([z, edges, times], dim=-1)).tanh()
 
 
 class ByNode(Backbone):
-    """As TGAT: recursive, and each neighbour's place in the list counts."""
+    """As TGAT: recursive, and each place in the list counts, padding included."""
 
     def compute_node_temporal_embeddings(
         self, node_ids, node_interact_times, current_layer_num, num_neighbors=20
@@ -85,7 +85,7 @@ class ByNode(Backbone):
             n_id.flatten(), t.flatten(), current_layer_num - 1, num_neighbors
         )
         heard = self.heard(z.view(*n_id.shape, -1), e_id, node_interact_times[:, None] - t)
-        place = torch.from_numpy((n_id > 0) * np.arange(1, num_neighbors + 1)).to(heard)
+        place = torch.from_numpy(np.arange(1, num_neighbors + 1)).to(heard)
         return own + (heard * place.unsqueeze(-1)).mean(1)
 
     def compute_src_dst_node_temporal_embeddings(self, src, dst, t, num_neighbors=20):

@@ -70,6 +70,14 @@ def require_float64(device: torch.device) -> None:
         )
 
 
+def update_device_attributes(model: nn.Module, device: torch.device) -> None:
+    """Finish a move for modules that keep a `device` of their own, which `.to` does not change."""
+    for module in model.modules():
+        own = vars(module)
+        if isinstance(own.get("device"), str | torch.device):
+            own["device"] = device
+
+
 @contextmanager
 def mode(module: nn.Module, *, training: bool) -> Iterator[None]:
     """Put `module` in train or eval mode, then give each submodule its own mode back."""

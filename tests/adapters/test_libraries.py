@@ -6,7 +6,7 @@ from torch import nn
 
 import tgplug
 from tests.library_models import ByNode, ByPair, HandedNeighbors, Merge, WholeGraphSampler
-from tests.user_models import stream
+from tests.user_models import stock_tgn, stream
 from tests.zoo import NODES, all_scores, assert_same, wrap
 from tgplug.errors import EventError, ModelError
 
@@ -71,6 +71,12 @@ def test_a_device_scores_as_the_cpu_does(kind, device):
     torch.testing.assert_close(scores[1].cpu(), scores[0], rtol=1e-3, atol=1e-3)
 
 
+def test_modules_may_move_before_they_are_wrapped(device):
+    expected = adapted(ByPair, history=EVENTS).score([1, 2], [13, 14])
+    model = tgplug.from_dyglib(*(part.to(device) for part in parts(ByPair)), history=EVENTS)
+    torch.testing.assert_close(model.score([1, 2], [13, 14]).cpu(), expected, rtol=1e-3, atol=1e-3)
+
+
 def test_each_node_is_embedded_once_and_in_bounded_calls():
     sizes = []
 
@@ -92,8 +98,38 @@ def test_what_does_not_fit_is_named():
         tgplug.from_encoder(HandedNeighbors(4, 2))
     with pytest.raises(EventError, match="the backbone takes 3"):
         adapted(ByNode, history=stream(msg_dim=4))
-    with pytest.warns(UserWarning, match="gets zeros"):
-        adapted(ByNode, history=stream(msg_dim=0))
+
+
+@pytest.mark.parametrize("width", [0, 1])
+def test_zeros_never_stand_in_for_features_that_the_backbone_knows(width):
+    with pytest.raises(EventError, match=r"own events have 2. Pass msg="):
+        adapted(ByNode, history=stream(msg_dim=width))
+
+
+def test_a_random_sampler_is_refused_where_the_backbone_samples(monkeypatch):
+    monkeypatch.setattr(WholeGraphSampler, "sample_neighbor_strategy", "uniform")
+    adapted(ByPair)
+    with pytest.raises(ModelError, match=r'uniform.*from_step.*strategy = "recent"'):
+        adapted(ByNode)
+
+
+@pytest.mark.parametrize("part", ["memory_bank", "walk_length"])
+def test_memories_and_walks_are_sent_to_from_step(part, monkeypatch):
+    monkeypatch.setattr(ByPair, part, 1, raising=False)
+    with pytest.raises(ModelError, match="from_step"):
+        adapted(ByPair)
+
+
+def test_a_tgn_that_tgm_may_have_trained_on_reversed_edges_is_refused(monkeypatch):
+    memory, gnn, *_ = stock_tgn(NODES, 2)
+    monkeypatch.setattr(type(gnn), "__module__", "tgm.nn.encoder.tgn")
+    tgplug.from_tgn(memory, gnn)
+    tgplug.from_tgn(memory, gnn, history=EVENTS, call=lambda gnn, *inputs: gnn(*inputs))
+    with pytest.raises(ModelError, match=r"from_step.*call="):
+        tgplug.from_tgn(memory, gnn, history=EVENTS)
+    memory.update_state(EVENTS.src, EVENTS.dst, EVENTS.t, EVENTS.msg)
+    with pytest.raises(ModelError, match="the other way"):
+        tgplug.from_tgn(memory, gnn)
 
 
 def test_they_go_on_training_as_their_libraries_train_them():

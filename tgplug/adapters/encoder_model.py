@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from tgplug._common import mode, safe_for_times, seeded
+from tgplug._common import mode, safe_for_times, seeded, update_device_attributes
 from tgplug.core import ParameterGroup, State
 from tgplug.core.features import NodeFeatures
 from tgplug.core.history_model import (
@@ -154,6 +154,7 @@ class BorrowingModel(HistoryModel):
         self.decoder = Decoder(link_pred)
         self.query_attributes = self.decoder.attributes
         self.features = None if features is None else features.to(self.device)
+        update_device_attributes(self, self.device)
 
     def resize(self, num_nodes: int, x: Tensor | None = None) -> None:
         if self.features is not None:

@@ -5,7 +5,6 @@ DyGLib's keep the whole graph in a sampler and two tables. TGM's are handed both
 
 import copy
 import inspect
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +22,7 @@ from tgplug.core import State, TemporalModel, TemporalState, with_history
 from tgplug.core.features import NodeFeatures
 from tgplug.errors import EventError, ModelError
 from tgplug.graph import Events, History
+from tgplug.graph.ragged import where_set
 
 _BY_NODE = "compute_node_temporal_embeddings"
 _BY_PAIR = "compute_src_dst_node_temporal_embeddings"
@@ -52,7 +52,8 @@ def from_dyglib(
         The model, ready for any plug-in.
 
     Raises:
-        ModelError: For a backbone with a memory, or one that is not in DyGLib's shape.
+        ModelError: For a backbone that has a memory or samples at random, or is not DyGLib's.
+        EventError: If the events lack features that `edge_raw_features` has.
 
     Example:
         ```python
@@ -67,15 +68,18 @@ def from_dyglib(
         raise ModelError(
             f"Unlike DyGLib's backbones, {name} has no {missing[0]}. Use from_encoder."
         )
-    if hasattr(backbone, "memory_bank"):
-        raise ModelError(f"{name} has a memory. Subclass tgplug.TemporalModel for it.")
-    sampler = getattr(backbone, "neighbor_sampler", None)
-    if (strategy := getattr(sampler, "sample_neighbor_strategy", "recent")) != "recent":
-        warnings.warn(
-            f"{name} will see its most recent neighbours, not {strategy} ones.", stacklevel=2
-        )
+    if hasattr(backbone, "memory_bank") or hasattr(backbone, "walk_length"):
+        raise ModelError(f"{name} has a memory or takes walks. Pass your loop to tgplug.from_step.")
     by_node = hasattr(backbone, _BY_NODE)
     takes = inspect.signature(getattr(backbone, _BY_NODE if by_node else _BY_PAIR)).parameters
+    sampler = getattr(backbone, "neighbor_sampler", None)
+    strategy = getattr(sampler, "sample_neighbor_strategy", "recent")
+    if strategy != "recent" and "num_neighbors" in takes:  # DyGFormer never samples.
+        raise ModelError(
+            f"{name} samples {strategy} neighbours, and would get the most recent ones. To keep "
+            "its sampler, pass your loop to tgplug.from_step. To change over, first set "
+            'backbone.neighbor_sampler.sample_neighbor_strategy = "recent".'
+        )
     for argument, own in (("current_layer_num", "num_layers"), ("num_neighbors", "num_tokens")):
         if argument in takes and hasattr(backbone, own):
             options.setdefault(argument, getattr(backbone, own))
@@ -85,7 +89,8 @@ def from_dyglib(
     call: Callable[..., Any] = run.nodes if by_node else run.pairs
     model = from_encoder(backbone, head, call=call, pairs=not by_node, x=parts.node_raw_features)
     table = parts.edge_raw_features
-    with_history(model).add_state("features", _EdgeWidth(table.size(1), bool(table.any())))
+    used = max(where_set(table.any(0)).tolist(), default=-1) + 1
+    with_history(model).add_state("features", _EdgeWidth(table.size(1), used))
     if history is not None:
         model.observe(history)
     return model
@@ -111,35 +116,39 @@ class _DyGLibRun:
 def _on(backbone: Any, history: History, x: NodeFeatures) -> Any:
     """A shallow copy of `backbone`, with the same weights, whose graph is `history`."""
     like = x.weight
-    width = backbone.edge_raw_features.size(1)
+    no_node = backbone.node_raw_features[0].to(like)
+    no_edge = backbone.edge_raw_features[0].to(like)
 
     def edge_features(e_id: Tensor) -> Tensor:
         msg = history["msg"]
         rows = msg[e_id].to(like.dtype) if len(msg) else like.new_zeros(*e_id.shape, 0)
-        return pad(rows, (0, width - rows.size(-1)))  # As DyGLib's own loader does.
+        return pad(rows, (0, len(no_edge) - rows.size(-1)))  # As DyGLib's own loader does.
 
     view = copy.copy(backbone)
     vars(view).update(
         neighbor_sampler=_Sampler(history, getattr(backbone, "max_input_sequence_length", None)),
-        node_raw_features=_Table(x, (len(like) + 1, like.size(1)), like.device),
-        edge_raw_features=_Table(edge_features, (len(history) + 1, width), like.device),
-        device=like.device,
+        node_raw_features=_Table(no_node, x, (len(like) + 1, len(no_node))),
+        edge_raw_features=_Table(no_edge, edge_features, (len(history) + 1, len(no_edge))),
     )
     return view
 
 
 @dataclass(frozen=True)
 class _Table:
-    """Stands in for a feature table whose row 0 is zeros, without copying the other `rows`."""
+    """Stands in for a feature table whose row 0 is `padding`, without copying the other `rows`."""
 
+    padding: Tensor
     rows: Callable[[Tensor], Tensor]
     shape: tuple[int, int]
-    device: torch.device
+
+    @property
+    def device(self) -> torch.device:
+        return self.padding.device
 
     def __getitem__(self, ids: Any) -> Tensor:
         ids = torch.as_tensor(ids, device=self.device)
         found = self.rows((ids.flatten() - 1).clamp(min=0)).view(*ids.shape, self.shape[1])
-        return found.masked_fill_((ids == 0).unsqueeze(-1), 0)
+        return found.where((ids != 0).unsqueeze(-1), self.padding)
 
 
 @dataclass(frozen=True)
@@ -176,17 +185,18 @@ class _EdgeWidth(TemporalState):
     """Holds nothing, and checks that the events bring the features that the backbone expects."""
 
     width: int
-    are_used: bool
+    used: int
+    """The columns from here on are all zeros, as DyGLib pads them."""
 
     def validate(self, events: Events) -> None:
         given = events.msg.size(1)
         if given > self.width:
             cause = f"the backbone takes {self.width}"
             raise EventError(f"`msg` has {given} features from row 0 on; {cause}.")
-        if self.are_used and len(events) and not given:
-            cure = "Pass msg=edge_raw_features[edge_ids]."
-            warnings.warn(
-                f"The events have no `msg`, so the backbone gets zeros. {cure}", stacklevel=2
+        if len(events) and given < self.used:
+            raise EventError(
+                f"`msg` has {given} features from row 0 on; the backbone's own events have "
+                f"{self.used}. Pass msg=edge_raw_features[edge_ids], or zeros if they are unknown."
             )
 
     def append(self, events: Events) -> None:
@@ -217,7 +227,7 @@ def from_tgm(
 ) -> TemporalModel:
     """Bring TGM's `DyGFormer` or `TPNet`, unedited, under the model contract.
 
-    tgplug takes the place of TGM's `RecencyNeighborHook`. TGM's TGN goes through `from_tgn`.
+    tgplug takes the place of TGM's `RecencyNeighborHook`. TGM's TGN goes through `from_step`.
 
     Args:
         encoder: Called as `encoder(x, edge_index, t, neighbours, their times, their features)`.
@@ -243,7 +253,7 @@ def from_tgm(
     if getattr(encoder, "random_projections", None) is not None:
         raise ModelError(
             "This encoder's random projections follow the events by themselves. "
-            "Subclass tgplug.TemporalModel for it, or build it with random_projections=None."
+            "Pass your loop to tgplug.from_step, or build it with random_projections=None."
         )
     call = _TGMRun(num_neighbors, edge_dim)
     return from_encoder(encoder, link_pred, call=call, pairs=True, x=x, history=history)

@@ -190,7 +190,7 @@ def _last_waiting(ranges: Tensor, history: History) -> list[tuple[Tensor, Tensor
 def _require_stock_shape(memory: Any) -> nn.Module:
     """The recurrent cell of a memory that works as PyG's, or TGB's copy of it, does."""
     name = type(memory).__name__
-    cure = "Subclass tgplug.TemporalModel for it, and test the result with tgplug.check_model."
+    cure = "Pass your loop to tgplug.from_step, or subclass tgplug.TemporalModel."
     cell = getattr(memory, "gru", getattr(memory, "memory_updater", None))
     missing = [part for part in _PARTS + _SIZES if not hasattr(memory, part)]
     if missing or cell is None:

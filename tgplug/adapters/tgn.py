@@ -64,7 +64,8 @@ def from_tgn(
         The model, ready for any plug-in.
 
     Raises:
-        ModelError: If `memory` has state logic of its own, or `gnn` cannot be called so.
+        ModelError: If `memory` has state logic of its own, if `gnn` cannot be called so, or if it
+            is TGM's and came trained, since TGM's example sends messages the other way.
 
     Example:
         >>> from torch_geometric.nn.models.tgn import IdentityMessage, LastAggregator, TGNMemory
@@ -76,6 +77,8 @@ def from_tgn(
         torch.Size([2, 8])
     """
     model = TGNModel(memory, gnn, link_pred, x, call=call, clock=Clock.of(time_origin, time_unit))
+    if call is None:
+        _refuse_reversed_edges(memory, gnn, history)
     if neighbor_loader is not None:
         if not isinstance(getattr(neighbor_loader, "size", None), int):
             raise ModelError("neighbor_loader must have a `size`, as LastNeighborLoader has.")
@@ -283,6 +286,16 @@ def _with_messages(pending: Tensor, nodes: Tensor, chunk: Events, first: int) ->
     stop = reduce_by(slot, number + 1, 2 * len(nodes), "amax")
     fresh = torch.stack([start, stop], dim=1).view(-1, 2, 2)
     return torch.where(fresh[:, :, 1:] > 0, fresh, pending)
+
+
+def _refuse_reversed_edges(memory: Any, gnn: nn.Module, history: TemporalData | None) -> None:
+    """TGM's modules are PyG's in all but name, so only that tells which loop trained them."""
+    if type(gnn).__module__.startswith("tgm.") and (history is not None or memory.memory.any()):
+        raise ModelError(
+            "TGM's example sends messages from a batch's nodes to their neighbours, and from_tgn "
+            "sends them the other way. If such a loop trained this model, pass the loop to "
+            "tgplug.from_step. If not, pass call=lambda gnn, *inputs: gnn(*inputs)."
+        )
 
 
 @torch.no_grad()

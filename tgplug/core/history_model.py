@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch_geometric.data import TemporalData
 
-from tgplug._common import full_precision, require_float64, safe_for_times
+from tgplug._common import full_precision, require_float64, safe_for_times, update_device_attributes
 from tgplug.core.contract import PARTIAL, State, TemporalModel, TemporalState, TrainingStage
 from tgplug.errors import EventError, LateEventError
 from tgplug.graph.clock import Clock
@@ -324,6 +324,7 @@ class HistoryModel(TemporalModel):
         before = self.device, self.dtype
         super()._apply(fn, recurse)
         if before != (self.device, self.dtype):
+            update_device_attributes(self, self.device)
             self.history.device = self.device
             self.restore(self.snapshot())
         return self
