@@ -91,7 +91,7 @@ def test_it_goes_on_after_a_source_and_a_whole_class_are_forgotten(run, strategy
     left = EVENTS[40:][~EVENTS["item"][40:].isin(gone) & (EVENTS["user"][40:] != "u0")]
     flags = [f"--destination={item}" for item in gone]
     assert run("forget", "run", "--source", "u0", *flags)["events"] == len(left)
-    assert "no source 'u0'" in run("forget", "run", "--source", "u0")
+    assert run("forget", "run", "--source", "u0")["removed"] == 0
     assert run("classify", "update", "run", "--labels", "new.csv")["labels"] == 24
     rows = run("classify", "predict", "run")["predictions"]
     assert len(rows) == 8 and all(0 < row["probability"] <= 1 for row in rows)

@@ -47,11 +47,12 @@ def test_update_logs_first_and_learns_a_file_once(capsys, folder, tmp_path):
     assert run(capsys, "update", folder, quiet_day)["events"] == 300
 
 
-def test_late_events_are_refused_unless_told(capsys, folder, tmp_path):
-    file = write_events(tmp_path / "late.csv", EVENTS[190:250])
-    assert "9 of the events are older" in run(capsys, "update", folder, file, code=2)
+def test_late_events_are_refused_if_told(capsys, folder, tmp_path):
+    file = write_events(tmp_path / "late.csv", EVENTS[194:250], user="new{}")
+    refusal = run(capsys, "update", folder, file, "--late=refuse", code=2)
+    assert "5 of the events are older" in refusal
     result = run(capsys, "update", folder, file, "--late", "drop")
-    assert (result["late"], result["known"], result["events"]) == (9, 1, 250)
+    assert (result["late"], result["events"]) == (5, 251)
 
 
 def shop(path, *rows, header="user,item,date,price"):
@@ -77,13 +78,20 @@ def test_an_overlapping_export_is_not_learned_twice(capsys, dated, tmp_path, lat
     assert (result["late"], result["known"], result["new_events"]) == expected
 
 
-def test_without_an_overlap_an_equal_row_is_a_new_event(capsys, dated, tmp_path):
+def test_one_row_that_is_sent_again_is_known(capsys, dated, tmp_path):
     result = run(capsys, "update", dated, shop(tmp_path / "new.csv", PAST[3]), "--late", "drop")
-    assert (result["known"], result["events"]) == (0, 5)
+    assert (result["known"], result["events"]) == (1, 4)
 
 
 def test_update_explains_in_the_files_own_terms(capsys, dated, tmp_path):
-    late = run(capsys, "update", dated, shop(tmp_path / "new.csv", PAST[1]), code=2)
+    late = run(
+        capsys,
+        "update",
+        dated,
+        shop(tmp_path / "new.csv", "c,y,2024-01-02,1"),
+        "--late=refuse",
+        code=2,
+    )
     assert "start at 2024-01-02 00:00:00 UTC, and it has reached 2024-01-03" in late
     for header, lacking in (("user,item,date,w", "feature"), ("who,item,date,price", "source")):
         file = shop(tmp_path / "new.csv", "a,x,2024-01-05,1", header=header)

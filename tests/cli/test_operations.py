@@ -58,7 +58,7 @@ def test_each_command_says_how_many_events_are_left(capsys, folder, tmp_path):
     assert run(capsys, "rollback", folder, "--to", 1)["events"] == 200
     left = int((PAST["user"] != "user-01").sum())
     assert run(capsys, "forget", folder, "--source", "李")["events"] == left
-    assert "no source '李'" in run(capsys, "forget", folder, "--source", "李", code=2)
+    assert run(capsys, "forget", folder, "--source", "李")["removed"] == 0
     assert "no version before" in run(capsys, "rollback", folder, code=2)
     for command in (["status"], ["rollback"], ["forget", "--source=a"], ["configure", "lr=1"]):
         assert "no checkpoint" in run(capsys, command[0], tmp_path / "no", *command[1:], code=2)

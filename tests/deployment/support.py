@@ -23,3 +23,18 @@ def answers(run):
 
 def contents(folder):
     return {file.name: file.read_bytes() for file in folder.iterdir() if file.suffix != ".lock"}
+
+
+def rows_of(table):
+    """A table's (user, item, Unix time), sorted."""
+    seconds = (table["time"] - pd.Timestamp(0)) // pd.Timedelta(seconds=1)
+    return sorted(zip(table["user"], table["item"], seconds, strict=True))
+
+
+def history_of(run):
+    """Likewise for the history that `run` has stored, which must be in time order."""
+    online = run.load_wrapper()
+    events = online.history_model.history.events
+    assert events.t.diff().ge(0).all()
+    ends = map(online.ids.decode, (events.src, events.dst))
+    return sorted(zip(*ends, events.t.tolist(), strict=True))

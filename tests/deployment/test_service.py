@@ -43,8 +43,8 @@ def test_the_example_answers_real_requests_while_it_learns(client, run):
     assert learning.result().json()["events"] == 240 and old != new
     assert during[0] == old and all(answer in (old, new) for answer in during)
 
-    refused = post(DAYS[0])
-    assert refused.status_code == 422 and "older than the history" in refused.json()["detail"]
+    refused = post(DAYS[2].rename(columns={"user": "item", "item": "user"}))
+    assert refused.status_code == 422 and "look swapped" in refused.json()["detail"]
     assert client.post("/events", json=[{"who": "ann"}]).status_code == 422
     assert client.post("/events", json=[]).json()["new_events"] == 0
     Deployment.open(run.folder).rollback()

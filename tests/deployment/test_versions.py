@@ -69,8 +69,8 @@ def test_a_forgotten_user_is_in_no_kept_version(model, tmp_path):
         assert not any((nodes == node).any() for nodes in lists)
         alike = run.recommend([ANN, "stranger"], k=3)["score"].tolist()
         assert alike[:3] == pytest.approx(alike[3:], abs=1e-5)
-    assert run.update(DAYS[0])["new_events"] == 40
-    assert int(run.load_wrapper().ids.encode(ANN)) != node
+    assert run.update(DAYS[0])["new_events"] == counts[1]
+    assert not any(ANN.encode() in data for data in contents(tmp_path).values())
 
 
 def test_forgetting_an_item_and_refusing_a_typo(rule):
@@ -83,7 +83,7 @@ def test_forgetting_an_item_and_refusing_a_typo(rule):
     rule.forget(destinations="i1")
     assert set(rule.recommend()["destination"]) == {f"i{n}" for n in range(8)} - {"i1"}
     assert rule.forget(sources=PAST["user"].unique())["events"] == 0
-    assert rule.update(DAYS[0])["events"] == 40
+    assert rule.update(DAYS[0].assign(user="new", item="i2"))["events"] == 40
 
 
 def same(run, rows):

@@ -2,7 +2,7 @@ import pandas as pd
 import pytest
 import torch
 
-from tgplug.errors import DataError
+from tgplug.errors import DataError, SettingError
 from tgplug.io import read_events
 
 DAY = 1706659200  # 2024-01-31 UTC
@@ -88,3 +88,21 @@ def test_a_date_against_the_given_order_is_broken():
 def test_a_skipped_row_costs_nanoseconds_no_digit():
     with pytest.warns(UserWarning, match="Skipped 1"):
         assert times(str(NANOSECONDS), "n/a", skip_bad_rows=True).tolist() == [NANOSECONDS]
+
+
+@pytest.mark.parametrize("parsed", [False, True])
+def test_a_timezone_places_the_times_that_name_none(parsed):
+    local = pd.Series(["2024-01-01 12:00", "2024-07-01 12:00", "2024-10-27 02:30"])
+    table = pd.DataFrame(
+        {"user": "a", "item": "b", "time": pd.to_datetime(local) if parsed else local}
+    )
+    in_utc = read_events(table)[0].t
+    assert (in_utc - read_events(table, timezone="Europe/Berlin")[0].t).tolist() == [
+        3600,
+        7200,
+        7200,
+    ]
+    zoned = table.assign(time=local + "Z")
+    assert read_events(zoned, timezone="-05:00")[0].t.equal(in_utc)
+    with pytest.raises(SettingError, match="'Berlin' is unknown"):
+        read_events(table, timezone="Berlin")

@@ -121,6 +121,8 @@ def test_features_are_given_by_id_and_a_whole_table_is_not_appended():
     later = stream()[-1:]
     with pytest.raises(EventError, match="whole table"):
         online.observe(later, x=torch.cat([x, x]))
+    with pytest.raises(EventError, match="whole table"):
+        online.observe(later, x=2 * online.model.features.weight)
     later.src, later.dst = torch.tensor([25]), torch.tensor([26])
     with pytest.warns(UserWarning, match="set_features"):
         online.observe(later, x=x[:1])

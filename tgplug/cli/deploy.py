@@ -1,13 +1,14 @@
 """Commands that train a link model, update it, and ask it for answers in the user's own ids."""
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import tgplug
-from tgplug._defaults import EPOCHS, KEEP
+from tgplug._defaults import EPOCHS
 from tgplug.cli import options
 from tgplug.cli.table_options import TableOptions, load_links, with_table_options
 from tgplug.cli.terminal import (
@@ -29,6 +30,8 @@ Among = Annotated[
     list[str] | None, typer.Option(help="An id to choose from. May be repeated. By default, all.")
 ]
 Role = Annotated[str, typer.Option(help="Whether the ids are of a destination or a source.")]
+Destinations = Annotated[list[str], typer.Argument(help="The destinations' ids.")]
+_AS_BEFORE = "By default, as in the last fit."
 
 
 @with_table_options
@@ -59,12 +62,17 @@ def fit(
         list[str] | None,
         typer.Option("--set", help="NAME=VALUE of any other setting, such as fit_lr=0.001."),
     ] = None,
-    keep: Annotated[int, typer.Option(min=1, help="Versions to keep, for rollback.")] = KEEP,
+    keep: Annotated[
+        int | None, typer.Option(min=1, help="Versions to keep, for rollback. At first 5.")
+    ] = None,
     allow_time_jump: options.AllowTimeJump = False,
     overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace the model that is in --out.")
+        bool,
+        typer.Option(
+            "--overwrite", help="Follow the model in --out, as a version that can be undone."
+        ),
     ] = False,
-    seed: options.Seed = 0,
+    seed: Annotated[int | None, typer.Option(help="Seed of every random draw. At first 0.")] = None,
     device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
@@ -100,40 +108,81 @@ def fit(
     print_result(result, sentence, as_json=as_json)
 
 
-@with_table_options
-def update(
+def _intake(method: str, summary: str) -> Callable[..., None]:
+    """The command for `Deployment.update` or `Deployment.observe`, which take the same options."""
+
+    def command(
+        folder: options.Folder,
+        table: TableOptions,
+        file: Annotated[
+            Path | None, typer.Argument(help="The new events, laid out as the first ones were.")
+        ] = None,
+        source_features: options.SourceFeatures = None,
+        destination_features: options.DestinationFeatures = None,
+        late: Annotated[
+            str | None,
+            typer.Option(help="merge (the default), refuse, drop or clamp events that come late."),
+        ] = None,
+        replace: Annotated[
+            bool, typer.Option("--replace", help="Replace all events in FILE's span of time.")
+        ] = False,
+        allow_time_jump: options.AllowTimeJump = False,
+        as_written: options.AsWritten = False,
+        dry_run: options.DryRun = False,
+        device: options.Device = "auto",
+        as_json: options.Json = False,
+    ) -> None:
+        with plain_warnings():
+            result = getattr(_deployment(folder, device), method)(
+                file,
+                source_features=source_features,
+                destination_features=destination_features,
+                late=late,
+                replace=replace,
+                allow_time_jump=allow_time_jump,
+                as_written=as_written,
+                dry_run=dry_run,
+                **table,
+            )
+        if as_json:
+            print_json(result)
+        else:
+            _print_update(result)
+
+    command.__name__ = method
+    command.__doc__ = summary
+    return with_table_options(command)
+
+
+update = _intake(
+    "update", "Log how well the model predicted FILE, then update it. A repeat changes nothing."
+)
+observe = _intake("observe", "As update, but no weight moves.")
+
+
+def refit(
     folder: options.Folder,
-    table: TableOptions,
-    file: Annotated[
-        Path | None, typer.Argument(help="The new events, laid out as the first ones were.")
-    ] = None,
-    source_features: options.SourceFeatures = None,
-    destination_features: options.DestinationFeatures = None,
-    late: Annotated[
-        str | None,
-        typer.Option(help="refuse (the default), drop or clamp events older than the history."),
-    ] = None,
-    allow_time_jump: options.AllowTimeJump = False,
-    dry_run: options.DryRun = False,
+    periods: Annotated[int | None, typer.Option(min=1, help=_AS_BEFORE)] = None,
+    epochs: Annotated[int | None, typer.Option(min=0, help=_AS_BEFORE)] = None,
     device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
-    """Log how well the model predicted FILE, then update it. A repeated file changes nothing."""
+    """Train anew on the stored history, as a new version. Until then the old one serves."""
     run = _deployment(folder, device)
-    with plain_warnings():
-        result = run.update(
-            file,
-            source_features=source_features,
-            destination_features=destination_features,
-            late=late,
-            allow_time_jump=allow_time_jump,
-            dry_run=dry_run,
-            **table,
-        )
-    if as_json:
-        print_json(result)
-    else:
-        _print_update(result)
+    with plain_warnings(), progress_bars() as progress:
+        result = run.refit(periods=periods, epochs=epochs, progress=progress)
+    sentence = f"Trained anew on {result['events']:,} events, as version {result['version']}."
+    print_result(result, sentence, as_json=as_json)
+
+
+def retire(folder: options.Folder, ids: Destinations, as_json: options.Json = False) -> None:
+    """Take destinations out of all answers, and keep their events."""
+    _print_retired(tgplug.Deployment(folder).retire(ids), as_json=as_json)
+
+
+def restore(folder: options.Folder, ids: Destinations, as_json: options.Json = False) -> None:
+    """Offer retired destinations again."""
+    _print_retired(tgplug.Deployment(folder).restore(ids), as_json=as_json)
 
 
 def recommend(
@@ -185,27 +234,34 @@ def embeddings(
 ) -> None:
     """Export the present embedding of every destination, or of every source."""
     run = _deployment(folder, device)
-    table = run.embeddings(role=role).reset_index()  # type: ignore[arg-type]
+    found = run.embeddings(role=role)  # type: ignore[arg-type]
+    table = found.reset_index()
     if out.suffix.lower() == ".parquet":
         write_whole(out, table.to_parquet(index=False))
     else:
         options.write_csv(out, table)
     width = table.shape[1] - 1
     sentence = f"Wrote {len(table):,} embeddings of width {width} to {out}."
-    print_result({"rows": len(table), "width": width}, sentence, as_json=as_json)
+    result = {"rows": len(table), "width": width, "version": found.attrs["version"]}
+    print_result(result, sentence, as_json=as_json)
 
 
 def _show(table: "pd.DataFrame", key: str, out: Path | None, *, as_json: bool, **more: Any) -> None:
     if out is not None:
         options.write_csv(out, table)
     if as_json:
-        print_json({key: table.to_dict("records"), **more})
+        print_json({key: table.to_dict("records"), **more, "version": table.attrs["version"]})
     elif out is None:
         print_table(key.capitalize(), list(table.columns), table.itertuples(index=False))
 
 
 def _deployment(folder: Path, device: str) -> "tgplug.Deployment":
     return tgplug.Deployment(folder, device=options.pick_device(device))
+
+
+def _print_retired(result: dict[str, Any], *, as_json: bool) -> None:
+    sentence = f"Version {result['version']} has {len(result['retired']):,} retired destination(s)."
+    print_result(result, sentence, as_json=as_json)
 
 
 def _print_update(result: dict[str, Any]) -> None:
@@ -220,6 +276,10 @@ def _print_update(result: dict[str, Any]) -> None:
         print(f"Late events: {result['late']:,}.")
     if result.get("known"):
         print(f"Left out {result['known']:,} events that the history already holds.")
+    if result["forgotten"]:
+        print(f"Left out {result['forgotten']:,} row(s) of forgotten or dropped ids.")
+    if result.get("replaced"):
+        print(f"Took out {result['replaced']:,} events that the table replaces.")
     if result.get("reason"):
         print(f"Kept the earlier weights: {result['reason']}.")
     if result.get("waiting"):

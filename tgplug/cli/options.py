@@ -54,7 +54,11 @@ DestinationFeatures = Annotated[
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Do everything but save.")]
 AllowTimeJump = Annotated[
     bool,
-    typer.Option("--allow-time-jump", help="Accept a time that is far ahead of all the others."),
+    typer.Option("--allow-time-jump", help="Accept a time that is far from all the others."),
+]
+AsWritten = Annotated[
+    bool,
+    typer.Option("--as-written", help="Accept a table that looks swapped, respelled or corrected."),
 ]
 
 _SHORT_NUMBER = re.compile(r"0|[1-9][0-9]{0,10}")

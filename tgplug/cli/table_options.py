@@ -34,10 +34,12 @@ _FLAGS: dict[str, tuple[type, str, str]] = {
     ),
     "time_format": (str, "--time-format", "number, date, or a pattern such as '%d.%m.%Y %H:%M'."),
     "dayfirst": (bool, "--dayfirst/--monthfirst", "Whether 01/02/2024 is in February."),
+    "timezone": (str, "--timezone", "The zone of dates that name none, such as Europe/Berlin."),
     "decimal": (str, "--decimal", "The decimal mark: '.' or ','."),
     "separator": (str, "--separator", "The text between cells, or 'tab'."),
     "header": (bool, "--header/--no-header", "Whether the table has a row of names."),
     "encoding": (str, "--encoding", "The encoding of all the tables, such as cp1252."),
+    "placeholders": (str, "--placeholders", "drop or keep the rows of an id such as 'guest'."),
     "skip_bad_rows": (bool, "--skip-bad-rows", "Leave out broken rows and count them."),
 }
 

@@ -15,8 +15,18 @@ import torch
 from tgplug._common import require_count, seeded
 from tgplug._defaults import KEEP
 from tgplug.deployment.folder import UPDATES_BEFORE_FIT, Folder
-from tgplug.deployment.ids import HasIds, Ids, ids_of, to_forget
+from tgplug.deployment.ids import (
+    FORGOTTEN,
+    HasIds,
+    Ids,
+    by_role,
+    ids_of,
+    nodes_among,
+    require_known,
+    without_zeros,
+)
 from tgplug.errors import CheckpointError, SettingError, TgplugError
+from tgplug.io.id_map import fingerprint
 from tgplug.storage import StrPath
 from tgplug.storage.files import logger
 from tgplug.storage.store import Checkpoint
@@ -143,7 +153,8 @@ class Versioned(ABC, Generic[State]):
     def forget(self, *, sources: Ids = (), destinations: Ids = ()) -> dict[str, Any]:
         """Erase nodes' events, ids, attributes, labels and own embeddings from every kept version.
 
-        No `rollback` brings them back. What they taught the shared weights stays.
+        Nothing brings them back: no `rollback`, later table or new fit. What they taught the shared
+        weights stays. Forgetting an id again changes nothing.
 
         Args:
             sources: One id or many.
@@ -153,21 +164,31 @@ class Versioned(ABC, Generic[State]):
             The `version`, the number of `events` left in it, and the number `removed`.
 
         Raises:
-            DataError: One of the ids is unknown, or forgotten already. Nothing is erased then.
+            DataError: No kept version knows one of the ids. Nothing is erased then.
         """
+        store = self._folder.store
+        names = by_role(sources, destinations)
+        barred = {fingerprint(name, role) for role, some in names.items() for name in some}
 
-        def without_nodes(checkpoint: Checkpoint) -> Checkpoint:
+        def without_ids(checkpoint: Checkpoint) -> Checkpoint:
             with torch.inference_mode(False), seeded(torch.device("cpu"), "load"):
                 state = self._unpack(*checkpoint)
-            self._forget(state, nodes)
+            # By name, since a new fit numbers the nodes anew.
+            if len(nodes := nodes_among(ids_of(state), names)):
+                self._forget(state, nodes)
+            respelled = without_zeros(ids_of(state), names)
+            state.notes[FORGOTTEN] = sorted(barred.union(respelled, state.notes.get(FORGOTTEN, ())))
             meta, tensors = self._pack(state)
             # What `open` was given must not become a setting of the older versions.
             return meta | {k: v for k, v in checkpoint[0].items() if k in _SETTINGS}, tensors
 
-        with self._changing() as newest:
+        self._require_writable()
+        with self._folder.exclusive():
             before = self._newest()["events"]
-            nodes = to_forget(ids_of(newest), sources, destinations)
-            self._folder.store.rewrite(without_nodes)
+            kept = store.manifest(self.KIND).versions[::-1]
+            if not all(barred.issubset(one.meta["notes"].get(FORGOTTEN, ())) for one in kept):
+                require_known((store.read_version(self.KIND, one.number)[1] for one in kept), names)
+                store.rewrite(without_ids)
             self._folder.drop_unfinished_fit()
             self._served = None
             now = self._newest()
@@ -218,11 +239,13 @@ class Versioned(ABC, Generic[State]):
     def _load(self) -> State:
         return self._load_version()[1]
 
-    def _load_version(self) -> tuple[int, State]:
+    def _load_version(self, number: int | None = None) -> tuple[int, State]:
         # Building modules draws random numbers, perhaps while another thread trains.
         with torch.inference_mode(False), seeded(torch.device("cpu"), "load", wait=False):
-            number, checkpoint = self._folder.store.read_version(self.KIND, self._pinned)
-            return number, self._unpack(*checkpoint)
+            number, checkpoint = self._folder.store.read_version(self.KIND, number or self._pinned)
+            state = self._unpack(*checkpoint)
+        state.ids = ids_of(state).barring(state.notes.get(FORGOTTEN, ()))
+        return number, state
 
     @contextmanager
     def _reading(self) -> Iterator[State]:
@@ -306,6 +329,7 @@ class Versioned(ABC, Generic[State]):
         if keep is not None:
             require_count("keep", keep)
         keep = int(keep or store.continued(self.KIND).keep or KEEP)
+        state.notes[FORGOTTEN] = sorted(ids_of(state).barred)
         if fresh:
             state.notes[UPDATES_BEFORE_FIT] = len(state.notes["log"])
         with self._swap:

@@ -1,6 +1,6 @@
 """From the ids that a caller passes, of any type, to the nodes of a deployment's id map."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
 import pandas as pd
@@ -8,15 +8,22 @@ import torch
 from torch import Tensor
 
 from tgplug.errors import DataError, SettingError
-from tgplug.io.id_map import IdMap, Role
+from tgplug.io.id_map import ROLES, IdMap, Role, composed, fingerprint
+from tgplug.storage import section
+from tgplug.storage.store import Checkpoint
 
 Ids = str | int | Iterable[str | int]
 OTHER_ROLE: dict[Role, Role] = {"source": "destination", "destination": "source"}
+FORGOTTEN = "forgotten"
+"""The note with the fingerprints of forgotten ids. There it outlasts damage to the tensors."""
 
 
 class HasIds(Protocol):
     @property
     def ids(self) -> IdMap | None: ...
+
+    @ids.setter
+    def ids(self, ids: IdMap) -> None: ...
 
 
 def ids_of(state: HasIds) -> IdMap:
@@ -51,14 +58,42 @@ def known(ids: IdMap, given: Ids, role: Role = "destination") -> Tensor:
     return nodes
 
 
-def to_forget(ids: IdMap, sources: Ids, destinations: Ids) -> Tensor:
-    """The nodes of these ids. An id has the same number in every version that knows it."""
-    nodes = torch.cat([known(ids, sources, "source"), known(ids, destinations)])
-    if not len(nodes):
+def by_role(sources: Ids, destinations: Ids) -> dict[Role, list[str]]:
+    """Whom to forget."""
+    names = as_names(sources, "sources"), as_names(destinations, "destinations")
+    if not any(names):
         raise SettingError(
             "Name whom to forget, with sources= (--source) or destinations= (--destination)."
         )
-    return nodes
+    return dict(zip(ROLES, names, strict=True))
+
+
+def nodes_among(ids: IdMap, names: Mapping[Role, list[str]]) -> Tensor:
+    """The nodes of those `names` that are in the map."""
+    nodes = torch.cat([ids.encode(some, role, allow_unknown=True) for role, some in names.items()])
+    return nodes[nodes < len(ids)]
+
+
+def without_zeros(ids: IdMap, names: Mapping[Role, list[str]]) -> set[str]:
+    """The fingerprints of `names` as a spreadsheet saves them, unless those are other ids."""
+    numbers = ((name, role) for role, some in names.items() for name in some if name.isdecimal())
+    short = ((name.lstrip("0") or "0", role) for name, role in numbers)
+    return {fingerprint(name, role) for name, role in short if name not in ids.numbers(role)}
+
+
+def require_known(versions: Iterable[Checkpoint], names: Mapping[Role, list[str]]) -> None:
+    """Raise for an id that none of the `versions` holds or has forgotten, such as a typo."""
+    unknown = dict(names)
+    for meta, tensors in versions:
+        forgotten = meta["notes"].get(FORGOTTEN, ())
+        ids = IdMap.from_tensors(section("ids", tensors)).barring(forgotten)
+        for role, some in unknown.items():
+            strangers = (name for name in some if composed(name) not in ids.numbers(role))
+            unknown[role] = [name for name in strangers if not ids.bars([name], role)[0]]
+        if not any(unknown.values()):
+            return
+    for role, some in unknown.items():
+        known(ids, some, role)
 
 
 def is_many(value: Any) -> bool:

@@ -153,15 +153,20 @@ def already_in(events: Events, log: Events) -> Tensor:
     if first == last:
         return torch.zeros_like(events.src, dtype=torch.bool)
     both = Events.cat([events, log[int(first) : int(last)]])
-    fields = both.src[:, None], both.dst[:, None], both.t[:, None], both.msg.float()
-    rows = np.hstack([np.ascontiguousarray(f.cpu().numpy()).view(np.uint8) for f in fields])
-    _, kinds = np.unique(rows.view(f"V{rows.shape[1]}").ravel(), return_inverse=True)
+    kinds = row_kinds(both)
     own = kinds[: len(events)]
     held = np.bincount(kinds[len(events) :], minlength=len(both))
     order = own.argsort(kind="stable")
     earlier_twins = np.empty_like(own)
     earlier_twins[order] = np.arange(len(own)) - np.searchsorted(own[order], own[order])
     return torch.from_numpy(earlier_twins < held[own]).to(events.src.device)
+
+
+def row_kinds(events: Events) -> np.ndarray:
+    """A number [E] from 0 that is equal for events with equal ends, time and features."""
+    fields = events.src[:, None], events.dst[:, None], events.t[:, None], events.msg.float()
+    rows = np.hstack([np.ascontiguousarray(f.cpu().numpy()).view(np.uint8) for f in fields])
+    return np.unique(rows.view(f"V{rows.shape[1]}").ravel(), return_inverse=True)[1]
 
 
 def as_ids(values: Any, field: str) -> Tensor:

@@ -49,6 +49,7 @@ class Attributes:
         schema: How each column was encoded, as plain lists and dicts that JSON can store.
         role: Whether the nodes are sources or destinations. It matters only in a bipartite map.
         ids: The map that was given, extended by any id in the table that has no event yet.
+        forgotten: How many rows were left out because a deployment has forgotten their id.
     """
 
     nodes: Tensor
@@ -57,6 +58,7 @@ class Attributes:
     schema: list[ColumnSchema]
     role: Role
     ids: IdMap
+    forgotten: int = 0
 
 
 def read_attributes(
@@ -131,9 +133,8 @@ def read_attributes(
         )
     parsed = {name: cells for column in given for name, cells in _parse_column(*column).items()}
     frame = pd.DataFrame(parsed, index=table.nodes).iloc[first]
-    return Attributes(
-        torch.tensor(nodes), torch.tensor(x[first]), frame, schema, table.role, table.ids
-    )
+    encoded = torch.tensor(nodes), torch.tensor(x[first])
+    return Attributes(*encoded, frame, schema, table.role, table.ids, table.forgotten)
 
 
 def encoded_width(part: ColumnSchema) -> int:

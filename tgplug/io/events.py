@@ -1,7 +1,7 @@
 """The one reader of event tables."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from itertools import chain
@@ -12,7 +12,7 @@ import torch
 from torch_geometric.data import TemporalData
 
 from tgplug.errors import DataError, SettingError
-from tgplug.io.id_map import IdMap
+from tgplug.io.id_map import ROLES, IdMap, Role, fingerprint
 from tgplug.io.parse import column_names
 from tgplug.io.parse.columns import ColumnFinder, Roles, is_unix_time
 from tgplug.io.parse.formats import Source, read_source
@@ -20,10 +20,14 @@ from tgplug.io.parse.rows import IdColumn, Rows, may_be_two_kinds, number_nodes,
 from tgplug.io.parse.table import Column, ReadOptions, Table, option
 from tgplug.io.parse.times import Times
 
-_ONE_ID_SPACE = (
-    "Sources and destinations were taken to share their ids, so source 7 and destination 7 are one "
+_TWO_KINDS_OR_ONE = (
+    "Some numbers occur at both ends, and nothing tells whether source 7 and destination 7 are one "
     "node. If they are two kinds, such as users and items, pass bipartite=True (--bipartite); "
-    "if not, bipartite=False (--no-bipartite)."
+    "if they share their ids, bipartite=False (--no-bipartite)."
+)
+_DROP_OR_KEEP = (
+    'pass placeholders="drop" (--placeholders drop); if not, placeholders="keep" '
+    "(--placeholders keep)."
 )
 
 
@@ -43,6 +47,12 @@ class Reading:
     """Where an event, given by its position in `events`, stands in the table: "line 17"."""
     warnings: Sequence[str] = ()
     """The guesses that could be wrong, each with the option that settles it."""
+    unsettled: Sequence[str] = ()
+    """Those of them that a deployment must not build on."""
+    forgotten: int = 0
+    """How many rows were left out because the id map bars one of their ids."""
+    guessed_shared: bool = False
+    """Whether both ends share their ids only because nothing said otherwise."""
 
 
 def read_events(
@@ -56,10 +66,12 @@ def read_events(
     bipartite: bool | None = None,
     time_format: str | None = None,
     dayfirst: bool | None = None,
+    timezone: str | None = None,
     decimal: str | None = None,
     separator: str | None = None,
     header: bool | None = None,
     encoding: str | None = None,
+    placeholders: str | None = None,
     skip_bad_rows: bool = False,
     ids: IdMap | None = None,
 ) -> tuple[TemporalData, IdMap]:
@@ -77,10 +89,13 @@ def read_events(
             if the columns are named like user and item.
         time_format: `"number"`, `"date"` or a strptime pattern.
         dayfirst: Whether 01/02/2024 is in February. Needed only if no date in the file tells.
+        timezone: The zone of the dates that name none, such as `"Europe/Berlin"`. By default UTC.
+            `"stated"` refuses them.
         decimal: The decimal mark, `"."` or `","`. Needed only if no number in the file tells.
         separator: The text between cells.
         header: Whether a text table has a row of names.
         encoding: The text encoding, if it is not UTF-8 and no byte-order mark tells it.
+        placeholders: `"drop"` or `"keep"` the rows of an id such as `guest` that has many.
         skip_bad_rows: Leave out broken rows, with a warning that counts them, instead of raising.
         ids: The map of earlier events. Its ids keep their numbers in the map that is returned.
 
@@ -111,10 +126,12 @@ def read_events(
         bipartite=bipartite,
         time_format=time_format,
         dayfirst=dayfirst,
+        timezone=timezone,
         decimal=decimal,
         separator=separator,
         header=header,
         encoding=encoding,
+        placeholders=placeholders,
         skip_bad_rows=skip_bad_rows,
     )
     reading = read_table(file_or_frame, options, ids=ids)
@@ -162,22 +179,28 @@ def _read(table: Table, options: ReadOptions, ids: IdMap | None) -> Reading:
     times = rows.times()
     t, order = _in_time_order(times.values, rows.usable())
     ends = [replace(end, codes=end.codes[order]) for end in ends]
-    doubts = finder.warnings + list(_placeholder_warnings(finder, roles, ends))
-    if ids is None:
+    doubts, unsettled, dropped = _judge_placeholders(finder, roles, ends, ids, options.placeholders)
+    said = (options.bipartite, table.bipartite, roles.bipartite)
+    bipartite = next((answer for answer in said if answer is not None), None)
+    earlier = (IdMap(bipartite=bool(bipartite)) if ids is None else ids).barring(dropped)
+    whole_rows = len(order)
+    if earlier.barred:
+        kept = ~np.logical_or(*map(_are_barred, ends, ROLES, (earlier, earlier)))
+        t = t[kept]
+        order = order[kept]
+        ends = [replace(end, codes=end.codes[kept]) for end in ends]
+    is_first = ids is None
+    ids, src, dst = number_nodes(earlier, *ends)
+    if is_first:
         if not len(order):
             raise DataError("No row is a whole event. Read it without skipping to see why.")
         if options.time is None and len(t) > 2 and t[0] == t[-1]:
             doubts.append(_constant_time_warning(finder, roles.time[0], times))
-        said = (options.bipartite, table.bipartite, roles.bipartite)
-        bipartite = next((answer for answer in said if answer is not None), None)
-        ids, src, dst = number_nodes(IdMap(bipartite=bool(bipartite)), *ends)
         labels = [column_names.key(finder.label(end)) for end in (roles.src, roles.dst)]
         if bipartite is None and labels == ["u", "i"] and not np.isin(src, dst).any():
-            ids, src, dst = number_nodes(IdMap(bipartite=True), *ends)
+            ids, src, dst = number_nodes(IdMap(bipartite=True).barring(dropped), *ends)
         elif bipartite is None and may_be_two_kinds(ids, src, dst):
-            doubts.append(_ONE_ID_SPACE)
-    else:
-        ids, src, dst = number_nodes(ids, *ends)
+            unsettled.append(_TWO_KINDS_OR_ONE)
     fields = {"src": src, "dst": dst, "t": t}
     if roles.features:
         fields["msg"] = rows.numbers(roles.features, order)
@@ -194,6 +217,7 @@ def _read(table: Table, options: ReadOptions, ids: IdMap | None) -> Reading:
         bipartite=ids.bipartite,
         time_format=times.time_format,
         dayfirst=times.dayfirst,
+        timezone=times.timezone,
         decimal=rows.decimal,
         header=options.header if table.names else False,
     )
@@ -207,20 +231,43 @@ def _read(table: Table, options: ReadOptions, ids: IdMap | None) -> Reading:
         {finder.label(c): finder.no_feature(c) or "not among the features" for c in unused},
         rows.skipped,
         rows.places(order),
-        doubts,
+        [*finder.warnings, *doubts, *unsettled],
+        unsettled,
+        forgotten=whole_rows - len(order),
+        guessed_shared=is_first and bipartite is None and not ids.bipartite,
     )
 
 
-def _placeholder_warnings(
-    finder: ColumnFinder, roles: Roles, ends: list[IdColumn]
-) -> Iterator[str]:
-    for role, end in zip(("src", "dst"), ends, strict=True):
-        if found := end.placeholder():
-            yield (
-                f"The id {found[0]!r} in column {finder.label(getattr(roles, role))!r} is one node "
-                f"with {found[1]} of the {len(end.codes)} events. If it stands for an unknown id, "
-                f"choose another column with {option(role)}, or remove those events."
+def _judge_placeholders(
+    finder: ColumnFinder, roles: Roles, ends: list[IdColumn], ids: IdMap | None, wish: str | None
+) -> tuple[list[str], list[str], list[str]]:
+    """About new ids: warnings, graver ones, and the fingerprints of those to drop."""
+    doubts: list[str] = []
+    unsettled: list[str] = []
+    dropped: list[str] = []
+    for name, role, end in zip(("src", "dst"), ROLES, ends, strict=True):
+        column = finder.label(getattr(roles, name))
+        found = end.placeholders()
+        for suspect, count in (end.giant() | found).items():
+            cause = (
+                f"The id {suspect!r} in column {column!r} is one node with {count} of the "
+                f"{len(end.codes)} events. If it stands for an unknown id, choose another "
+                f"column with {option(name)}, or "
             )
+            is_settled = ids and (suspect in ids.numbers(role) or ids.bars([suspect], role)[0])
+            if is_settled or wish == "keep":
+                continue
+            if suspect not in found:
+                doubts.append(f"{cause}remove those events.")
+            elif wish == "drop":
+                dropped.append(fingerprint(suspect, role))
+            else:
+                unsettled.append(cause + _DROP_OR_KEEP)
+    return doubts, unsettled, dropped
+
+
+def _are_barred(end: IdColumn, role: Role, ids: IdMap) -> np.ndarray:
+    return ids.bars(end.names.to_pylist(), role)[end.codes]
 
 
 def _constant_time_warning(finder: ColumnFinder, column: int, times: Times) -> str:

@@ -1,6 +1,7 @@
 """The two-way map between a user's own ids and dense node numbers."""
 
 import copy
+import hashlib
 import json
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,6 +17,7 @@ from tgplug._common import require_choice
 from tgplug.errors import DataError
 
 Role = Literal["source", "destination"]
+ROLES: tuple[Role, Role] = ("source", "destination")
 # No table can hold an empty id.
 _ERASED = pa.scalar("", pa.large_string())
 
@@ -45,6 +47,7 @@ class IdMap:
         self._in_destination_space = np.zeros(0, dtype=bool)
         self._lookups: dict[bool, dict[str, int]] = {}
         self._feature_columns: list[str] | None = None
+        self._barred: frozenset[str] = frozenset()
 
     @property
     def bipartite(self) -> bool:
@@ -55,6 +58,11 @@ class IdMap:
     def feature_columns(self) -> list[str] | None:
         """The names of the feature columns that the map was first read with, if it knows them."""
         return self._feature_columns
+
+    @property
+    def barred(self) -> frozenset[str]:
+        """The fingerprints of the ids whose rows the readers leave out. See `barring`."""
+        return self._barred
 
     def __len__(self) -> int:
         return len(self._names)
@@ -91,7 +99,7 @@ class IdMap:
         Raises:
             DataError: An id is unknown.
         """
-        require_choice("role", role, ("source", "destination"))
+        require_choice("role", role, ROLES)
         lookup = self.numbers(role)
         listed = names.tolist() if hasattr(names, "tolist") else names
         texts = list(map(composed, [listed] if isinstance(listed, str | int) else listed))
@@ -155,8 +163,7 @@ class IdMap:
             numbers[places[places >= 0]] = known[places >= 0]
         new = np.flatnonzero(numbers < 0)
         numbers[new] = len(self) + np.arange(len(new))
-        grown = IdMap(bipartite=self.bipartite)
-        grown._feature_columns = self._feature_columns
+        grown = self._copy()
         grown._names = pa.concat_arrays([self._names, names.take(new) if len(known) else names])
         spaces = np.full(len(new), self._space(role))
         grown._in_destination_space = np.concatenate([self._in_destination_space, spaces])
@@ -181,10 +188,28 @@ class IdMap:
         """
         listed = nodes.tolist() if isinstance(nodes, Tensor) else list(nodes)
         self.decode(listed)
-        ids = copy.copy(self)
+        ids = self._copy()
         erased = pa.array(np.isin(np.arange(len(self)), listed))
         ids._names = pc.if_else(erased, _ERASED, self._names)
-        ids._lookups = {}
+        return ids
+
+    def barring(self, fingerprints: Iterable[str]) -> "IdMap":
+        """A copy that also bars the ids with these `fingerprints`. `to_tensors` leaves them out."""
+        ids = copy.copy(self)
+        ids._barred = self._barred.union(fingerprints)
+        return ids
+
+    def bars(self, names: Iterable[str], role: Role) -> np.ndarray:
+        """Which of `names` are barred in this `role`."""
+        roles = (role,) if self.bipartite else ROLES
+        found = (any(fingerprint(name, one) in self._barred for one in roles) for name in names)
+        return np.fromiter(found, dtype=bool)
+
+    def separated(self, destinations: np.ndarray) -> "IdMap":
+        """A bipartite copy, in which these nodes are the destinations and all others sources."""
+        ids = self._copy()
+        ids._bipartite = True
+        ids._in_destination_space = np.isin(np.arange(len(self)), destinations)
         return ids
 
     def check(self, events: Any) -> None:
@@ -243,6 +268,11 @@ class IdMap:
             ) from error
         return ids
 
+    def _copy(self) -> "IdMap":
+        ids = copy.copy(self)
+        ids._lookups = {}
+        return ids
+
     def _space(self, role: Role) -> bool:
         return self.bipartite and role == "destination"
 
@@ -261,6 +291,11 @@ class IdMap:
 def composed(name: object) -> str:
     """One spelling for "é", which some systems save as an "e" and an accent."""
     return unicodedata.normalize("NFC", str(name))
+
+
+def fingerprint(name: str, role: Role) -> str:
+    """Recognises an id that comes again, and cannot be turned back into it."""
+    return hashlib.blake2b(composed(name).encode(), digest_size=8, person=role.encode()).hexdigest()
 
 
 def _utf8(text: str) -> Tensor:

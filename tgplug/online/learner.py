@@ -12,8 +12,10 @@ from tgplug.online.serving import with_cold_destinations
 from tgplug.online.settings import Settings
 from tgplug.online.train.fit import Fit
 from tgplug.online.train.objective import Objective
+from tgplug.online.update.arrival import Arrival
 from tgplug.online.update.contest import Contest
 from tgplug.online.update.erase import erase_nodes
+from tgplug.online.update.merge import Merge
 from tgplug.online.update.meta import meta_train
 from tgplug.online.update.update import LearnerState, Update, UpdateReport
 from tgplug.online.update.window import Window
@@ -52,24 +54,24 @@ class Learner:
             with frozen(fixed):
                 meta_train(objective, parts, progress, never_adapted)
         model.reset()
-        window = Window()
-        for part in parts:
-            window = window.with_period(len(part), model.snapshot(part.nodes), settings.support)
-            model.append(part)
+        window = Window().observing(model, parts, events[:0], settings.periods_kept)
         state = LearnerState(window, Contest(global_weights=GlobalWeights.at(model)))
         self._bound_history(settings, window)
         self.state = state
 
     def add_events(
-        self, settings: Settings, new: Events, x: Tensor | None, *, learn: bool
+        self, settings: Settings, arrival: Arrival, x: Tensor | None, *, learn: bool
     ) -> UpdateReport:
-        """Add nodes with features `x` and the valid events `new`, or raise and change nothing."""
+        """Add nodes with features `x` and the events of `arrival`, or raise and change nothing."""
         model = self.model
         before = self.state
         report = UpdateReport(**before.contest.standings.summary())
-        window = before.window.of(model, settings.support)
-        depth = window.depth + window.waiting
-        nodes = torch.cat([model.history.events[len(model.history) - depth :].nodes, new.nodes])
+        merge = self.merge_of(settings, arrival)
+        window = merge.window
+        new = merge.on_time
+        depth = max(window.depth + window.waiting, merge.depth)
+        recent = model.history.events[len(model.history) - depth :]
+        nodes = torch.cat([recent.nodes, arrival.events.nodes])
         try:
             with (
                 torch.inference_mode(False),
@@ -77,7 +79,10 @@ class Learner:
             ):
                 if x is not None:
                     model.grow(model.num_nodes + len(x), x)
-                model.grow(new.num_nodes)
+                model.grow(arrival.events.num_nodes)
+                if merge.depth:
+                    window = merge.run(settings.periods_kept)
+                    self.state = before._replace(window=window)
                 if model.is_unlogged_past(new):
                     model.append(new)
                 elif len(new):
@@ -89,12 +94,15 @@ class Learner:
             raise
         return report
 
+    def merge_of(self, settings: Settings, arrival: Arrival) -> Merge:
+        return Merge(self.model, self.state.window.of(self.model, settings.periods_kept), arrival)
+
     def erase(self, settings: Settings, nodes: Tensor) -> None:
-        self.state = erase_nodes(self.model, nodes, self.state, settings.support)
+        self.state = erase_nodes(self.model, nodes, self.state, settings.periods_kept)
 
     def _bound_history(self, settings: Settings, window: Window) -> None:
         model = self.model
-        keep = max(settings.max_history or len(model.history), sum(window.sizes) + window.waiting)
+        keep = max(settings.max_history or len(model.history), window.needed(settings.support))
         # With slack, since forgetting rebuilds the indexes.
         if len(model.history) > keep + keep // 4:
             with model.transaction():

@@ -34,7 +34,7 @@ def set_attributes(
 
 
 def set_features(model: HistoryModel, nodes: Any, x: Any) -> None:
-    features = _fixed_features(model)
+    features = fixed_features(model)
     if features is None:
         raise ModelError("This model was made without a table of node features `x`.")
     nodes, x = query_nodes(nodes, "nodes", model.id_limit, model.device), as_features(x, "x")
@@ -50,17 +50,19 @@ def set_features(model: HistoryModel, nodes: Any, x: Any) -> None:
 
 def rows_of_new_nodes(model: HistoryModel, x: Any, events: Events) -> Tensor:
     """The rows of `x` that belong to the nodes from `model.num_nodes` on."""
-    x, features, known = as_features(x, "x"), _fixed_features(model), model.num_nodes
+    x = as_features(x, "x")
+    features = fixed_features(model)
+    known = model.num_nodes
     if features is not None and len(x) >= known and x.size(1) == features.weight.size(1):
         old = features.weight.detach()
         is_same = (x[: len(old)].to(old) == old).all(1)[old.any(1)]
-        if 2 * int(is_same.sum()) > len(is_same):  # It is the whole table, not the added rows.
-            if not is_same.all():
-                raise EventError(
-                    "`x` looks like the whole table with some rows changed, but it must hold only "
-                    "the rows of new nodes. Use set_features(nodes, x) to change rows by id."
-                )
+        if len(is_same) and is_same.all():
             x = x[known:]
+        elif 2 * int(is_same.sum()) > len(is_same) or (known and events.num_nodes <= len(x)):
+            raise EventError(
+                "`x` looks like the whole table with rows changed, but it must hold only the rows "
+                "of new nodes. Use set_features(nodes, x) to change or add rows by id."
+            )
     if 0 < len(x) < events.num_nodes - known:
         warnings.warn(
             f"`x` goes to the nodes {known} to {known + len(x) - 1}, but the events bring new "
@@ -70,6 +72,6 @@ def rows_of_new_nodes(model: HistoryModel, x: Any, events: Events) -> Tensor:
     return x
 
 
-def _fixed_features(model: HistoryModel) -> NodeFeatures | None:
+def fixed_features(model: HistoryModel) -> NodeFeatures | None:
     tables = (part for part in model.modules() if isinstance(part, NodeFeatures))
     return next((features for features in tables if features.table is None), None)

@@ -17,7 +17,8 @@ from tgplug.core.callbacks import Callbacks
 from tgplug.errors import SettingError
 from tgplug.online.reducer import EdgeReducer, Reducer
 
-LATE_POLICIES = ("refuse", "drop", "clamp")
+LATE_POLICIES = ("merge", "refuse", "drop", "clamp")
+_PERIODS_FOR_LATE_EVENTS = 4
 # For each option that takes a name or an object: the names, and what the object is.
 _CHOICES: dict[str, tuple[tuple[Any, ...], str]] = {
     "restart": (("meta", "global", "previous", "average"), "a Restart"),
@@ -111,6 +112,11 @@ class Settings:
     def continues_a_loop(self) -> bool:
         """Whether updates go on as the loops do in which such models are usually trained."""
         return _continues_a_loop(vars(self))
+
+    @property
+    def periods_kept(self) -> int:
+        """The periods that an update can go back over, its own included."""
+        return max(self.support, _PERIODS_FOR_LATE_EVENTS) if self.late == "merge" else self.support
 
     def rows_per_step(self, model: HistoryModel, *, few_steps: bool) -> int:
         """`batch_size`, whose default is larger where a few steps cannot average noise out."""

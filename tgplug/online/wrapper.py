@@ -29,8 +29,9 @@ from tgplug.online.serving import Ranker, Recommender
 from tgplug.online.settings import NAMES, Preset, Settings, as_preset, with_defaults
 from tgplug.online.train.fit import prepare_to_resume
 from tgplug.online.train.negatives import named_sampler
+from tgplug.online.update.arrival import Arrival, settle
+from tgplug.online.update.merge import Merge
 from tgplug.online.update.update import UpdateReport
-from tgplug.online.update.window import settle_late
 from tgplug.storage import StrPath, read_checkpoint, section, write_checkpoint
 from tgplug.storage.migrations import upgraded_wrapper
 
@@ -83,7 +84,8 @@ class OnlineMetaWrapper:
             the guard, at a fixed rate and with a new optimiser each time, as in the papers.
         guard: `False` serves all weights that are finite, untested and at a fixed rate. A `Guard`
             of your own can veto an update on held-out events.
-        late: `"refuse"` events older than the history, `"drop"` them, or `"clamp"` their time.
+        late: `"refuse"` events older than the history's newest, `"merge"` them at their own times,
+            `"drop"` them, or `"clamp"` their time. All but the first also leave out repeated rows.
         max_history: Keep about this many of the newest events, and forget the rest.
         freeze: Modules, parameters or their names that never train. Time encoders are protected
             as well, unless this is `[]`.
@@ -267,13 +269,11 @@ class OnlineMetaWrapper:
         Raises:
             EventError: For events that cannot be used, or that are late.
         """
-        report = self._add_events(events, x, learn=self.settings.steps != 0)
-        self.settings.callbacks.tell("on_update_end", report)
-        return report
+        return self._take(settle(self.history_model, events, self.settings.late), x, learn=True)
 
     def observe(self, events: TemporalData | Events, *, x: Tensor | None = None) -> UpdateReport:
         """As `update`, but the weights stay as they are."""
-        return self._add_events(events, x, learn=False)
+        return self._take(settle(self.history_model, events, self.settings.late), x, learn=False)
 
     def score(self, src: Any, dst: Any, t: Any = None, **attributes: Any) -> Tensor:
         """Logits shaped like `dst` ([B] or [B, K]); `t=None` is just after everything observed."""
@@ -384,16 +384,21 @@ class OnlineMetaWrapper:
         online.freeze = freeze
         return online
 
-    def _add_events(
-        self, data: TemporalData | Events, x: Tensor | None, *, learn: bool
-    ) -> UpdateReport:
+    def _take(self, arrival: Arrival, x: Tensor | None = None, *, learn: bool) -> UpdateReport:
         began = time.perf_counter()
-        new, late, known = settle_late(self.history_model, data, self.settings.late)
+        settings = self.settings
+        new, late, known, _ = arrival
         self._require_mapped(new)
         x = None if x is None else node_updates.rows_of_new_nodes(self.history_model, x, new)
-        report = self._learner.add_events(self.settings, new, x, learn=learn)
+        report = self._learner.add_events(settings, arrival, x, learn=learn and settings.steps != 0)
         seconds = time.perf_counter() - began
-        return replace(report, events=len(new), late=late, known=known, seconds=seconds)
+        report = replace(report, events=len(new), late=late, known=known, seconds=seconds)
+        if learn:
+            settings.callbacks.tell("on_update_end", report)
+        return report
+
+    def _merge_of(self, arrival: Arrival) -> Merge:
+        return self._learner.merge_of(self.settings, arrival)
 
     def _configure(self, changes: Mapping[str, Any]) -> None:
         options = self._options | dict(changes)

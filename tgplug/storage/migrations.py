@@ -13,13 +13,16 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from tgplug._defaults import KEEP
+from tgplug._defaults import EPOCHS, KEEP
 from tgplug.storage.files import MANIFEST, TENSOR_FILES, tensor_file, utc_text
 
 
 def upgraded_manifest(folder: Path, body: dict[str, Any]) -> dict[str, Any]:
     """`body` with the fields of the newest format. Its `format` still says what is on the disk."""
-    return _manifest_from_format_1(folder, body) if body["format"] == 1 else body
+    body = _manifest_from_format_1(folder, body) if body["format"] == 1 else body
+    if body["format"] < 3 and body["kind"] == "OnlineMetaWrapper":
+        _upgrade_link_deployment([version["meta"] for version in body["versions"]])
+    return body
 
 
 def has_spare(stored_format: int) -> bool:
@@ -45,6 +48,22 @@ def cases_scored(log_entry: Mapping[str, Any]) -> int:
 def upgraded_classifier(meta: dict[str, Any]) -> dict[str, Any]:
     """A `ContinualClassifier` of format 1 had no frozen weights and no callbacks."""
     return {"freeze": [], "callbacks": []} | meta
+
+
+def _upgrade_link_deployment(metas: list[dict[str, Any]]) -> None:
+    """Formats 1 and 2 stored their defaults as if they had been chosen.
+
+    So "refuse" counts as a choice only after another value of `late`, and shared ids as a guess.
+    """
+    has_chosen = False
+    for meta in (meta for meta in metas if "recipe" in meta["notes"]):
+        meta.update(upgraded_wrapper(meta))
+        has_chosen = has_chosen or meta["settings"]["late"] != "refuse"
+        if not has_chosen:
+            meta["settings"]["late"] = "merge"
+        layout = meta["notes"]["read_options"]
+        layout["bipartite"] = layout.get("bipartite") or None
+        meta["notes"] |= {"retired": [], "training": {"periods": None, "epochs": EPOCHS}}
 
 
 def _manifest_from_format_1(folder: Path, body: Mapping[str, Any]) -> dict[str, Any]:
@@ -83,6 +102,14 @@ def upgraded_wrapper(meta: Mapping[str, Any]) -> Mapping[str, Any]:
     settings["serve"] = "leader" if settings.get("restart") == "meta" else "newest"
     added = {"objects": {}, "callbacks": [], "standings": {}, "is_fitted": True}
     return added | dict(meta) | {"settings": settings}
+
+
+def with_older_periods(sizes: list[int], events: int, most: int) -> list[int]:
+    """Formats 1 and 2 kept the sizes of three periods. The older ones are taken to be like them."""
+    if len(sizes) < 3:
+        return sizes
+    usual = sum(sizes) // len(sizes)
+    return [usual] * min((events - sum(sizes)) // usual, most - len(sizes)) + sizes
 
 
 def upgraded_model_settings(saved: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:

@@ -20,7 +20,6 @@ from tgplug.deployment.classes import tables as class_tables
 from tgplug.deployment.classes.state import ClassifierState, build_encoder
 from tgplug.deployment.classes.tables import AttributeTables
 from tgplug.deployment.ids import Ids, as_names, known
-from tgplug.deployment.time_jumps import refuse_time_jump
 from tgplug.errors import SettingError
 from tgplug.graph import as_events
 from tgplug.graph.ragged import where_set
@@ -119,9 +118,7 @@ class ClassifierDeployment(Versioned[ClassifierState]):
         require_count("seed", seed, least=0)
         layout = {name: options.pop(name) for name in options.keys() & tables.READ_OPTIONS}
         strategy = build_strategy(strategy, options)
-        reading = tables.read(events, layout)
-        if not allow_time_jump:
-            refuse_time_jump(reading)
+        reading = tables.read_first(events, layout, allow_time_jump=allow_time_jump)
         found, x, schemas, ids = class_tables.first_tables(
             reading.ids,
             labels,
@@ -140,7 +137,7 @@ class ClassifierDeployment(Versioned[ClassifierState]):
             "model": model,
             "edge_features": history.msg.size(1),
             "node_features": x.size(1),
-            "read_options": reading.options,
+            "read_options": reading.read_options,
             "label_options": found.schema,
             "attributes": schemas,
             "log": [],
@@ -235,9 +232,15 @@ class ClassifierDeployment(Versioned[ClassifierState]):
             ids = state.ids
             entry: dict[str, Any] = {"new_events": 0, "new_labels": 0}
             if events is not None:
-                reading = tables.read(events, options, notes["read_options"], ids)
-                if not allow_time_jump:
-                    refuse_time_jump(reading, state.model.history["t"].cpu())
+                reading = tables.read_later(
+                    events,
+                    options,
+                    notes["read_options"],
+                    ids,
+                    state.model.history.events,
+                    allow_time_jump=allow_time_jump,
+                    as_written=False,
+                )
                 ids = reading.ids
             encoding = options.get("encoding") or notes["read_options"].get("encoding")
             described, ids = class_tables.later_attributes(

@@ -15,6 +15,7 @@ from tgplug.deployment.ids import OTHER_ROLE, Ids, as_names, ids_of, is_many, kn
 from tgplug.errors import SettingError
 from tgplug.io.id_map import Role, composed
 from tgplug.online import OnlineMetaWrapper
+from tgplug.online.serving import with_cold_destinations
 
 Among = Ids | Iterable[Ids] | Mapping[Any, Ids]
 _NODES_AT_ONCE = 1 << 12
@@ -43,6 +44,8 @@ def recommend(
         if listed == ():
             continue
         pool = None if listed is None else numbering.encode(listed, "destination")
+        if online.notes["retired"]:
+            pool = _nodes_in_role(online, "destination") if pool is None else _offered(online, pool)
         row = torch.tensor(rows, dtype=torch.long)
         best, scores = online.recommend(src[row], k + 1, candidates=pool, exclude_seen=exclude_seen)
         parts.append(_first_others(row, src[row], best.cpu(), scores.cpu(), k))
@@ -67,6 +70,7 @@ def similar(
     else:
         pool = ids.encode(as_names(among, "among"), role, allow_unknown=True).unique()
         pool = pool[pool < len(ids)]
+        pool = _offered(online, pool) if role == "destination" else pool
     z, z_pool = (torch.nn.functional.normalize(_embed(online, some)) for some in (nodes, pool))
     blocks = z.split(max(_PAIRS_AT_ONCE // max(len(pool), 1), 1))
     tops = [(block @ z_pool.T).topk(min(k + 1, len(pool))) for block in blocks]
@@ -144,10 +148,15 @@ def _candidate_lists(among: Any, names: list[str]) -> dict[tuple[str, ...] | Non
 def _nodes_in_role(online: OnlineMetaWrapper, role: Role) -> Tensor:
     require_choice("role", role, ("source", "destination"))
     model = online.history_model
-    nodes = model.history["src" if role == "source" else "dst"]
-    if role == "destination" and model.node_attributes is not None:
-        nodes = torch.cat([nodes, model.node_attributes.destinations()])
-    return nodes.unique().cpu()
+    if role == "source":
+        return model.history["src"].unique().cpu()
+    destinations = with_cold_destinations(model, model.history.index("incoming").nodes())
+    return _offered(online, destinations.cpu())
+
+
+def _offered(online: OnlineMetaWrapper, destinations: Tensor) -> Tensor:
+    retired = ids_of(online).encode(online.notes["retired"], "destination")
+    return destinations[~torch.isin(destinations, retired)]
 
 
 def _embed(online: OnlineMetaWrapper, nodes: Tensor) -> Tensor:

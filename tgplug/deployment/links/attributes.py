@@ -23,6 +23,8 @@ class NewAttributes(NamedTuple):
     frames: dict[Role, pd.DataFrame]
     ids: IdMap
     notes: dict[str, Any]
+    forgotten: int
+    """How many rows were left out, since they are about a forgotten id."""
 
     @staticmethod
     def read(
@@ -31,6 +33,7 @@ class NewAttributes(NamedTuple):
         """Read each table as the `earlier` one of its role was read."""
         frames = {}
         notes = dict(earlier)
+        forgotten = 0
         for role, table in tables.items():
             if table is None:
                 continue
@@ -38,12 +41,13 @@ class NewAttributes(NamedTuple):
             found = read_attributes(
                 table, ids, role=role, schema=before.get("schema"), encoding=encoding
             )
+            forgotten += found.forgotten
             checksum = hashlib.sha256(found.frame.to_csv().encode()).hexdigest()
-            if checksum != before.get("checksum"):
+            if len(found.frame) and checksum != before.get("checksum"):
                 ids = found.ids
                 frames[role] = found.frame
                 notes[role] = {"schema": list(map(_anonymous, found.schema)), "checksum": checksum}
-        return NewAttributes(frames, ids, notes)
+        return NewAttributes(frames, ids, notes, forgotten)
 
     def give_to(self, online: OnlineMetaWrapper) -> int:
         """Set the attributes, and say of how many nodes."""

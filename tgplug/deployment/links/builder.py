@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,19 +19,22 @@ from torch.utils._pytree import tree_leaves
 
 from tgplug._common import require_choice, require_count, seeded
 from tgplug.core import TemporalModel
+from tgplug.deployment.ids import ids_of
 from tgplug.deployment.links.attributes import NewAttributes
 from tgplug.errors import CheckpointError, EventError, ModelError, SettingError
 from tgplug.graph import Events, as_events
 from tgplug.models import NodeAttributes, RecencyPrior, build_model
 from tgplug.models.catalog import HEURISTICS, LEARNED
-from tgplug.online import OnlineMetaWrapper
-from tgplug.online.settings import NAMES
+from tgplug.online import EdgeReducer, OnlineMetaWrapper
+from tgplug.online.node_updates import fixed_features
+from tgplug.online.settings import NAMES, PRESETS
 
 if TYPE_CHECKING:
     from tgplug.datasets import LinkDataset
 
 Device = str | torch.device | None
 Factory = Callable[[], TemporalModel]
+_DEFAULT = "attentive"
 _OWN = "your own model"
 _CURE = "Pass as model= a function without arguments that builds it anew, modules and all."
 
@@ -45,7 +49,7 @@ class Recipe:
     @staticmethod
     def of(model: str | None, prior: bool | None) -> Recipe:
         """The default model has the prior; one that is asked for by name has it on request."""
-        name = model or "attentive"
+        name = model or _DEFAULT
         require_choice("model (--model)", name, [*LEARNED, *HEURISTICS])
         if prior and name in HEURISTICS:
             raise SettingError(f"--prior needs a learned model, and {name} is a fixed rule.")
@@ -83,9 +87,15 @@ class Builder:
         prior: bool | None,
         preset: str | None,
         settings: Mapping[str, Any],
+        earlier: Mapping[str, Any],
     ) -> OnlineMetaWrapper:
-        """The untrained wrapper of a new deployment. Later ones get the same model and objects."""
+        """The untrained wrapper of a new fit. Later ones get the same model and objects.
+
+        It takes the log, and the settings that are not given, from the `earlier` version's meta.
+        """
         _require_settings(settings)
+        settings = _settings_after(earlier, model, preset) | dict(settings)
+        log = earlier.get("notes", {}).get("log", [])
         events = as_events(data.events)
         seed = settings.get("seed", 0)
         require_count("seed", seed, least=0)
@@ -109,10 +119,33 @@ class Builder:
             "edge_features": events.msg.size(1),
             "node_features": None if data.x is None else data.x.size(1),
             "read_options": data.read_options,
-            "learned": [events.fingerprint()],
-            "log": [],
+            "learned": [events.fingerprint(attributes=True), *[None] * len(log)],
+            "log": log,
         }
         described.give_to(online)
+        return online
+
+    def anew(self, folder: Path, old: OnlineMetaWrapper) -> OnlineMetaWrapper:
+        """An untrained wrapper with the nodes, settings and notes of `old`."""
+        before = old.history_model
+        recipe = Recipe(**old.notes["recipe"])
+        if recipe.model == _OWN:
+            with seeded(torch.device("cpu"), old.seed, "build"):
+                model = self._blank_model(folder, old.notes)
+        else:
+            features = fixed_features(before)
+            model = recipe.build(
+                before.history.events.to(torch.device("cpu")),
+                num_nodes=before.num_nodes,
+                x=None if features is None else features.weight.detach().cpu(),
+                attributes=None if before.node_attributes is None else NodeAttributes(),
+                seed=old.seed,
+            )
+        online = OnlineMetaWrapper(self._placed(model), **old.options)
+        hand_over(old, online)
+        # The user's model is built with the rows of nodes that have been forgotten since.
+        names = ids_of(old).decode(range(len(ids_of(old))))
+        online.forget([node for node, name in enumerate(names) if name is None])
         return online
 
     def load(
@@ -133,6 +166,11 @@ class Builder:
         if new or before.keys() & settings.keys():
             key = online.notes["configured"] = uuid.uuid4().hex
             self._configured[key] = {k: v for k, v in before.items() if k not in settings} | new
+
+    def refuse_needless_model(self, folder: Path, notes: Mapping[str, Any]) -> None:
+        recipe = Recipe(**notes["recipe"])
+        if self.model is not None and recipe.model != _OWN:
+            raise CheckpointError(f"{folder} holds the built-in {recipe}, so leave out model=.")
 
     def _placed(self, model: TemporalModel) -> TemporalModel:
         return model if self.device is None else model.to(self.device)
@@ -155,12 +193,19 @@ class Builder:
                 f"{folder} holds a model that was built in Python, and code is not stored. Build "
                 "it again, and open the folder with tgplug.Deployment.open(folder, model=...)."
             )
-        if self.model is not None:
-            raise CheckpointError(f"{folder} holds the built-in {recipe}, so leave out model=.")
         none = torch.zeros(0, dtype=torch.long)
         blank = Events(none, none, none, torch.zeros(0, notes["edge_features"]))
         x = None if notes["node_features"] is None else torch.zeros(1, notes["node_features"])
         return recipe.build(blank, x=x, attributes=attributes)
+
+
+def hand_over(old: OnlineMetaWrapper, new: OnlineMetaWrapper) -> None:
+    """Give `new` the ids, the attributes and the notes of `old`."""
+    new.ids = old.ids
+    new.notes = old.notes
+    if (attributes := old.history_model.node_attributes) is not None:
+        new.history_model.node_attributes.restore(attributes.snapshot())
+        new.history_model.grow(attributes.num_nodes)
 
 
 def factory_of(model: TemporalModel | Factory, sample: Events | None = None) -> Factory:
@@ -178,7 +223,7 @@ def factory_of(model: TemporalModel | Factory, sample: Events | None = None) -> 
                 trial.observe(sample)
             with suppress(EventError):  # A decoder may ask for more, such as an edge type.
                 trial.score([1], [1])  # Not 0, with which DyGLib pads.
-        return lambda: _copy(template)
+        return partial(_copy, template)
     try:
         inspect.signature(model).bind()
     except TypeError as error:
@@ -227,6 +272,20 @@ def _copy(model: TemporalModel) -> TemporalModel:
 def _with_prior(model: TemporalModel, attributes: NodeAttributes | None) -> TemporalModel:
     has_its_own = getattr(model, "node_attributes", None) is not None
     return RecencyPrior(model, attributes=None if has_its_own else attributes)
+
+
+def _settings_after(earlier: Mapping[str, Any], model: Any, preset: str | None) -> dict[str, Any]:
+    """The settings that a new fit starts from. Code is not stored, so none is among them."""
+    if "recipe" not in earlier.get("notes", {}):
+        return {"late": "merge"}
+    settings = dict(earlier["settings"])
+    if isinstance(earlier["reducer"], dict):
+        settings["reducer"] = EdgeReducer(**earlier["reducer"])
+    name = (model or _DEFAULT) if isinstance(model, str | None) else _OWN
+    if name != earlier["notes"]["recipe"]["model"]:
+        settings.pop("freeze", None)  # It names the other model's weights.
+    of_presets = {key for one in PRESETS.values() for key in one.settings} if preset else set()
+    return {key: value for key, value in settings.items() if key not in of_presets}
 
 
 def _code_among(settings: Mapping[str, Any]) -> dict[str, Any]:

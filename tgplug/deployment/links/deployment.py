@@ -3,29 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import pairwise
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
+import pyarrow as pa
 import torch
 
-from tgplug._common import Progress, require_choice, silent
-from tgplug._defaults import EPOCHS, KEEP
+from tgplug._common import Progress, silent
+from tgplug._defaults import EPOCHS
 from tgplug.core import TemporalModel
 from tgplug.deployment import tables
 from tgplug.deployment.base import Versioned
 from tgplug.deployment.folder import UNFINISHED_FIT
-from tgplug.deployment.ids import Ids, ids_of
+from tgplug.deployment.ids import FORGOTTEN, Ids, ids_of, known
 from tgplug.deployment.links import answers, intake
 from tgplug.deployment.links.answers import Among
 from tgplug.deployment.links.attributes import AttributeTables, NewAttributes
 from tgplug.deployment.links.builder import Builder, factory_of
 from tgplug.errors import SettingError
-from tgplug.graph import as_events
+from tgplug.graph import Events, as_events
 from tgplug.io.id_map import Role
 from tgplug.io.parse.formats import Source
 from tgplug.online import OnlineMetaWrapper
 from tgplug.online.checkpoint import KIND
-from tgplug.online.settings import LATE_POLICIES
 from tgplug.storage import StrPath
 from tgplug.storage.store import Checkpoint
 
@@ -76,7 +78,7 @@ class Deployment(Versioned[OnlineMetaWrapper]):
         destination_features: Source | None = None,
         periods: int | None = None,
         epochs: int = EPOCHS,
-        keep: int = KEEP,
+        keep: int | None = None,
         overwrite: bool = False,
         allow_time_jump: bool = False,
         device: str | torch.device | None = None,
@@ -96,8 +98,9 @@ class Deployment(Versioned[OnlineMetaWrapper]):
             destination_features: The same for destinations, which need not have events yet.
             periods: Parts to cut the events into, each about the size of an update. 30 by default.
             epochs: Passes of offline training.
-            keep: How many versions to keep.
-            overwrite: Replace the model that is in `folder`, with all its versions.
+            keep: How many versions to keep. At first 5.
+            overwrite: Follow the model that is in `folder`, as a version that can be undone. Its
+                log, its forgotten and retired ids, and the settings not given here stay.
             allow_time_jump: Accept a time that is implausibly far after the others.
             device: By default the CPU, or where your own model is.
             progress: Called with `(stage, done, total)`.
@@ -105,27 +108,27 @@ class Deployment(Versioned[OnlineMetaWrapper]):
                 `OnlineMetaWrapper`, such as `lr`, `loss` and `callbacks`.
 
         Returns:
-            The deployment, at version 1.
+            The deployment.
 
         Raises:
             DataError: A table is missing, broken or ambiguous.
             CheckpointError: `folder` already holds a model, or cannot be written to.
         """
         table = {name: options.pop(name) for name in options.keys() & tables.READ_OPTIONS}
-        data = tables.read_first(events, table, allow_time_jump=allow_time_jump)
         features: AttributeTables = {"source": source_features, "destination": destination_features}
-        described = NewAttributes.read(features, data.ids, {}, data.read_options.get("encoding"))
         run = cls(folder, device=device)
-        online = run._builder.first(data, described, model, prior, preset, options)
-        history = as_events(data.events)
-        with run._creating(overwrite=overwrite, keep=keep):
-            online.fit(
-                history,
-                periods=min(30, len(history)) if periods is None else periods,
-                epochs=epochs,
-                checkpoint=run.folder / UNFINISHED_FIT,
-                progress=progress,
+        with run._creating(overwrite=overwrite, keep=keep) as earlier:
+            notes = earlier.get("notes", {})
+            data = tables.read_first(
+                events, table, allow_time_jump=allow_time_jump, forgotten=notes.get(FORGOTTEN, ())
             )
+            encoding = data.read_options.get("encoding")
+            described = NewAttributes.read(features, data.ids, {}, encoding)
+            online = run._builder.first(data, described, model, prior, preset, options, earlier)
+            retired = online.notes["retired"] = notes.get("retired", [])
+            online.ids, _ = ids_of(online).extended(pa.array(retired, pa.string()), "destination")
+            online.notes["training"] = {"periods": periods, "epochs": epochs}
+            _train(online, as_events(data.events), run.folder / UNFINISHED_FIT, progress)
             run._commit(online, "fit", fresh=True, keep=keep, serve=run._builder.model is None)
         return run
 
@@ -136,6 +139,7 @@ class Deployment(Versioned[OnlineMetaWrapper]):
         *,
         model: TemporalModel | Callable[[], TemporalModel] | None = None,
         device: str | torch.device | None = None,
+        version: int | None = None,
         **objects: Any,
     ) -> Deployment:
         """Load the newest version of a folder that `fit` or `tgplug fit` made.
@@ -145,6 +149,7 @@ class Deployment(Versioned[OnlineMetaWrapper]):
             model: If `fit` was given your own model: one built in the same way, which is copied
                 and left as it is, or the function that builds it.
             device: By default the CPU, or where your own model is.
+            version: Serve this kept version, read-only, instead of following the newest.
             **objects: Your own objects that `fit` was given, such as `loss` and `callbacks`.
 
         Raises:
@@ -152,8 +157,10 @@ class Deployment(Versioned[OnlineMetaWrapper]):
         """
         run = cls(folder)
         run._builder = Builder(None if model is None else factory_of(model), device, objects)
-        with run._reading():
-            return run
+        run._open(version)
+        with run._reading() as online:
+            run._builder.refuse_needless_model(run.folder, online.notes)
+        return run
 
     def update(
         self,
@@ -162,7 +169,9 @@ class Deployment(Versioned[OnlineMetaWrapper]):
         source_features: Source | None = None,
         destination_features: Source | None = None,
         late: str | None = None,
+        replace: bool = False,
         allow_time_jump: bool = False,
+        as_written: bool = False,
         dry_run: bool = False,
         **options: Any,
     ) -> dict[str, Any]:
@@ -172,48 +181,91 @@ class Deployment(Versioned[OnlineMetaWrapper]):
             events: A file or a DataFrame, laid out as the first one was.
             source_features: Attributes of new or changed sources, in the columns that `fit` had.
             destination_features: The same for destinations.
-            late: `"refuse"`, `"drop"` or `"clamp"` events that are older than the history. By
-                default the deployment's setting, which is at first `"refuse"`.
-            allow_time_jump: Accept a time that is implausibly far after the others.
+            late: `"merge"` events that are older than the history's newest at their own times, or
+                `"refuse"`, `"drop"` or `"clamp"` them. By default the setting, at first `"merge"`.
+            replace: Let `events` replace all that the history holds from their first time to
+                their last, as a corrected export should.
+            allow_time_jump: Accept a time that is implausibly far from the others.
+            as_written: Accept a table that looks swapped, respelled or corrected, and add it.
             dry_run: Do everything but save.
             **options: Options of `read_events`, where this table differs from the first.
 
         Returns:
-            The `version` now served; the numbers of `new_events`, of all `events` and of nodes
-            `described`; and whether the events were `already_learned`. If not, also the counts of
-            `late` and `known` events, the accuracy of the model and of two simple rules `before`
-            the update, and whether the new weights were `accepted` or the `reason` why not.
+            The `version` now served; the numbers of `new_events`, of all `events`, of nodes
+            `described` and of rows left out as `forgotten`; and whether the events were
+            `already_learned`. If not, also the counts of `late`, `known` and `replaced` events,
+            the accuracy of the model and of two simple rules `before` the update, and whether the
+            new weights were `accepted` or the `reason` why not.
 
         Raises:
-            DataError: The table is missing, broken or ambiguous.
-            EventError: Events are late or jump ahead, or `"drop"` would lose all of them.
+            DataError: The table is missing, broken or ambiguous, or looks like a mistake.
+            EventError: A time is far from the others, or late events cannot be taken.
         """
-        if late is not None:
-            require_choice("late (--late)", late, LATE_POLICIES)
-        if all(table is None for table in (events, source_features, destination_features)):
-            raise SettingError("An update needs a table of events or of attributes.")
         features: AttributeTables = {"source": source_features, "destination": destination_features}
-        result: dict[str, Any] = {"new_events": 0, "already_learned": False, "dry_run": dry_run}
-        with self._changing() as online:
-            layout = online.notes["read_options"]
-            if events is not None:
-                reading = tables.read(events, options, layout, online.ids)
-                online.ids = reading.ids
-            encoding = options.get("encoding") or layout.get("encoding")
-            earlier = online.notes.get("attributes", {})
-            described = NewAttributes.read(features, ids_of(online), earlier, encoding)
-            result["described"] = described.give_to(online)
-            if events is not None:
-                result |= intake.learn(
-                    online,
-                    reading,
-                    file=tables.file_name(events),
-                    late=late or online.settings.late,
-                    allow_time_jump=allow_time_jump,
-                )
-            if (result["new_events"] or result["described"]) and not dry_run:
-                self._commit(online, "update")
-            return result | self._newest() | {"events": len(online.history_model.history)}
+        rules = intake.Rules(True, late, replace, allow_time_jump, as_written)
+        return self._take(events, features, options, rules, dry_run=dry_run)
+
+    def observe(
+        self,
+        events: Source | None = None,
+        *,
+        source_features: Source | None = None,
+        destination_features: Source | None = None,
+        late: str | None = None,
+        replace: bool = False,
+        allow_time_jump: bool = False,
+        as_written: bool = False,
+        dry_run: bool = False,
+        **options: Any,
+    ) -> dict[str, Any]:
+        """As `update`, but no weight moves."""
+        features: AttributeTables = {"source": source_features, "destination": destination_features}
+        rules = intake.Rules(False, late, replace, allow_time_jump, as_written)
+        return self._take(events, features, options, rules, dry_run=dry_run)
+
+    def refit(
+        self, *, periods: int | None = None, epochs: int | None = None, progress: Progress = silent
+    ) -> dict[str, Any]:
+        """Train anew on the stored history, as a new version. Until then the old one serves.
+
+        The settings, the log, the attributes, and the forgotten and retired ids stay. After an
+        interruption, it resumes. Your own model starts as it was given to `fit` or `open`.
+
+        Args:
+            periods: As in `fit`. By default, as in the last one.
+            epochs: Likewise.
+            progress: Called with `(stage, done, total)`.
+
+        Returns:
+            The new `version`, and its number of `events`.
+        """
+        given = {"periods": periods, "epochs": epochs}
+        with self._changing() as old:
+            online = self._builder.anew(self.folder, old)
+            online.notes["training"] |= {k: v for k, v in given.items() if v is not None}
+            # An interrupted refit of another version has nothing to resume from.
+            unfinished = self.folder / UNFINISHED_FIT / str(self._newest()["version"])
+            _train(online, old.history_model.history.events, unfinished, progress)
+            self._commit(online, "refit", fresh=True)
+            self._folder.drop_unfinished_fit()
+            return self._newest()
+
+    def retire(self, destinations: Ids) -> dict[str, Any]:
+        """Take destinations out of all answers until `restore`, as a new version.
+
+        Their events stay in the history, and later ones are still learned.
+
+        Returns:
+            The `version`, its number of `events`, and the ids of all that are `retired`.
+
+        Raises:
+            DataError: One of the ids is unknown.
+        """
+        return self._change_retired("retire", set.union, destinations)
+
+    def restore(self, destinations: Ids) -> dict[str, Any]:
+        """Undo `retire` for these destinations, and return what it does."""
+        return self._change_retired("restore", set.difference, destinations)
 
     def recommend(
         self,
@@ -236,8 +288,7 @@ class Deployment(Versioned[OnlineMetaWrapper]):
             The columns `source`, `destination` and `score`, with ids as text. Its
             `attrs["unknown_sources"]` lists the newcomers.
         """
-        with self._reading() as online:
-            return answers.recommend(online, sources, k, among, exclude_seen=exclude_seen)
+        return self._answer(answers.recommend, sources, k, among, exclude_seen=exclude_seen)
 
     def similar(
         self, ids: Ids, k: int = 10, *, role: Role = "destination", among: Ids | None = None
@@ -257,8 +308,7 @@ class Deployment(Versioned[OnlineMetaWrapper]):
             DataError: One of `ids` is unknown.
             ModelError: The model has no embeddings.
         """
-        with self._reading() as online:
-            return answers.similar(online, ids, k, role, among)
+        return self._answer(answers.similar, ids, k, role, among)
 
     def embeddings(self, ids: Ids | None = None, *, role: Role = "destination") -> pd.DataFrame:
         """The present embeddings of `ids`, or of all destinations or sources.
@@ -270,21 +320,71 @@ class Deployment(Versioned[OnlineMetaWrapper]):
             DataError: One of `ids` is unknown.
             ModelError: The model has no embeddings.
         """
-        with self._reading() as online:
-            return answers.embeddings(online, ids, role)
+        return self._answer(answers.embeddings, ids, role)
 
     def load_wrapper(self) -> OnlineMetaWrapper:
         """A copy of the newest version, with its id map as `.ids`, for you to do anything with."""
         return self._load()
+
+    def _take(
+        self,
+        events: Source | None,
+        features: AttributeTables,
+        options: dict[str, Any],
+        rules: intake.Rules,
+        *,
+        dry_run: bool,
+    ) -> dict[str, Any]:
+        if all(table is None for table in (events, *features.values())):
+            raise SettingError("An update needs a table of events or of attributes.")
+        with self._changing() as online:
+            online, result = intake.take(online, events, features, options, rules, self._earlier)
+            changes = (result.get(name) for name in ("new_events", "replaced", "described"))
+            if any(changes) and not dry_run:
+                self._commit(online, "update" if rules.learn else "observe")
+            size = len(online.history_model.history)
+            return result | self._newest() | {"events": size, "dry_run": dry_run}
+
+    def _earlier(self, events: int) -> OnlineMetaWrapper | None:
+        for later, version in pairwise(reversed(self._folder.store.manifest().versions)):
+            if later.action != "update":
+                break
+            if version.lengths.get("model/state/history/t") == events:
+                return self._load_version(version.number)[1]
+        return None
+
+    def _change_retired(
+        self, action: str, change: Callable[[set[str], list[str]], set[str]], destinations: Ids
+    ) -> dict[str, Any]:
+        with self._changing() as online:
+            before = set(online.notes["retired"])
+            names = ids_of(online).decode(known(ids_of(online), destinations))
+            retired = online.notes["retired"] = sorted(change(before, names))
+            if len(retired) != len(before):
+                self._commit(online, action)
+            return self._newest() | {"retired": retired}
 
     def _configure(self, state: OnlineMetaWrapper, settings: dict[str, Any]) -> None:
         self._builder.configure(state, settings)
 
     def _forget(self, state: OnlineMetaWrapper, nodes: torch.Tensor) -> None:
         state.forget(nodes)
+        named = ids_of(state).numbers("destination")
+        state.notes["retired"] = [name for name in state.notes["retired"] if name in named]
 
     def _unpack(self, meta: dict[str, Any], tensors: dict[str, torch.Tensor]) -> OnlineMetaWrapper:
         return self._builder.load(self.folder, meta, tensors)
 
     def _pack(self, state: OnlineMetaWrapper) -> Checkpoint:
         return state._to_state()
+
+
+def _train(online: OnlineMetaWrapper, events: Events, checkpoint: Path, progress: Progress) -> None:
+    periods = online.notes["training"]["periods"]
+    online.fit(
+        events,
+        periods=min(30, len(events)) if periods is None else periods,
+        epochs=online.notes["training"]["epochs"],
+        checkpoint=checkpoint,
+        progress=progress,
+    )

@@ -38,6 +38,8 @@ class KeyedTable:
     role: Role
     ids: IdMap
     """The given map, extended by the ids that it lacked."""
+    forgotten: int
+    """How many rows were left out because the map bars their id."""
 
     def column(self, name: Column) -> int | None:
         """The position of a column that an earlier table had, if this one has it too."""
@@ -68,14 +70,20 @@ def read_keyed(
         last = keys[-1].as_py() if len(keys) > 2 else ""
         if _TOTAL.fullmatch(last) and not ids.holds_any(keys[-1:]):
             raise DataError(f"The last row, {last!r}, looks like a row of totals. Remove it.")
+        side = role or _role_of(finder.label(0), keys.unique().to_pylist(), ids)
+        all_rows = len(keys)
+        if ids.barred:
+            kept = ~ids.bars(keys.to_pylist(), side)
+            keys = keys.filter(kept)
+            columns = [column.filter(kept) for column in rows.columns]
+            rows = Block(columns, np.array(rows.lines)[kept].tolist())
         coded = keys.dictionary_encode()
-        names = coded.dictionary.to_pylist()
-        side = role or _role_of(finder.label(0), names, ids)
-        names = spelled_like(names, ids.numbers(side))
+        names = spelled_like(coded.dictionary.to_pylist(), ids.numbers(side))
         extended, nodes = ids.extended(pa.array(names, pa.string()), side)
         if len(ids) and len(nodes) and nodes.min() >= len(ids) and not all_new:
             raise _no_known_id(keys[0].as_py(), f"{side} ids" if ids.bipartite else "ids")
-        return KeyedTable(rows, finder, nodes[coded.indices.to_numpy()], side, extended)
+        nodes = nodes[coded.indices.to_numpy()]
+        return KeyedTable(rows, finder, nodes, side, extended, all_rows - len(keys))
 
     return read_source(source, options, read, partial(_find_layout, ids=ids))
 

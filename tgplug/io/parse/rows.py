@@ -1,5 +1,6 @@
 """Gathers a table's rows from its blocks, numbers their ids, and keeps account of broken rows."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,12 +15,13 @@ from tgplug.io.id_map import IdMap, composed
 from tgplug.io.parse import cells
 from tgplug.io.parse.columns import ColumnFinder, Roles
 from tgplug.io.parse.table import Block, ReadOptions, option
-from tgplug.io.parse.times import Times, as_integers, joined_date, parse_times
+from tgplug.io.parse.times import Times, as_integers, in_zone, joined_date, parse_times
 
 # Like 1.23457E+18, which may stand for several ids.
 ROUNDED_ID = r"^\d([.,]\d+)?[eE]\+\d\d$"
 _GROUPED_ID = r"^[1-9]\d{0,2}([,.'’\pZ]\d{3})+$"
 _PLACEHOLDERS = cells.MISSING | {"-1", "unknown", "anonymous", "guest", "[deleted]", "undefined"}
+_ZEROS_OR_NINES = re.compile(r"[0-]+|-?9+")
 _EVENTS_TO_JUDGE = 200_000
 
 
@@ -49,15 +51,28 @@ class IdColumn:
         matches = np.asarray(pc.match_substring_regex(self.names, pattern))
         return np.flatnonzero(matches[self.codes]) if matches.any() else np.arange(0)
 
-    def placeholder(self) -> tuple[str, int] | None:
-        """The commonest id and its number of rows, if it seems to stand for "unknown"."""
+    def placeholders(self) -> dict[str, int]:
+        """The ids that are spelled like "unknown" and have many rows, with their numbers."""
+        counts = np.bincount(self.codes, minlength=max(len(self.names), 2))
+        second, most = np.partition(counts, -2)[-2:]
+        many = (counts >= max(most, 2)) | (counts > max(len(self.codes) / 100, 2))
+        found = {self.names[code].as_py(): int(counts[code]) for code in np.flatnonzero(many)}
+        # 0 is also an ordinary id, and often the busiest.
+        return {
+            name: count
+            for name, count in found.items()
+            if name.lower() in _PLACEHOLDERS
+            or (_ZEROS_OR_NINES.fullmatch(name) and count > 10 * second > 0)
+        }
+
+    def giant(self) -> dict[str, int]:
+        """The id that has most of the rows although there are many ids, with its number."""
         counts = np.bincount(self.codes, minlength=1)
-        if (count := int(counts.max())) < 2:
-            return None
-        name = self.names[counts.argmax()].as_py()
-        odd = len(counts) > 10 or (count > 2 and len(counts) > 1 and set(name) in ({"0"}, {"9"}))
-        suspect = name.lower() in _PLACEHOLDERS or (odd and 2 * count > len(self.codes))
-        return (name, count) if suspect else None
+        name = self.names[counts.argmax()].as_py() if len(self.codes) else ""
+        odd = len(counts) > 10 or (len(counts) > 1 and _ZEROS_OR_NINES.fullmatch(name))
+        return (
+            {name: int(counts.max())} if odd and counts.max() > max(len(self.codes) / 2, 2) else {}
+        )
 
 
 class _Fault(NamedTuple):
@@ -129,7 +144,7 @@ class Rows:
                 f"give its spelling as {option('time_format')}, or choose with {option('time')}"
             )
             self._reject(time, rows, cause, 0.1)
-        return times
+        return in_zone(times, column, self._options.timezone)
 
     def numbers(self, columns: list[int], order: np.ndarray) -> np.ndarray:
         return np.hstack([np.concatenate(self._numbers[column])[order] for column in columns])

@@ -24,10 +24,12 @@ class ReadOptions:
     bipartite: bool | None = None
     time_format: str | None = None
     dayfirst: bool | None = None
+    timezone: str | None = None
     decimal: str | None = None
     separator: str | None = None
     header: bool | None = None
     encoding: str | None = None
+    placeholders: str | None = None
     skip_bad_rows: bool = False
     inherited: Collection[str] = ()
     """The options that come from earlier events, and so cannot be blamed on the user."""
@@ -37,6 +39,7 @@ class ReadOptions:
         require_choice("dayfirst", self.dayfirst, (None, True, False))
         require_choice("header", self.header, (None, True, False))
         require_choice("decimal", self.decimal, (None, ".", ","))
+        require_choice("placeholders", self.placeholders, (None, "drop", "keep"))
         if self.separator == "" or set(self.separator or "") & set('"\r\n'):
             raise SettingError(
                 f"separator cannot be {self.separator!r}. Give what parts the cells."

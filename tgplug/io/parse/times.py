@@ -1,7 +1,7 @@
 """Reads a column of times: numbers stay as written, and dates become Unix seconds."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta, timezone
 from itertools import product
 
@@ -23,6 +23,8 @@ _YEAR_LAST = (
     r"(?:[ ,T]+(?P<clock>.*))?$"
 )
 COMPACT_DATE = r"^(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(([01]\d|2[0-3])([0-5]\d){2})?$"
+_WITH_ZONE = r"(:\d\d|T\d{4})([.,]?\d+)? ?([AaPp][Mm])? ?(Z|UTC|GMT|[-+]\d)"
+_STATED = "stated"
 # Pandas reads these at speed; any other spelling goes to dateutil, one value at a time.
 _QUICK_FORMATS = ("ISO8601", "%Y-%m-%d %I:%M %p", "%Y-%m-%d %I:%M:%S %p")
 
@@ -34,6 +36,7 @@ class Times:
     valid: np.ndarray
     time_format: str | None
     dayfirst: bool | None = None
+    timezone: str | None = None
 
 
 def parse_times(column: pa.ChunkedArray, options: ReadOptions, decimal: str | None) -> Times:
@@ -61,6 +64,42 @@ def parse_times(column: pa.ChunkedArray, options: ReadOptions, decimal: str | No
     else:
         ticks = _with_format(encoded.dictionary.to_pandas(), str(time_format))
     return Times(*_seconds(ticks[encoded.indices.to_numpy()]), time_format, dayfirst)
+
+
+def in_zone(times: Times, column: pa.ChunkedArray, zone: str | None) -> Times:
+    """`times`, of which those that `column` gives without a zone are in `zone`."""
+    if times.time_format in (None, "number"):
+        return replace(times, timezone=zone)
+    if zone is None:
+        return replace(times, timezone=_STATED if _have_zones(column[:1000]).all() else None)
+    local = times.valid & ~_have_zones(column)
+    if zone == _STATED and local.any():
+        raise DataError(
+            f"The time {str(column[int(local.argmax())])!r} has no zone, but the earlier times had "
+            f"one. Say which it is with {option('timezone')}, as in UTC, +02:00 or Europe/Berlin."
+        )
+    values = times.values.copy()
+    if local.any():
+        values[local] -= _offsets(values[local], zone)
+    return replace(times, values=values, timezone=zone)
+
+
+def _have_zones(column: pa.ChunkedArray) -> np.ndarray:
+    if cells.is_text(column):
+        return np.asarray(pc.match_substring_regex(column, _WITH_ZONE).fill_null(False))
+    return np.full(len(column), getattr(column.type, "tz", None) is not None)
+
+
+def _offsets(seconds: np.ndarray, zone: str) -> np.ndarray:
+    """Seconds ahead of UTC. The hour that occurs twice in autumn is taken as the first."""
+    local = pd.to_datetime(seconds.astype(np.int64), unit="s")
+    try:
+        placed = local.tz_localize(zone, np.ones(len(local), dtype=bool), "shift_forward")
+    except (KeyError, ValueError) as error:
+        raise SettingError(
+            f"timezone {zone!r} is unknown. Use a name such as UTC, +02:00 or Europe/Berlin."
+        ) from error
+    return np.asarray((local - placed.tz_convert(None)).total_seconds(), dtype=np.int64)
 
 
 def joined_date(parts: list[pa.Array]) -> pa.Array:

@@ -1,18 +1,16 @@
 """Takes nodes out of a model, as far as the model contract reaches."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from tgplug.core import HistoryModel
 from tgplug.graph import Events
-from tgplug.graph.events import split_chunks
 from tgplug.online.update.update import LearnerState
 from tgplug.online.update.window import Window
 from tgplug.online.weights.parameters import GlobalWeights, Overlay, Values
-
-_MOST_PERIODS = 64
 
 
 def erase_nodes(
@@ -28,8 +26,8 @@ def erase_nodes(
     window = state.window.of(model, support)
     by_row = (weight for g in model.parameter_groups() if g.by_row for weight in g.parameters)
     per_node = {table for table in by_row if len(table) == model.num_nodes}
-    events, end = model.history.events, len(model.history) - window.waiting
-    periods = _periods(events[:end], window.sizes)
+    events = model.history.events
+    cuts = window.cuts(model)
 
     def others(period: Events) -> Events:
         return period[~(torch.isin(period.src, nodes) | torch.isin(period.dst, nodes))]
@@ -39,14 +37,9 @@ def erase_nodes(
             table[nodes] = 0
         if model.node_attributes is not None:
             model.node_attributes.erase(nodes)
+        periods = [others(events[first:end]) for first, end in pairwise(cuts)]
         model.reset()
-        window = Window()
-        for period in filter(len, map(others, periods)):
-            window = window.with_period(len(period), model.snapshot(period.nodes), support)
-            model.append(period)
-        if len(rest := others(events[end:])):
-            window = replace(window, waiting=len(rest), waiting_snapshot=model.snapshot(rest.nodes))
-            model.append(rest)
+        window = Window().observing(model, periods, others(events[cuts[-1] :]), support)
 
     def erased(overlay: Overlay) -> Overlay:
         return {
@@ -65,18 +58,6 @@ def erase_nodes(
         halfway=erased(contest.halfway),
     )
     return LearnerState(window, contest)
-
-
-def _periods(events: Events, last_sizes: tuple[int, ...]) -> list[Events]:
-    """`events` in periods of `last_sizes` at the end, and of about that size before them."""
-    periods: list[Events] = []
-    end = len(events)
-    for size in reversed(last_sizes):
-        periods.insert(0, events[max(end - size, 0) : end])
-        end = max(end - size, 0)
-    size = max(sum(last_sizes) // max(len(last_sizes), 1), 1)
-    distant = max(end - _MOST_PERIODS * size, 0)
-    return [events[:distant], *split_chunks(events[distant:end], size), *periods]
 
 
 def _without(values: Values, nodes: Tensor) -> Values:

@@ -24,8 +24,8 @@ class UpdateReport:
 
     Attributes:
         events: New events that joined the history.
-        late: Late events that were dropped or clamped, as the `late` setting says.
-        known: Events left out because, beside late ones, they repeat rows of the history.
+        late: Late events that were merged, dropped or clamped, as the `late` setting says.
+        known: Events left out because they repeat rows of the history.
         waiting: Events that are too few to learn from yet. They are in the history, and a later
             update trains on them.
         support: Events in the support set.
@@ -113,7 +113,7 @@ class Update:
         if waits:
             window = replace(window, waiting=len(self.period), waiting_snapshot=start)
         else:
-            window = window.with_period(len(self.period), start, self.settings.support)
+            window = window.with_period(len(self.period), start, self.settings.periods_kept)
         report = replace(report, waiting=window.waiting, **contest.standings.summary())
         return report, LearnerState(window, contest)
 

@@ -1,68 +1,21 @@
-"""The newest periods, the way back to the start of each, and the events that come too late."""
+"""The newest periods, and the way back to the start of each."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, count, pairwise, takewhile
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch_geometric.data import TemporalData
 
 from tgplug.core import HistoryModel, State
 from tgplug.core.contract import PARTIAL
-from tgplug.graph.events import Events, already_in, checked_rows
+from tgplug.graph.events import Events
 from tgplug.storage import prefixed, section
+from tgplug.storage.migrations import with_older_periods
 
-FEW_ROWS = 2
-"""So few rows may equal the history's last ones by chance."""
-
-
-class Arrival(NamedTuple):
-    """The `events` to take, and the counts of `UpdateReport`."""
-
-    events: Events
-    late: int = 0
-    known: int = 0
-
-
-def settle_late(model: HistoryModel, data: TemporalData | Events, policy: str) -> Arrival:
-    """The events that `model` admits under `policy`."""
-    newest = model.newest()
-    if policy == "refuse" or newest is None:
-        return Arrival(model.validate(data))
-    rows = model.history.conform(checked_rows(data))
-    late = rows.t < newest
-    known = already_in(rows, model.history.events)
-    if not late.any():
-        known = _overlap_at_one_time(rows, known, model.history.events)
-    if policy == "drop":
-        known, taken = known & ~late, rows[~known & ~late]
-    else:
-        late, taken = late & ~known, replace(rows, t=rows.t.maximum(newest))[~known]
-    return Arrival(model.validate(taken), int(late.sum()), int(known.sum()))
-
-
-def _overlap_at_one_time(rows: Events, known: Tensor, log: Events) -> Tensor:
-    """Which `known` rows were sent twice, where none is late, as happens with whole dates.
-
-    A pair can also occur twice in a day. So the rows must hold all the events of the log's last
-    time, or begin as the log ends.
-    """
-    if not known.any():
-        return known
-    last = log[int(torch.searchsorted(log.t, log.t[-1])) :]
-    if int(known.sum()) == len(last):
-        return known
-    ends_alike = known.cumprod(0).bool() & (rows.src == last.src[-1]) & (rows.dst == last.dst[-1])
-    for length in reversed((ends_alike.nonzero().flatten() + 1).tolist()):
-        if length > FEW_ROWS and torch.equal(rows[:length].nodes, last[-length:].nodes):
-            return torch.arange(len(rows), device=known.device) < length
-    return torch.zeros_like(known)
-
-
+_MOST_PERIODS = 64  # What came before them is observed again in one piece.
 _LEAST_PERIODS = 2  # Trained weights are also tested on the period before their own.
 LOOKBACK = 2
 """How many periods before the support set the reducer looks at."""
@@ -79,22 +32,52 @@ class Window:
     waiting: int = 0
     """How many newer events are too few for a period. `waiting_snapshot` is at their start."""
     waiting_snapshot: State = field(default_factory=dict)
+    follows_unlogged_past: bool = False
+    """Whether the model came with a state whose events the history lacks."""
 
     def of(self, model: HistoryModel, support: int) -> Window:
         """This window within `support` periods, or an empty one if `model` was moved without it."""
         if self.end + self.waiting != model.history.total:
             return Window(end=model.history.total)
+        if not model.history.total:
+            return Window(follows_unlogged_past=model.newest() is not None)
         return self.within(max(support, _LEAST_PERIODS))
 
     def with_period(self, size: int, snapshot: State, support: int) -> Window:
         """The window that ends with one more period, which includes any waiting events."""
-        return Window((*self.sizes, size), (*self.snapshots, snapshot), self.end + size).within(
-            max(support, _LEAST_PERIODS)
-        )
+        longer = Window((*self.sizes, size), (*self.snapshots, snapshot), self.end + size)
+        longer = replace(longer, follows_unlogged_past=self.follows_unlogged_past)
+        return longer.within(max(support, _LEAST_PERIODS))
+
+    def observing(
+        self, model: HistoryModel, periods: Sequence[Events], waiting: Events, support: int
+    ) -> Window:
+        """Append `periods` and then the `waiting` events to `model`, and give the window after."""
+        window = self
+        for period in filter(len, periods):
+            window = window.with_period(len(period), model.snapshot(period.nodes), support)
+            model.append(period)
+        if len(waiting):
+            start = model.snapshot(waiting.nodes)
+            window = replace(window, waiting=len(waiting), waiting_snapshot=start)
+            model.append(waiting)
+        return window
 
     def within(self, support: int) -> Window:
         snapshots = self.snapshots[max(len(self.snapshots) - support + 1, 0) :]
-        return replace(self, sizes=self.sizes[-(support - 1 + LOOKBACK) :], snapshots=snapshots)
+        sizes = self.sizes[-max(_MOST_PERIODS, support - 1 + LOOKBACK) :]
+        return replace(self, sizes=sizes, snapshots=snapshots)
+
+    def cuts(self, model: HistoryModel) -> list[int]:
+        """The `e_id` at which each period starts, and last the one at which they all end."""
+        end = len(model.history) - self.waiting
+        starts = (max(end - size, 0) for size in accumulate(reversed(self.sizes)))
+        return sorted({0, *starts, end})
+
+    def needed(self, support: int) -> int:
+        """How many of the newest events the next update reads or takes back."""
+        periods = max(len(self.snapshots), max(support, _LEAST_PERIODS) - 1 + LOOKBACK)
+        return sum(self.sizes[-periods:]) + self.waiting
 
     def with_waiting(self, model: HistoryModel, new: Events) -> Events:
         """All events since the last period: the waiting ones and `new`."""
@@ -144,13 +127,22 @@ class Window:
             state |= prefixed(str(index), snapshot)
         if self.waiting:
             state["waiting"] = torch.tensor(self.waiting, device="cpu")
+        state["follows_unlogged_past"] = torch.tensor(self.follows_unlogged_past, device="cpu")
         return state | prefixed("waiting_mark", self.waiting_snapshot)
 
     @staticmethod
     def from_state(state: Mapping[str, Tensor]) -> Window:
         *sizes, end = state["sizes"].tolist()
+        if "follows_unlogged_past" not in state:
+            sizes = with_older_periods(sizes, end, _MOST_PERIODS)
         snapshots = takewhile(bool, (section(str(index), state) for index in count()))
         # Format 1 does not say that they are partial.
         flag = {PARTIAL: torch.tensor(True, device="cpu")}
-        waiting = int(state.get("waiting", 0)), section("waiting_mark", state)
-        return Window(tuple(sizes), tuple(snapshot | flag for snapshot in snapshots), end, *waiting)
+        return Window(
+            tuple(sizes),
+            tuple(snapshot | flag for snapshot in snapshots),
+            end,
+            int(state.get("waiting", 0)),
+            section("waiting_mark", state),
+            bool(state.get("follows_unlogged_past", False)),
+        )
