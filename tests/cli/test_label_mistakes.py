@@ -4,14 +4,17 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 
 from tests.cli.support import run
 from tests.continual.graphs import catalogue
 from tests.continual.support import few_inner_steps
 from tgplug import ClassifierDeployment
+from tgplug.continual import Strategy
+from tgplug.errors import DataError, ModelError
 
 pytestmark = pytest.mark.filterwarnings("ignore::tgplug.continual.WeakClassifierWarning")
-FILES = Path(__file__).parent / "mistakes"
+FILES = Path(__file__).parents[1] / "deployment" / "mistakes"
 SHOP = FILES / "shop.csv"
 ORDERS, ITEMS = catalogue()
 LABELLED = ITEMS.index < 500
@@ -60,6 +63,117 @@ def test_an_unknown_id_does_not_fail_the_others(classify, tmp_path):
     opened = ClassifierDeployment.open(tmp_path)
     timed = opened.predict(["brand-new", "p0"], t=["2024-01-01", "2025-01-01"])
     assert timed["probability"][1] == pytest.approx(found["predictions"][1]["probability"], abs=0.1)
+
+
+def test_late_repeated_and_corrected_events_leave_the_history_of_one_clean_table(
+    classify, tmp_path
+):
+    classify("fit", labels="shelves_plain.csv")
+    today = pd.read_csv(FILES / "next.csv")
+    corrected = today.drop(index=[20, 30]).replace({"item": {today["item"][10]: "p1"}})
+    corrected.to_csv(tmp_path / "corrected.csv", index=False)
+    for name in ("later.csv", "next.csv"):
+        assert classify("update", FILES / name)["new_events"] == 80
+    assert classify("update", FILES / "next_and_later.csv")["version"] == 3
+    assert "--replace" in classify("update", tmp_path / "corrected.csv", code=2)
+    assert classify("update", tmp_path / "corrected.csv", "--replace")["events"] == 758
+    assert "--replace" in classify("update", FILES / "next.csv", code=2)
+    assert "--as-written" in classify("update", FILES / "next_swapped.csv", code=2)
+    deployed = ClassifierDeployment.open(tmp_path)
+    assert deployed.update(corrected.drop(index=40), replace=True)["events"] == 757
+    assert deployed.update(corrected)["events"] == 757
+    deployed.refit()
+    whole = pd.concat(
+        [pd.read_csv(SHOP), corrected.drop(index=40), pd.read_csv(FILES / "later.csv")]
+    )
+    clean = ClassifierDeployment.fit(whole, FILES / "shelves_plain.csv", tmp_path / "clean")
+    pd.testing.assert_frame_equal(deployed.predict(), clean.predict())
+
+
+def test_a_new_fit_can_be_undone_and_brings_no_forgotten_node_back(classify, capsys, tmp_path):
+    tables = (
+        "--label",
+        "shelf",
+        "--attributes",
+        FILES / "shelves.csv",
+        "--attribute-columns",
+        "maker",
+    )
+    classify(
+        "fit",
+        *tables,
+        "--strategy",
+        "analytic",
+        "--set",
+        "hops=1",
+        "--keep",
+        9,
+        labels="shelves.csv",
+    )
+    classify("update", FILES / "next.csv")
+    removed = run(capsys, "forget", tmp_path, "--destination", "p1")["removed"]
+    assert removed > run(capsys, "forget", tmp_path, "--destination", "p1")["removed"] == 0
+    again = classify("update", SHOP, *tables[:4], labels="shelves.csv")
+    assert (again["version"], again["labels"]) == (2, 39) and again["forgotten"] > 2
+    assert run(capsys, "refit", tmp_path)["version"] == 3
+    before = classify("predict", "--node", "p0", "--node", "p1")
+    assert (
+        classify("fit", *tables, "--overwrite", "--set", "ridge=2", labels="shelves.csv")["labels"]
+        == 39
+    )
+    assert classify("predict", "--node", "p0", "--node", "p1")["unknown"] == ["p1"]
+    status = run(capsys, "status", tmp_path)
+    assert (status["version"], status["keep"], len(status["updates"])) == (4, 9, 1)
+    assert (status["settings"]["hops"], status["settings"]["ridge"]) == (1, 2)
+    assert ClassifierDeployment.open(tmp_path, version=2).summary()["events"] == 680 - removed
+    run(capsys, "rollback", tmp_path)
+    assert classify("predict", "--node", "p0", "--node", "p1") == before
+
+
+def test_a_forgotten_id_does_not_return_without_its_zeros(tmp_path):
+    events = pd.DataFrame(
+        {"user": list("aabb"), "item": ["01", "02", "03", "04"], "time": range(4)}
+    )
+    labels = pd.DataFrame({"item": [1, 2, 3], "shelf": list("xxy")})
+    deployed = ClassifierDeployment.fit(events, labels, tmp_path, strategy="vote")
+    deployed.forget(destinations="01")
+    again = deployed.update(labels=labels)
+    assert (again["forgotten"], again["labels"], again["version"]) == (1, 2, 1)
+
+
+def test_a_label_in_another_unit_of_time_is_refused(tmp_path):
+    serial = pd.DataFrame({"item": "p0", "state": ["new", "old"], "date": [45365, 45366]})
+    with pytest.raises(DataError, match=r"of 'p0', is at time 45366.*--allow-time-jump"):
+        ClassifierDeployment.fit(SHOP, serial, tmp_path)
+    dated = serial.assign(date=["2024-03-02", "2024-03-03"])
+    deployed = ClassifierDeployment.fit(SHOP, dated, tmp_path, strategy="vote")
+    with pytest.raises(DataError, match="--allow-time-jump"):
+        deployed.update(labels=serial[:1].assign(date="2204-03-04"))
+
+
+class LastLabels(Strategy):
+    """Keeps each label under names that a built-in strategy could have used."""
+
+    def learn(self, model, state, task):
+        new = {"labels/nodes": task.nodes, "classes": task.y}
+        return {
+            name: torch.cat([state.get(name, rows[:0]), rows]) for name, rows in new.items()
+        } | {"width": torch.zeros(task.num_classes)}
+
+    def logits(self, model, state, nodes):
+        votes = (nodes[:, None] == state["labels/nodes"]).float()
+        return state["width"].repeat(len(nodes), 1).index_add(1, state["classes"], votes)
+
+
+def test_an_own_strategy_without_the_hook_forgets_nothing_and_can_be_relabelled(tmp_path):
+    labels = FILES / "shelves_plain.csv"
+    deployed = ClassifierDeployment.fit(SHOP, labels, tmp_path, strategy=LastLabels())
+    deployed.update(labels=pd.DataFrame({"item": ["p1"], "shelf": ["toys"]}), relabel=True)
+    assert deployed.predict("p1")["label"].tolist() == ["toys"]
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    with pytest.raises(ModelError, match="Nothing was forgotten"):
+        deployed.forget(destinations="p1")
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
 
 
 def accuracy_on_the_unlabelled(deployed):

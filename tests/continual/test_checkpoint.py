@@ -125,3 +125,4 @@ def test_a_deployed_classifier_of_format_2_keeps_both_versions_and_goes_on(tmp_p
     run.rollback()
     assert_answers_as(1)
     assert run.update(*shop())["labels"] == 40
+    assert run.refit()["report"]["lacking"] == {}

@@ -1,14 +1,13 @@
 """`tgplug continual` compares strategies, and `tgplug classify` keeps a classifier in a folder."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
-from tgplug._defaults import KEEP
 from tgplug.cli import options
 from tgplug.cli.table_options import TableOptions, read_file, with_table_options
 from tgplug.cli.terminal import (
@@ -92,12 +91,14 @@ def fit(
     source_features: options.SourceFeatures = None,
     destination_features: options.DestinationFeatures = None,
     attribute_columns: AttributeColumns = None,
-    strategy: Annotated[str, typer.Option(help="As in `tgplug continual`.")] = "evidence",
+    strategy: Annotated[
+        str | None, typer.Option(help="As in `tgplug continual`. At first evidence.")
+    ] = None,
     model: Encoder = "tgat",
     setting: Settings = None,
-    keep: Annotated[int, typer.Option(min=1, help="How many versions to keep.")] = KEEP,
+    keep: Annotated[int | None, typer.Option(min=1, help="Versions to keep. At first 5.")] = None,
     overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace the model that is in the folder.")
+        bool, typer.Option("--overwrite", help="Add a new fit, as a version that can be undone.")
     ] = False,
     allow_time_jump: options.AllowTimeJump = False,
     seed: options.Seed = 0,
@@ -107,9 +108,11 @@ def fit(
     table: TableOptions,
 ) -> None:
     """Learn the first labels, and save the classifier."""
-    from tgplug.continual.strategies import build_strategy
+    from tgplug.continual.strategies import STRATEGIES
     from tgplug.deployment import ClassifierDeployment
 
+    settings = options.assignments(setting or ())
+    _require_settings(settings, STRATEGIES)
     with plain_warnings(), progress_bars() as progress:
         run = ClassifierDeployment.fit(
             events,
@@ -121,7 +124,7 @@ def fit(
             attributes=_by_role(attributes, source_features, destination_features),
             attribute_columns=_listed(attribute_columns),
             model=model,
-            strategy=build_strategy(strategy, options.assignments(setting or ())),
+            strategy=strategy,
             seed=seed,
             keep=keep,
             overwrite=overwrite,
@@ -129,6 +132,7 @@ def fit(
             device=options.pick_device(device),
             progress=progress,
             **table,
+            **settings,
         )
     _show(run.summary(), as_json=as_json)
 
@@ -148,7 +152,11 @@ def update(
     relabel: Annotated[
         bool, typer.Option("--relabel", help="Let these labels replace earlier ones.")
     ] = False,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Replace all events in the table's span of time.")
+    ] = False,
     allow_time_jump: options.AllowTimeJump = False,
+    as_written: options.AsWritten = False,
     dry_run: options.DryRun = False,
     device: options.Device = "auto",
     as_json: options.Json = False,
@@ -168,6 +176,8 @@ def update(
             unlabelled=_listed(unlabelled),
             attributes=_by_role(attributes, source_features, destination_features),
             relabel=relabel,
+            replace=replace,
+            as_written=as_written,
             allow_time_jump=allow_time_jump,
             dry_run=dry_run,
             progress=progress,
@@ -176,6 +186,10 @@ def update(
     if not as_json:
         added = f"{result['new_events']:,} events and {result['new_labels']:,} labels"
         print(f"{'Would add' if dry_run else 'Added'} {added}.")
+        if result["replaced"]:
+            print(f"They replace {result['replaced']:,} events.")
+        if result["forgotten"]:
+            print(f"Left out {result['forgotten']:,} row(s) of forgotten or dropped ids.")
     _show(result, as_json=as_json)
 
 
@@ -334,13 +348,19 @@ def _plans(strategies: str, settings: dict[str, Any]) -> dict[str, dict[str, Any
 
     asked = STRATEGIES if strategies == "all" else _listed(strategies) or ()
     names = [*(name for name in asked if name not in RULES), *RULES]
-    known = {name: setting_names(name) for name in names}
-    for key in settings.keys() - (every := set().union(*known.values())):
-        raise SettingError(f"--set {key} is none of these settings: {', '.join(sorted(every))}.")
-    plans = {name: {k: v for k, v in settings.items() if k in known[name]} for name in names}
+    _require_settings(settings, names)
+    plans = {name: {k: settings[k] for k in setting_names(name) if k in settings} for name in names}
     for name, own in plans.items():
         build_strategy(name, own)
     return plans
+
+
+def _require_settings(settings: dict[str, Any], strategies: Iterable[str]) -> None:
+    from tgplug.continual.strategies import setting_names
+
+    every = {name for strategy in strategies for name in setting_names(strategy)}
+    for key in settings.keys() - every:
+        raise SettingError(f"--set {key} is none of these settings: {', '.join(sorted(every))}.")
 
 
 def _from_tables(

@@ -10,6 +10,7 @@ import typer
 import tgplug
 from tgplug._defaults import EPOCHS
 from tgplug.cli import options
+from tgplug.cli.operate import either_kind
 from tgplug.cli.table_options import TableOptions, load_links, with_table_options
 from tgplug.cli.terminal import (
     plain_warnings,
@@ -19,6 +20,7 @@ from tgplug.cli.terminal import (
     printable,
     progress_bars,
 )
+from tgplug.errors import SettingError
 from tgplug.storage.files import write_whole
 
 if TYPE_CHECKING:
@@ -168,9 +170,14 @@ def refit(
     as_json: options.Json = False,
 ) -> None:
     """Train anew on the stored history, as a new version. Until then the old one serves."""
-    run = _deployment(folder, device)
+    run = either_kind(folder, options.pick_device(device))
     with plain_warnings(), progress_bars() as progress:
-        result = run.refit(periods=periods, epochs=epochs, progress=progress)
+        if isinstance(run, tgplug.Deployment):
+            result = run.refit(periods=periods, epochs=epochs, progress=progress)
+        elif periods is None and epochs is None:
+            result = run.refit(progress=progress)
+        else:
+            raise SettingError("--periods and --epochs are for link models, so leave them out.")
     sentence = f"Trained anew on {result['events']:,} events, as version {result['version']}."
     print_result(result, sentence, as_json=as_json)
 

@@ -95,7 +95,7 @@ def configure(
 ) -> None:
     """Change settings for the updates to come, as a new version. Without any, show them."""
     if settings:
-        run = _either_kind(folder)
+        run = either_kind(folder)
         is_links = isinstance(run, tgplug.Deployment)
         parse = options.parse_settings if is_links else options.assignments
         found = run.configure(**parse(settings))
@@ -120,14 +120,16 @@ def forget(
     as_json: options.Json = False,
 ) -> None:
     """Erase nodes' events, ids, attributes, labels and embeddings from every kept version."""
-    result = _either_kind(folder).forget(sources=source or (), destinations=destination or ())
+    result = either_kind(folder).forget(sources=source or (), destinations=destination or ())
     sentence = f"Erased {result['removed']:,} events; the history holds {result['events']:,}."
     print_result(result, sentence, as_json=as_json)
 
 
-def _either_kind(folder: Path) -> "tgplug.Deployment | tgplug.ClassifierDeployment":
+def either_kind(
+    folder: Path, device: Any = "cpu"
+) -> "tgplug.Deployment | tgplug.ClassifierDeployment":
     classifies = Folder(folder).store.manifest().kind == tgplug.ClassifierDeployment.KIND
-    return (tgplug.ClassifierDeployment if classifies else tgplug.Deployment)(folder)
+    return (tgplug.ClassifierDeployment if classifies else tgplug.Deployment)(folder, device=device)
 
 
 def _print_status(found: dict[str, Any]) -> None:

@@ -41,6 +41,7 @@ class Labels:
         role: Whether the nodes are sources or destinations. It matters only in a bipartite map.
         ids: The map that was given, extended by any id in the table that has no event yet.
         schema: The columns and the classes, as a plain dict that JSON can store.
+        forgotten: How many rows were left out because the map bars their id.
     """
 
     nodes: Tensor
@@ -49,6 +50,7 @@ class Labels:
     role: Role
     ids: IdMap
     schema: dict[str, Any]
+    forgotten: int
 
 
 def read_labels(
@@ -146,7 +148,7 @@ def read_labels(
         "dayfirst": dayfirst,
         "classes": sorted({*classes, *rows["label"]}),
     }
-    return Labels(nodes, rows["label"].tolist(), t, table.role, table.ids, schema)
+    return Labels(nodes, rows["label"].tolist(), t, table.role, table.ids, schema, table.forgotten)
 
 
 def _columns(

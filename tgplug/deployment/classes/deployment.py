@@ -9,17 +9,18 @@ import pandas as pd
 import torch
 
 from tgplug._common import Progress, require_choice, require_count, silent
-from tgplug._defaults import KEEP
-from tgplug.continual import ContinualClassifier, Strategy
+from tgplug.continual import Strategy
 from tgplug.continual.inference import batches
 from tgplug.continual.labels import KnownLabels
-from tgplug.continual.strategies import DEFAULT_STRATEGY, build_strategy
+from tgplug.continual.strategies import DEFAULT_STRATEGY, build_strategy, unpack_strategy
 from tgplug.deployment import tables
 from tgplug.deployment.base import Versioned
 from tgplug.deployment.classes import tables as class_tables
-from tgplug.deployment.classes.state import ClassifierState, build_encoder
+from tgplug.deployment.classes.state import ClassifierState, untrained
 from tgplug.deployment.classes.tables import AttributeTables
-from tgplug.deployment.ids import Ids, as_names, known
+from tgplug.deployment.corrections import refuse_correction
+from tgplug.deployment.ids import FORGOTTEN, Ids, as_names, known
+from tgplug.deployment.time_jumps import refuse_distant_past
 from tgplug.errors import SettingError
 from tgplug.graph import as_events
 from tgplug.graph.ragged import where_set
@@ -75,9 +76,9 @@ class ClassifierDeployment(Versioned[ClassifierState]):
         attributes: AttributeTables = None,
         attribute_columns: Sequence[Column] | None = None,
         model: str = "tgat",
-        strategy: str | Strategy = DEFAULT_STRATEGY,
+        strategy: str | Strategy | None = None,
         seed: int = 0,
-        keep: int = KEEP,
+        keep: int | None = None,
         overwrite: bool = False,
         allow_time_jump: bool = False,
         device: str | torch.device = "cpu",
@@ -100,15 +101,16 @@ class ClassifierDeployment(Versioned[ClassifierState]):
             model: The encoder: `tgat`, `attentive` or `tgn`.
             strategy: As in `ContinualClassifier`. Your own is needed again by `open`.
             seed: Seed of every random draw.
-            keep: How many versions to keep.
-            overwrite: Replace the model that is in `folder`, with all its versions.
-            allow_time_jump: Accept an event that is implausibly far after the others.
+            keep: How many versions to keep. At first 5.
+            overwrite: Follow the model that is in `folder`, as a version that can be undone. Its
+                log, its forgotten ids, and its strategy and settings unless given here, stay.
+            allow_time_jump: Accept a time that is implausibly far from the others.
             device: Where to compute.
             progress: Called with `(stage, done, total)`.
             **options: Options of `read_events`, such as `src`, and the strategy's settings.
 
         Returns:
-            The deployment, at version 1. Its `summary()` says how accurate it is.
+            The deployment. Its `summary()` says how accurate it is.
 
         Raises:
             DataError: A table is missing, broken or ambiguous, or an id has two labels at once.
@@ -117,39 +119,49 @@ class ClassifierDeployment(Versioned[ClassifierState]):
         require_choice("model", model, LEARNED)
         require_count("seed", seed, least=0)
         layout = {name: options.pop(name) for name in options.keys() & tables.READ_OPTIONS}
-        strategy = build_strategy(strategy, options)
-        reading = tables.read_first(events, layout, allow_time_jump=allow_time_jump)
-        found, x, schemas, ids = class_tables.first_tables(
-            reading.ids,
-            labels,
-            attributes,
-            columns=attribute_columns,
-            encoding=layout.get("encoding"),
-            label=label,
-            time=label_time,
-            unlabelled=unlabelled,
-        )
-        x = torch.zeros(len(ids), 1) if x is None else x
-        history = as_events(reading.events)
-        if label_time is None:
-            found = class_tables.without_needless_times(found, history)
-        notes = {
-            "model": model,
-            "edge_features": history.msg.size(1),
-            "node_features": x.size(1),
-            "read_options": reading.read_options,
-            "label_options": found.schema,
-            "attributes": schemas,
-            "log": [],
-        }
-        encoder = build_encoder(model, history, x, seed).to(device)
-        learner = ContinualClassifier(encoder, strategy=strategy, seed=seed)
-        none = torch.zeros(0, dtype=torch.long, device=device)
-        state = ClassifierState(learner, ids, KnownLabels(none, none), notes, strategy, seed)
-        run = cls(folder, strategy, device)
-        with run._creating(overwrite=overwrite, keep=keep):
-            state.add_nodes(ids, [])
-            state.add_events(history)
+        run = cls(folder, device=device)
+        with run._creating(overwrite=overwrite, keep=keep) as earlier:
+            if earlier and strategy in (None, earlier["strategy"]):
+                strategy = unpack_strategy(earlier, None)
+            run._strategy = build_strategy(strategy or DEFAULT_STRATEGY, options)
+            carried = earlier.get("notes", {})
+            data = tables.read_first(
+                events,
+                layout,
+                allow_time_jump=allow_time_jump,
+                forgotten=carried.get(FORGOTTEN, ()),
+            )
+            found, x, schemas, ids = class_tables.first_tables(
+                data.ids,
+                labels,
+                attributes,
+                columns=attribute_columns,
+                encoding=layout.get("encoding"),
+                label=label,
+                time=label_time,
+                unlabelled=unlabelled,
+            )
+            x = torch.zeros(len(ids), 1) if x is None else x
+            history = as_events(data.events)
+            if label_time is None:
+                found = class_tables.without_needless_times(found, history)
+            if not allow_time_jump:
+                class_tables.refuse_distant_times(found, history)
+            notes = {
+                "model": model,
+                "edge_features": history.msg.size(1),
+                "node_features": x.size(1),
+                "read_options": data.read_options,
+                "label_options": found.schema,
+                "attributes": schemas,
+                "learned": [history.fingerprint()],
+                "log": carried.get("log", []),
+            }
+            learner = untrained(model, history, x.to(device), run._strategy, seed)
+            none = torch.zeros(0, dtype=torch.long, device=device)
+            state = ClassifierState(
+                learner, ids, KnownLabels(none, none), notes, run._strategy, seed
+            )
             state.add_labels(found, relabel=False, progress=progress)
             run._commit(state, "fit", fresh=True, keep=keep)
         return run
@@ -198,7 +210,9 @@ class ClassifierDeployment(Versioned[ClassifierState]):
         unlabelled: str | Sequence[str] | None = None,
         attributes: AttributeTables = None,
         relabel: bool = False,
+        replace: bool = False,
         allow_time_jump: bool = False,
+        as_written: bool = False,
         dry_run: bool = False,
         progress: Progress = silent,
         **options: Any,
@@ -213,14 +227,17 @@ class ClassifierDeployment(Versioned[ClassifierState]):
             unlabelled: Words that mean no label, beside those that `fit` was told.
             attributes: Rows for new nodes, or new rows for old ones.
             relabel: Let these labels replace earlier ones that they contradict.
-            allow_time_jump: Accept an event that is implausibly far after the others.
+            replace: Let `events` replace all that the history holds in their span of time.
+            allow_time_jump: Accept a time that is implausibly far from the others.
+            as_written: Accept events that look swapped, respelled or corrected.
             dry_run: Do everything but save.
             progress: Called with `(stage, done, total)`.
             **options: Options of `read_events`, where this table differs from the first.
 
         Returns:
-            What `summary` does, the numbers of `new_events` and `new_labels`, and how the model
-            and the two rules did on the new labels `before` learning them.
+            What `summary` does, the numbers of `new_events`, `replaced` events, `new_labels` and
+            rows left out as `forgotten`, and how the model and the two rules did on the new labels
+            `before` learning them.
 
         Raises:
             DataError: A table is missing, broken or ambiguous, or contradicts an earlier label.
@@ -229,47 +246,80 @@ class ClassifierDeployment(Versioned[ClassifierState]):
             raise SettingError("There is nothing to add. Give events, labels or attributes.")
         with self._changing() as state:
             notes = state.notes
-            ids = state.ids
-            entry: dict[str, Any] = {"new_events": 0, "new_labels": 0}
+            layout = notes["read_options"]
+            history = state.model.history
+            entry: dict[str, Any] = {
+                "new_events": 0,
+                "replaced": 0,
+                "new_labels": 0,
+                "forgotten": 0,
+            }
+            known_ids = len(state.ids)
             if events is not None:
+                checks = {"allow_time_jump": allow_time_jump, "as_written": as_written}
                 reading = tables.read_later(
-                    events,
-                    options,
-                    notes["read_options"],
-                    ids,
-                    state.model.history.events,
-                    allow_time_jump=allow_time_jump,
-                    as_written=False,
+                    events, options, layout, state.ids, history.events, **checks
                 )
-                ids = reading.ids
-            encoding = options.get("encoding") or notes["read_options"].get("encoding")
-            described, ids = class_tables.later_attributes(
-                ids, attributes, notes["attributes"], encoding
-            )
+                if len(history) and not allow_time_jump:
+                    refuse_distant_past(reading, history["t"])
+                if not (replace or as_written):
+                    refuse_correction(as_events(reading.events), history, reading)
+                state.add_nodes(reading.ids)
+                entry |= state.add_events(as_events(reading.events), replace=replace)
+                entry["forgotten"] += reading.forgotten
+            encoding = options.get("encoding") or layout.get("encoding")
+            changed = False
+            for table in class_tables.later_attributes(
+                state.ids, attributes, notes["attributes"], encoding
+            ):
+                state.add_nodes(table.ids)
+                changed |= class_tables.write_rows(state.x, table, notes["attributes"])
+                entry["forgotten"] += table.forgotten
             if labels is not None:
                 found = read_labels(
                     labels,
-                    ids,
+                    state.ids,
                     label=label,
                     time=label_time,
                     unlabelled=unlabelled,
                     schema=state.label_schema,
                     encoding=encoding,
                 )
-                ids = found.ids
-            changed = state.add_nodes(ids, described)
-            if events is not None:
-                entry["new_events"] = state.add_events(as_events(reading.events))
-            if labels is not None:
+                if not allow_time_jump:
+                    class_tables.refuse_distant_times(found, state.model.history.events)
+                state.add_nodes(found.ids)
                 entry |= state.add_labels(found, relabel=relabel, progress=progress)
+                entry["forgotten"] += found.forgotten
             if state.gaps_moved():
                 state.learn_anew(progress)
                 changed = True
-            if (changed or entry["new_events"] or entry["new_labels"]) and not dry_run:
+            news = (
+                len(state.ids) - known_ids,
+                entry["new_events"],
+                entry["replaced"],
+                entry["new_labels"],
+            )
+            if (changed or any(news)) and not dry_run:
                 files = [tables.file_name(part) for part in (labels, events) if part is not None]
                 notes["log"].append(entry | {"file": next(iter(files), None)})
                 self._commit(state, "update")
             return entry | self._newest() | state.summary() | {"dry_run": dry_run}
+
+    def refit(self, *, progress: Progress = silent) -> dict[str, Any]:
+        """Learn all stored labels anew, on the graph as it is now, as a new version.
+
+        Until then the old version serves. Forgotten nodes leave no trace in the new weights.
+
+        Args:
+            progress: Called with `(stage, done, total)`.
+
+        Returns:
+            What `summary` does.
+        """
+        with self._changing() as state:
+            state.learn_anew(progress)
+            self._commit(state, "refit", fresh=True)
+            return self._newest() | state.summary()
 
     def predict(self, nodes: Ids | None = None, *, t: Any = None) -> pd.DataFrame:
         """The likeliest label of each node. A labelled node is judged without its own label.

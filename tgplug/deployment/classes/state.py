@@ -18,14 +18,13 @@ from tgplug.continual.strategies import STRATEGIES, unpack_strategy
 from tgplug.continual.votes import integer_hash
 from tgplug.core import HistoryModel, TemporalModel, with_history
 from tgplug.deployment.classes.gaps import Gap, blanked, find_gaps
-from tgplug.deployment.classes.tables import write_rows
 from tgplug.deployment.monitoring import compared
 from tgplug.errors import DataError
 from tgplug.graph import Events
-from tgplug.graph.events import already_in
 from tgplug.graph.ragged import where_set
-from tgplug.io import Attributes, IdMap, Labels
+from tgplug.io import IdMap, Labels
 from tgplug.models import build_model
+from tgplug.online.update.arrival import settle
 from tgplug.storage import prefixed, section
 from tgplug.storage.store import Checkpoint
 
@@ -40,6 +39,15 @@ GAP_TOLERANCE = 0.1
 
 def build_encoder(name: str, events: Any, x: Tensor, seed: int) -> TemporalModel:
     return build_model(name, events, x=x, dim=DIM, num_neighbors=NEIGHBORS, seed=seed)
+
+
+def untrained(
+    name: str, events: Events, x: Tensor, strategy: Strategy, seed: int
+) -> ContinualClassifier:
+    """A classifier on the device of `x` that has observed `events`, and knows no label."""
+    model = build_encoder(name, events, x, seed).to(x.device)
+    add_to_graph(with_history(model), with_history(model).history.conform(events))
+    return ContinualClassifier(model, strategy=strategy, seed=seed)
 
 
 @dataclass
@@ -104,20 +112,23 @@ class ClassifierState:
         ids = IdMap.from_tensors(section("ids", tensors))
         return ClassifierState(learner, ids, labels, notes, strategy, meta["seed"])
 
-    def add_nodes(self, ids: IdMap, attributes: list[Attributes]) -> bool:
-        """Make room for `ids` and store `attributes`. Says whether either brought anything new."""
-        changes = [len(ids) > len(self.ids)]
+    def add_nodes(self, ids: IdMap) -> None:
         self.ids = ids
         self.model.grow(len(ids))
-        changes += [write_rows(self.x, table, self.notes["attributes"]) for table in attributes]
-        return any(changes)
 
-    def add_events(self, events: Events) -> int:
-        """Observe those of `events` that are new, however old they are, and count them."""
-        events = self.model.history.conform(events)
-        new = events[~already_in(events, self.model.history.events)]
-        add_to_graph(self.model, new)
-        return len(new)
+    def add_events(self, events: Events, *, replace: bool) -> dict[str, int]:
+        """Observe those of `events` that are new, however old they are. Returns the counts."""
+        # Unlike the history, these also know a table whose events have been replaced since.
+        learned = self.notes.setdefault("learned", [])
+        if events.fingerprint() in learned and not replace:
+            return {}
+        learned.append(events.fingerprint())
+        arrival = settle(self.model, events, "replace" if replace else "merge")
+        if len(arrival.replaced):
+            e_id = torch.arange(len(self.model.history), device=self.model.device)
+            self._drop_events(torch.isin(e_id, arrival.replaced))
+        add_to_graph(self.model, arrival.events)
+        return {"new_events": len(arrival.events), "replaced": len(arrival.replaced)}
 
     def add_labels(self, table: Labels, *, relabel: bool, progress: Progress) -> dict[str, Any]:
         """Score the rows that are news, then learn them. Returns figures for the log."""
@@ -179,14 +190,11 @@ class ClassifierState:
 
     def forget(self, nodes: Tensor) -> None:
         """Erase the events, ids, attributes and labels of `nodes`."""
-        nodes = nodes[nodes < len(self.ids)]
         self.ids = self.ids.without(nodes)
         nodes = nodes.to(self.model.device)
         events = self.model.history.events
-        others = events[~(torch.isin(events.src, nodes) | torch.isin(events.dst, nodes))]
         self.x[nodes] = 0
-        self.model.reset()
-        self.model.observe(others)
+        self._drop_events(torch.isin(events.src, nodes) | torch.isin(events.dst, nodes))
         self.labels = self.labels.without(nodes)
         self.learner.forget(nodes)
 
@@ -196,9 +204,12 @@ class ClassifierState:
 
     def _untrained(self) -> ContinualClassifier:
         events = self.model.history.events
-        model = build_encoder(self.notes["model"], events, self.x.clone(), self.seed)
-        add_to_graph(with_history(model.to(self.model.device)), events)
-        return ContinualClassifier(model, strategy=self.strategy, seed=self.seed)
+        return untrained(self.notes["model"], events, self.x.clone(), self.strategy, self.seed)
+
+    def _drop_events(self, gone: Tensor) -> None:
+        others = self.model.history.events[~gone]
+        self.model.reset()
+        self.model.observe(others)
 
     def _learn(self, new: KnownLabels, classes: list[Label], progress: Progress) -> None:
         gaps = self._gaps()

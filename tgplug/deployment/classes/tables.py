@@ -1,7 +1,7 @@
 """Reads the tables of labels and attributes that go with a table of events."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -60,9 +60,8 @@ def first_tables(
 
 def later_attributes(
     ids: IdMap, attributes: AttributeTables, schemas: Schemas, encoding: str | None
-) -> tuple[list[Attributes], IdMap]:
-    """Tables encoded as the first ones were, and the ids with any new ones."""
-    tables = []
+) -> Iterator[Attributes]:
+    """Tables encoded as the first ones were, each with the ids of all so far."""
     for asked, source in by_role(attributes).items():
         role: Any = asked or (next(iter(schemas)) if len(schemas) == 1 else None)
         if role not in schemas:
@@ -72,9 +71,9 @@ def later_attributes(
                 else "The classifier was fitted without such attributes. Fit it again with them."
             )
         schema = schemas[role]["columns"]
-        tables.append(read_attributes(source, ids, role=role, schema=schema, encoding=encoding))
-        ids = tables[-1].ids
-    return tables, ids
+        table = read_attributes(source, ids, role=role, schema=schema, encoding=encoding)
+        ids = table.ids
+        yield table
 
 
 def without_needless_times(labels: Labels, events: Events) -> Labels:
@@ -90,6 +89,22 @@ def without_needless_times(labels: Labels, events: Events) -> Labels:
     if 2 * (first < labels.t).sum() > first.isfinite().sum():
         return labels
     return replace(labels, t=None, schema=labels.schema | {"time": None})
+
+
+def refuse_distant_times(labels: Labels, events: Events) -> None:
+    """Raise if the newest label is as far from all events as another unit or a wrong year is."""
+    if labels.t is None or not len(labels.t) or not len(events):
+        return
+    start, end = events.t[[0, -1]].tolist()
+    # A twentieth of a Unix time, in whatever unit, is over two years.
+    margin = max(10 * (end - start), abs(end) / 20)
+    if margin and not start - margin <= (newest := labels.t.max().item()) <= end + margin:
+        name = labels.ids.decode(labels.nodes[labels.t.argmax()])[0]
+        raise DataError(
+            f"The newest label, of {name!r}, is at time {newest}, but the events run from {start} "
+            f"to {end}. Correct the time or its unit, or pass allow_time_jump=True "
+            "(--allow-time-jump)."
+        )
 
 
 def read_times(t: Any) -> Tensor:
@@ -144,7 +159,7 @@ def _spells(cells: pd.Series, labels: pd.Series) -> bool:
     if pd.api.types.is_numeric_dtype(cells):
         return bool((cells.to_numpy() == pd.to_numeric(labels, errors="coerce").to_numpy()).all())
 
-    def letters(text: Any) -> list[str]:  # The reader splits a cell into lower-signals parts.
+    def letters(text: Any) -> list[str]:  # The reader splits a cell into lower-case parts.
         return sorted(filter(str.isalnum, "".join(text or ()).lower()))
 
     return all(letters(cell) == letters(label) for cell, label in zip(cells, labels, strict=True))

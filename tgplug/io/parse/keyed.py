@@ -73,7 +73,7 @@ def read_keyed(
         side = role or _role_of(finder.label(0), keys.unique().to_pylist(), ids)
         all_rows = len(keys)
         if ids.barred:
-            kept = ~ids.bars(keys.to_pylist(), side)
+            kept = ~_are_barred(keys.to_pylist(), ids, side)
             keys = keys.filter(kept)
             columns = [column.filter(kept) for column in rows.columns]
             rows = Block(columns, np.array(rows.lines)[kept].tolist())
@@ -86,6 +86,16 @@ def read_keyed(
         return KeyedTable(rows, finder, nodes, side, extended, all_rows - len(keys))
 
     return read_source(source, options, read, partial(_find_layout, ids=ids))
+
+
+def _are_barred(names: list[str], ids: IdMap, role: Role) -> np.ndarray:
+    """Also with other leading zeros, since `spelled_like` no longer sees an id that is erased."""
+    known = ids.numbers(role)
+    barred = ids.bars(names, role)
+    for width in {0} | {len(name) for name in known if name.startswith("0")}:
+        numbers = (str(int(name)).zfill(width) if name.isdecimal() else name for name in names)
+        barred |= ids.bars(numbers, role) & np.array([name not in known for name in names], bool)
+    return barred
 
 
 def _no_known_id(example: str, what: str) -> DataError:
