@@ -82,6 +82,7 @@ def test_late_repeated_and_corrected_events_leave_the_history_of_one_clean_table
     deployed = ClassifierDeployment.open(tmp_path)
     assert deployed.update(corrected.drop(index=40), replace=True)["events"] == 757
     assert deployed.update(corrected)["events"] == 757
+    assert deployed.update(corrected[:0])["new_events"] == 0
     deployed.refit()
     whole = pd.concat(
         [pd.read_csv(SHOP), corrected.drop(index=40), pd.read_csv(FILES / "later.csv")]
@@ -181,13 +182,13 @@ def accuracy_on_the_unlabelled(deployed):
     return (deployed.predict(rest["item"])["label"].to_numpy() == rest["shelf"].to_numpy()).mean()
 
 
-@pytest.mark.parametrize("blank", [None, "to do"])
+@pytest.mark.parametrize("blank", [[None, None], ["to do", "to do"], [None, "to do"]])
 def test_an_attribute_of_labelled_nodes_alone_flatters_no_report(tmp_path, blank):
-    aisles = ITEMS[["item"]].assign(aisle=ITEMS["aisle"].where(LABELLED, blank))
+    aisles = ITEMS[["item"]].assign(aisle=ITEMS["aisle"].where(LABELLED, pd.Series(blank * 400)))
     deployed = ClassifierDeployment.fit(ORDERS, ITEMS[:400], tmp_path, attributes=aisles)
     added = deployed.update(labels=ITEMS[400:500])
     truth = accuracy_on_the_unlabelled(deployed)
-    assert 0.6 < truth < 0.8 and added["report"]["lacking"] == {"aisle": 1}
+    assert 0.6 < truth < 0.8 and added["report"]["lacking"] == {"aisle": pytest.approx(1)}
     assert added["report"]["accuracy"] == pytest.approx(truth, abs=0.1)
     assert added["before"]["model"]["accuracy"] == pytest.approx(truth, abs=0.1)
     filled = deployed.update(attributes=ITEMS[["item", "aisle"]])
@@ -201,3 +202,13 @@ def test_nodes_that_come_later_without_an_attribute_change_the_report(tmp_path):
     assert deployed.summary()["report"]["accuracy"] > 0.87
     reported = deployed.update(ORDERS)["report"]["accuracy"]
     assert reported == pytest.approx(accuracy_on_the_unlabelled(deployed), abs=0.1)
+
+
+@few_inner_steps()
+def test_gaps_corrections_and_refit_on_a_device(tmp_path, device):
+    known = pd.read_csv(FILES / "shelves.csv")
+    tables = {"label": "shelf", "attributes": known[["item", "maker"]]}
+    deployed = ClassifierDeployment.fit(SHOP, known, tmp_path, **tables, device=device)
+    assert deployed.update(pd.read_csv(SHOP).drop(index=9), replace=True)["replaced"] == 1
+    assert deployed.refit()["report"]["lacking"] == {"maker": 1}
+    assert deployed.predict(["p0", "new"], t=2e9)["label"].isna().tolist() == [False, True]

@@ -32,6 +32,7 @@ from tgplug.storage import StrPath
 from tgplug.storage.store import Checkpoint
 
 _NODES_AT_ONCE = 1 << 14
+_CHANGES = ("new_events", "replaced", "new_labels")
 
 
 class ClassifierDeployment(Versioned[ClassifierState]):
@@ -152,7 +153,7 @@ class ClassifierDeployment(Versioned[ClassifierState]):
                 "edge_features": history.msg.size(1),
                 "node_features": x.size(1),
                 "read_options": data.read_options,
-                "label_options": found.schema,
+                "label_options": found.schema | {"classes": []},  # The learner has them.
                 "attributes": schemas,
                 "learned": [history.fingerprint()],
                 "log": carried.get("log", []),
@@ -247,13 +248,9 @@ class ClassifierDeployment(Versioned[ClassifierState]):
         with self._changing() as state:
             notes = state.notes
             layout = notes["read_options"]
+            schemas = notes["attributes"]
             history = state.model.history
-            entry: dict[str, Any] = {
-                "new_events": 0,
-                "replaced": 0,
-                "new_labels": 0,
-                "forgotten": 0,
-            }
+            entry: dict[str, Any] = dict.fromkeys((*_CHANGES, "forgotten"), 0)
             known_ids = len(state.ids)
             if events is not None:
                 checks = {"allow_time_jump": allow_time_jump, "as_written": as_written}
@@ -269,11 +266,9 @@ class ClassifierDeployment(Versioned[ClassifierState]):
                 entry["forgotten"] += reading.forgotten
             encoding = options.get("encoding") or layout.get("encoding")
             changed = False
-            for table in class_tables.later_attributes(
-                state.ids, attributes, notes["attributes"], encoding
-            ):
+            for table in class_tables.later_attributes(state.ids, attributes, schemas, encoding):
                 state.add_nodes(table.ids)
-                changed |= class_tables.write_rows(state.x, table, notes["attributes"])
+                changed |= class_tables.write_rows(state.x, table, schemas)
                 entry["forgotten"] += table.forgotten
             if labels is not None:
                 found = read_labels(
@@ -293,13 +288,8 @@ class ClassifierDeployment(Versioned[ClassifierState]):
             if state.gaps_moved():
                 state.learn_anew(progress)
                 changed = True
-            news = (
-                len(state.ids) - known_ids,
-                entry["new_events"],
-                entry["replaced"],
-                entry["new_labels"],
-            )
-            if (changed or any(news)) and not dry_run:
+            changed |= len(state.ids) > known_ids or any(entry[name] for name in _CHANGES)
+            if changed and not dry_run:
                 files = [tables.file_name(part) for part in (labels, events) if part is not None]
                 notes["log"].append(entry | {"file": next(iter(files), None)})
                 self._commit(state, "update")

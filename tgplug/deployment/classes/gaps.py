@@ -59,15 +59,17 @@ def blanked(x: Tensor, gaps: Sequence[Gap], nodes: Tensor, *, most: float = 1) -
 def _excess(labelled: Tensor, unlabelled: Tensor) -> tuple[Tensor, float]:
     """The blank [W] of one attribute and its rate, from the features [n, W] of both groups."""
     empty = torch.zeros_like(unlabelled[0])
-    spread = torch.arange(2, len(empty) + 2, device=empty.device).log()
-    commonest = unlabelled[(unlabelled * spread).sum(dim=1).mode().indices]
+    blanks = [empty]
+    if len(filled := unlabelled[unlabelled.any(dim=1)]):
+        spread = torch.arange(2, len(empty) + 2, device=empty.device).log()
+        blanks.append(filled[(filled * spread).sum(dim=1).mode().indices])
     rates = []
-    for blank in (empty, commonest):
+    for blank in blanks:
         same = [(rows == blank).all(dim=1).float() for rows in (labelled, unlabelled)]
         before, after = (float(matches.mean()) for matches in same)
         variance = float(torch.cat(same).var()) * (1 / len(labelled) + 1 / len(unlabelled))
         # A real value may be commoner too, where the two groups differ in their classes.
         is_blank = blank is empty or before < 0.1 * after or after > 0.95
-        clear = after - before > _STANDARD_ERRORS * variance**0.5
-        rates.append((blank, (after - before) / (1 - before) if is_blank and clear else 0))
-    return max(rates, key=lambda found: found[1])
+        is_clear = after - before > _STANDARD_ERRORS * variance**0.5
+        rates.append((after - before) / (1 - before) if is_blank and is_clear else 0)
+    return blanks[rates.index(max(rates))], min(sum(rates), 1)

@@ -31,7 +31,7 @@ from tgplug.storage.store import Checkpoint
 # N-ForGOT's backbone.
 DIM = 100
 NEIGHBORS = 5
-# The rest of the labelled nodes keep such an attribute, for the nodes that come with it later.
+# An attribute is hidden from no more of the labels than this, so that nodes that have it gain.
 MOST_BLANKED = 2 / 3
 # A gap that has changed by more than this calls for learning anew.
 GAP_TOLERANCE = 0.1
@@ -169,11 +169,10 @@ class ClassifierState:
 
     def gaps_moved(self) -> bool:
         """Whether the unlabelled nodes lack other attributes than when labels were last learned."""
-        if not len(self.labels):
-            return False
         before = self.summary()["report"]["lacking"]
         now = {gap.name: gap.rate for gap in self._gaps()}
-        return any(abs(now.get(n, 0) - before.get(n, 0)) > GAP_TOLERANCE for n in now | before)
+        moves = (abs(now.get(name, 0) - before.get(name, 0)) for name in now | before)
+        return len(self.labels) > 0 and max(moves, default=0) > GAP_TOLERANCE
 
     def unlabelled(self) -> Tensor:
         """The nodes of the labelled kind that have an id and no label."""
@@ -199,6 +198,8 @@ class ClassifierState:
         self.learner.forget(nodes)
 
     def _gaps(self) -> list[Gap]:
+        if not self.notes["attributes"]:
+            return []
         unlabelled = self.unlabelled().to(self.model.device)
         return find_gaps(self.x, self.notes["attributes"], self.labels.nodes.unique(), unlabelled)
 
