@@ -6,10 +6,12 @@ import sys
 
 import pandas as pd
 import pytest
+from typer.testing import CliRunner
 
 from tests.cli.support import run
-from tests.deployment.support import DAYS, ORDERS, PAST
-from tgplug.cli import main
+from tests.deployment.support import DAYS, ORDERS, PAST, QUICK
+from tgplug import plots
+from tgplug.cli import app, main
 from tgplug.deployment import Deployment
 
 
@@ -46,6 +48,22 @@ def test_the_check_fails_until_a_model_that_trails_is_fitted_again(capsys, tmp_p
     run(capsys, "status", tmp_path, "--check", code=1)
     Deployment.fit(regulars[:240], tmp_path, model="recency", overwrite=True)
     assert run(capsys, "status", tmp_path, "--check")["lead"] == {}
+
+
+def test_status_and_its_plot_tell_what_is_served_and_what_was_rejected(tmp_path):
+    deployed = Deployment.fit(PAST, tmp_path, model="attentive", **QUICK)
+    for day in DAYS[:2]:
+        deployed.update(day)
+    deployed.configure(lr=1e3)
+    last = deployed.update(DAYS[2])
+    rejection = f"Update 3 was rejected: {last['reason']}."
+    shown = CliRunner().invoke(app, ["status", str(tmp_path)]).output
+    assert not last["accepted"] and rejection in shown and f"lr={last['lr']:.2g}" in shown
+    assert last["serving"] in shown and f"{last['reference_lead']:+.3f} ±" in shown
+    figure = plots.lead_over_time(deployed.status())
+    rates, rejected = figure.axes[3].lines
+    assert rates.get_ydata()[-1] == last["lr"] > 1 and rejected.get_xdata()[-1] == 3
+    assert rejection in figure.get_supxlabel()
 
 
 def test_each_command_says_how_many_events_are_left(capsys, folder, tmp_path):
