@@ -128,6 +128,8 @@ def test_the_whole_life_cycle_runs_on_a_device(device, tmp_path):
     Deployment.fit(PAST, tmp_path, model="attentive", **quick)
     run = Deployment.open(tmp_path, device=device)
     assert run.update(PAST[-5:].assign(user=[ANN, *"abcd"]), late="clamp")["new_events"] > 0
+    assert run.update(PAST[-9:-4].assign(user="late"), replace=True)["replaced"] > 0
+    assert run.refit()["version"] == 4
     assert run.forget(sources=ANN)["removed"] > 0
     for ask in (answers, lambda one: one.similar("i1").values, lambda one: one.embeddings().values):
         there, here = (np.array(ask(one))[:, -1] for one in (run, Deployment.open(tmp_path)))
