@@ -192,4 +192,4 @@ def _verdict(lead: dict[str, Any]) -> str:
         return "The difference from this rule is within chance."
     if lead["mean"] > 0:
         return "The model is ahead of this rule."
-    return "The model is behind this rule. Fit it again."
+    return "The model is behind this rule. Try `tgplug refit`."

@@ -66,12 +66,12 @@ class Folder:
         return copy.newest() | {"bytes": copy._size()}
 
     def newest(self) -> dict[str, Any]:
-        return _size_of(self.store.manifest().newest)
+        return _summary(self.store.manifest().newest)
 
     def settings(self) -> dict[str, Any]:
         manifest = self.store.manifest()
         settings = manifest.newest.meta.get("settings") or {}
-        return _size_of(manifest.newest) | {"keep": manifest.keep or KEEP, "settings": settings}
+        return _summary(manifest.newest) | {"keep": manifest.keep or KEEP, "settings": settings}
 
     def status(self) -> dict[str, Any]:
         findings = self.store.verify()
@@ -81,12 +81,12 @@ class Folder:
         damage = [f"{name} is damaged: {cause}." for name, cause in findings.damaged.items()]
         return {
             "kind": manifest.kind,
-            **_size_of(newest),
+            **_summary(newest),
             "nodes": newest.lengths.get("ids/lengths", 0),
             "bytes": self._size(),
             "keep": manifest.keep or KEEP,
             "versions": [
-                _size_of(version) | {"action": version.action, "saved_at": version.saved_at}
+                _summary(version) | {"action": version.action, "saved_at": version.saved_at}
                 for version in manifest.versions
             ],
             "settings": newest.meta.get("settings") or {},
@@ -140,6 +140,6 @@ def without_nan(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _size_of(version: Version) -> dict[str, Any]:
+def _summary(version: Version) -> dict[str, Any]:
     events = (n for name, n in version.lengths.items() if name.endswith("history/t"))
     return {"version": version.number, "events": max(events, default=0)}
