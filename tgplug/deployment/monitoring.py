@@ -77,7 +77,8 @@ def overall_leads(log: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, Any]]
 
 def served_weights(log: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """How the newest update that trained left the weights. None stands for what it did not log."""
-    newest = next((entry for entry in reversed(log) if entry.get("lr") is not None), {})
+    trained = [entry for entry in log if entry.get("lr") is not None]
+    newest = trained[-1] if trained else {}
     return {key: newest.get(key) for key in ("serving", "reference_lead", "reference_margin", "lr")}
 
 
