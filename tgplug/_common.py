@@ -92,6 +92,13 @@ def mode(module: nn.Module, *, training: bool) -> Iterator[None]:
 
 
 @contextmanager
+def making_state() -> Iterator[None]:
+    """For tensors that outlive the call. Made in inference mode, they would break training."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+@contextmanager
 def without_cudnn() -> Iterator[None]:
     """cuDNN cannot differentiate a recurrent layer in eval mode, or twice."""
     # `cudnn.flags` would also set the precision flags, which raises once a user has chosen those.

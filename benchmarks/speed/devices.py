@@ -36,7 +36,7 @@ MODELS = {
 def run_tests() -> int:
     """All the `gpu` tests, or only the core ones where the other tests' packages are missing."""
     core = ["tests/devices", "tests/online/test_precision.py"]
-    paths = ["tests"] if all(map(find_spec, ("hypothesis", "tgb", "typer"))) else core
+    paths = ["tests"] if all(map(find_spec, ("hypothesis", "lightning", "tgb", "typer"))) else core
     command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", *paths]
     return subprocess.call(command, cwd=ROOT)
 

@@ -21,7 +21,7 @@ from tgplug.core.history_model import (
     query_nodes,
     shareable,
 )
-from tgplug.errors import EventError, ModelError
+from tgplug.errors import CheckpointError, EventError, ModelError
 from tgplug.graph.clock import Clock
 from tgplug.graph.dedup import embed_ends, unique_pairs
 
@@ -162,6 +162,16 @@ class BorrowingModel(HistoryModel):
         elif x is not None:
             raise EventError("`x` was given, but this model was made without node features.")
         super().resize(num_nodes)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        super()._load_from_state_dict(state, prefix, *rest)
+        # Weights that come without a temporal state say by their table how far the model grew.
+        rows = state.get(f"{prefix}features.table.weight", state.get(f"{prefix}features.fixed"))
+        if rows is not None:
+            if len(rows) < self.num_nodes:
+                sizes = f"{len(rows):,} nodes, and this model has {self.num_nodes:,}"
+                raise CheckpointError(f"The weights are of {sizes}. Load them into a new model.")
+            self.grow(len(rows))
 
 
 class EncoderModel(BorrowingModel):

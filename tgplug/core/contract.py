@@ -1,21 +1,27 @@
 """What every plug-in may assume about a model."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
+import torch
 from torch import Tensor, nn
 from torch_geometric.data import TemporalData
 
 from tgplug.errors import ModelError
 from tgplug.graph.events import Events
+from tgplug.storage import prefixed, section
 
 State = dict[str, Tensor]
 PARTIAL = "partial"
 """The key that marks a partial snapshot."""
 FAST = 4.0
 """The `lr_scale` of weights that start from nothing, and so bear larger steps than a deep net."""
+
+_is_inside_a_model = ContextVar("is_inside_a_model", default=False)
 
 
 class TemporalState(Protocol):
@@ -221,6 +227,43 @@ class TemporalModel(nn.Module, ABC):
 
     def forward(self, src: Tensor, dst: Tensor, t: Tensor) -> Tensor:
         return self.score(src, dst, t)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """The weights alone.
+
+        The `state_dict` of a module that holds this model, such as a `LightningModule`, also gets
+        its size, settings and temporal state, under `temporal/`.
+        """
+        prefix = "" if _is_inside_a_model.get() else kwargs.get("prefix")
+        token = _is_inside_a_model.set(True)
+        try:
+            saved = super().state_dict(*args, **kwargs)
+        finally:
+            _is_inside_a_model.reset(token)
+        if prefix:
+            text = bytearray(json.dumps(self._form()).encode())
+            # Copies, or `torch.save` would write the whole buffers behind them, undone events too.
+            state = {f"state/{name}": value.clone() for name, value in self.snapshot().items()}
+            state["form"] = torch.frombuffer(text, dtype=torch.uint8).clone()
+            saved.update(prefixed(f"{prefix}temporal", state))
+        return saved
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if saved := section(f"{prefix}temporal", state):
+            for name in prefixed(f"{prefix}temporal", saved):
+                del state[name]
+            self.reset()
+            self._take_form(json.loads(bytes(saved["form"].tolist())))
+            self.restore(section("state", saved))
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    def _form(self) -> dict[str, Any]:
+        """What can change about a model beside its weights and its temporal state."""
+        return {"num_nodes": int(self.num_nodes), "is_fitted": self.is_fitted}
+
+    def _take_form(self, form: dict[str, Any]) -> None:
+        self.is_fitted = form["is_fitted"]
+        self.grow(form["num_nodes"])
 
     def _lacks(self, method: str, need: str) -> ModelError:
         return ModelError(f"This call needs {need}, but {type(self).__name__} has no `{method}`.")

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from tgplug.core.growth import keep_optimizers_in_step, replace_rows, take_saved_length
 from tgplug.errors import EventError
 from tgplug.graph.events import as_features
 from tgplug.graph.ragged import Column
@@ -22,6 +23,10 @@ class NodeFeatures(nn.Module):
         if self.table is None:
             rows = as_features(x, "x")
             self.fixed = x if isinstance(x, nn.Parameter) else nn.Parameter(rows, False)
+        else:
+            self.table._register_load_state_dict_pre_hook(take_saved_length, with_module=True)
+        if self.weight.requires_grad:
+            keep_optimizers_in_step()
         self._spare: Column | None = None
 
     @property
@@ -49,13 +54,7 @@ class NodeFeatures(nn.Module):
         self._spare.resize(num_nodes)
         if x is not None:
             self._spare.data[num_nodes - len(x) :] = x.to(weight)
-        # Autograd caches the shape while any old loss is alive; a change of type drops the cache.
-        other = torch.float32 if weight.dtype == torch.float64 else torch.float64
-        weight.grad = None
-        try:
-            weight.data = weight.new_empty(0, dtype=other)
-        finally:
-            weight.data = self._spare.data
+        replace_rows(weight, self._spare.data)
         if self.table is not None:
             self.table.num_embeddings = num_nodes
 

@@ -12,7 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch_geometric.data import TemporalData
 
-from tgplug._common import full_precision, require_float64, safe_for_times, update_device_attributes
+from tgplug._common import (
+    full_precision,
+    making_state,
+    require_float64,
+    safe_for_times,
+    update_device_attributes,
+)
 from tgplug.core.contract import PARTIAL, State, TemporalModel, TemporalState, TrainingStage
 from tgplug.errors import EventError, LateEventError
 from tgplug.graph.clock import Clock
@@ -181,12 +187,12 @@ class HistoryModel(TemporalModel):
             refuse_rows(times < self.history["t"][-1], times, "t", rule, LateEventError)
         return times
 
+    @making_state()
     def observe(self, events: TemporalData | Events) -> None:
-        with torch.inference_mode(False), torch.no_grad():
-            events = self.validate(events)
-            if len(events):
-                with self.transaction(events.nodes):
-                    self.append(events)
+        events = self.validate(events)
+        if len(events):
+            with self.transaction(events.nodes):
+                self.append(events)
 
     def add_state(self, name: str, state: TemporalState) -> None:
         """Keep `state` in step with the history from now on. Snapshots hold it under `name/`."""
@@ -232,7 +238,8 @@ class HistoryModel(TemporalModel):
             if len(x) != added:
                 raise EventError(f"`x` has {len(x)} rows, but {added} nodes are being added.")
         if added:
-            self.resize(num_nodes, x)
+            with making_state():
+                self.resize(num_nodes, x)
 
     def resize(self, num_nodes: int, x: Tensor | None = None) -> None:
         """Grow, or undo growth."""
@@ -251,6 +258,7 @@ class HistoryModel(TemporalModel):
             saved |= prefixed(name, state.snapshot(nodes)) if name else state.snapshot(nodes)
         return saved if nodes is None else saved | {PARTIAL: torch.tensor(True, device="cpu")}
 
+    @making_state()
     def restore(self, state: State) -> None:
         is_partial = PARTIAL in state
         self.history.restore(section("history", state), partial=is_partial)
@@ -261,6 +269,7 @@ class HistoryModel(TemporalModel):
             own = {key: value.to(self.device) for key, value in section(name, state).items()}
             part.restore(own if name else state, partial=is_partial)
 
+    @making_state()
     def reset(self) -> None:
         self.history.reset()
         for state in self._states.values():
@@ -317,6 +326,14 @@ class HistoryModel(TemporalModel):
 
     def prepare_for(self, weights: Mapping[str, Tensor]) -> None:
         """Take the form that a checkpoint's `weights` need, if the model has more than one."""
+
+    def _form(self) -> dict[str, Any]:
+        return super()._form() | {"settings": self.settings()}
+
+    def _take_form(self, form: dict[str, Any]) -> None:
+        self.configure(form["settings"])
+        self.resize(form["num_nodes"])
+        super()._take_form(form)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "HistoryModel":
         # The state is not made of buffers, so `.to()` would leave it behind.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import json
 import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -365,6 +366,18 @@ class OnlineMetaWrapper:
         """
         settings |= {} if reducer is None else {"reducer": reducer}
         return cls._from_state(*read_checkpoint(path, checkpoints.KIND), model, **settings)
+
+    def state_dict(self) -> dict[str, Any]:
+        """What `save` writes, as text and tensors, to go into a checkpoint of your own."""
+        meta, tensors = self._to_state()
+        return {"meta": json.dumps(meta), "tensors": {k: v.clone() for k, v in tensors.items()}}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """As `load`, into this wrapper and its model. Options that are code stay as they are."""
+        code = {k: v for k, v in self._options.items() if callable(v) or k == "callbacks"}
+        tensors = {name: value.to("cpu", copy=True) for name, value in state["tensors"].items()}
+        loaded = self._from_state(json.loads(state["meta"]), tensors, self.model, **code)
+        vars(self).update(vars(loaded))
 
     def _to_state(self) -> tuple[dict[str, Any], State]:
         stored = checkpoints.Stored(self._learner.state, self.ids, self.notes, self.model.is_fitted)

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from tgplug._common import require_choice, require_count
+from tgplug._common import making_state, require_choice, require_count
 from tgplug.continual.inference import or_now, reading
 from tgplug.continual.losses import ResizableBuffers
 from tgplug.continual.losses.mmd import linear_mmd, quadratic_mmd
@@ -187,6 +187,7 @@ class LTDOLoss(ResizableBuffers):
         self._calls += self.training
         return torch.stack(terms).sum()
 
+    @making_state()
     def end_task(self, nodes: Tensor | Sequence[Tensor], t: Any = None) -> None:
         """Keep a sample of this task, in place of the last one's.
 

@@ -17,7 +17,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 from torch_geometric.data import TemporalData
 
-from tgplug._common import require_number
+from tgplug._common import making_state, require_number
 from tgplug.continual.inference import embeddings, node_features
 from tgplug.continual.losses import ResizableBuffers
 from tgplug.core import HistoryModel, State, TemporalModel, pack_model, unpack_model, with_history
@@ -219,6 +219,7 @@ class TICRRegularizer(ResizableBuffers):
         distances = connectivity_loss(z, teacher_z, new, self.prototypes[old])
         return boundaries + self.connectivity * distances
 
+    @making_state()
     def end_task(
         self, nodes: Tensor | Embed, labels: Tensor, t: Any = None, *, head: nn.Module | None = None
     ) -> None:
@@ -279,7 +280,7 @@ class TICRRegularizer(ResizableBuffers):
         if teacher := self._borrowed.teacher:
             teacher.follow(self._borrowed.student)
             if callable(events) and not isinstance(events, TemporalData):
-                with torch.no_grad():
+                with making_state():
                     events(teacher.mutable_model())
             elif hasattr(teacher.model, "observe"):
                 teacher.mutable_model().observe(events)
@@ -451,6 +452,7 @@ class _TemporalTeacher(_Teacher):
         model = with_history(self.model)
         return self._present(model, nodes) if t is None else model.embed(nodes, t)
 
+    @making_state()
     def _present(self, model: HistoryModel, nodes: Any) -> Tensor:
         """Between two events a node's embedding is fixed, so later epochs only look it up."""
         nodes = query_nodes(nodes, "nodes", model.id_limit, model.device)
@@ -487,6 +489,8 @@ def _load(module: nn.Module, saved: Mapping[str, Tensor], part: str) -> None:
     """The module that this copy was made from may have grown since the teacher was frozen."""
     own = module.state_dict(keep_vars=True)
     for name, value in saved.items():
+        if "temporal/" in name:  # A `TemporalModel` inside sizes these itself.
+            continue
         if name not in own:
             raise CheckpointError(
                 f"The saved teacher's {part} has a weight `{name}`, and this {part} has none. "

@@ -94,9 +94,9 @@ class RecencyPrior(ModelWrapper):
         super().prepare_for(weights)
         self._take_stored_scorer(weights, "")
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **named: Any) -> None:
-        self._take_stored_scorer(state_dict, prefix)
-        super()._load_from_state_dict(state_dict, prefix, *args, **named)
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        self._take_stored_scorer(state, prefix)
+        super()._load_from_state_dict(state, prefix, *rest)
 
     def _take_stored_scorer(self, weights: Mapping[str, Tensor], prefix: str) -> None:
         is_first = f"{prefix}scorer.walk.0.weight" in weights
