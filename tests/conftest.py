@@ -27,6 +27,8 @@ def device():
     if torch.cuda.is_available():
         yield torch.device("cuda", 0)
         return
+    if not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"):
+        pytest.skip("this torch is too old for the simulated device")
     from tests.devices.simulated import simulated_device
 
     with simulated_device() as simulated:

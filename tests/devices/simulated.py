@@ -135,7 +135,7 @@ def _copy(source, target, non_blocking=False):
     return target
 
 
-class _Backend(backend_registration._DummyBackendModule):
+class _Backend(getattr(backend_registration, "_DummyBackendModule", object)):
     def get_amp_supported_dtype(self):
         return [torch.float16, torch.bfloat16]
 

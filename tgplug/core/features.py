@@ -26,6 +26,7 @@ class NodeFeatures(nn.Module):
         else:
             self.table._register_load_state_dict_pre_hook(take_saved_length, with_module=True)
         if self.weight.requires_grad:
+            self.weight.grad = None  # Left by earlier training, it would be copied at each growth.
             keep_optimizers_in_step()
         self._spare: Column | None = None
 

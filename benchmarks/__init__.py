@@ -1,0 +1,1 @@
+"""A regular package, or the `benchmarks` that pyarrow 17 installs would be found first."""
