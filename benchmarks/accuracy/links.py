@@ -22,6 +22,7 @@ from tgplug.io import read_attributes, read_events
 from tgplug.models import build_model
 
 DATA = {"Wikipedia": "wikipedia.csv", "CollegeMsg": None, "Bitcoin-OTC": "bitcoin-otc.csv"}
+WITH_ITEMS = "Beauty with its item table"
 # A link predictor that is an MLP costs 100 times a dot product for each negative.
 PYG_TGN_SETTINGS = {"negatives": 64, "batch_size": 128}
 

@@ -1,10 +1,18 @@
-"""The default model beside simple rules, the prior alone and a boosted ranker."""
+"""The rivals of the default model: simple rules, the prior alone and a boosted ranker."""
 
 from functools import lru_cache, partial
 
 import torch
 
-from benchmarks.accuracy.links import DATA, Runs, beauty, events_of, first_periods, spread
+from benchmarks.accuracy.links import (
+    DATA,
+    WITH_ITEMS,
+    Runs,
+    beauty,
+    events_of,
+    first_periods,
+    spread,
+)
 from benchmarks.record import record
 from benchmarks.rivals.boosted import GRID, BoostedRanker
 from benchmarks.tables import load
@@ -14,8 +22,8 @@ from tgplug.evaluation import OnlineResult, PeriodResult, evaluate_online
 from tgplug.graph.events import split_periods
 from tgplug.models import NodeAttributes, build_model
 
-WITH_ITEMS = "Beauty with its item table"
-ALONE, BOOSTED, DEFAULT = "prior alone", "boosted", "default"
+ALONE = "prior alone"
+BOOSTED = "boosted"
 # Recency where pairs repeat, and popularity where they do not.
 RULES = {
     "Wikipedia": "recency",
@@ -58,19 +66,15 @@ def run(data: str, name: str, seed: int) -> OnlineResult:
     attributes = NodeAttributes(destinations=beauty()[1]) if data == WITH_ITEMS else None
     if name == RULES[data]:
         model = build_model(name, past)
-    elif name == ALONE:
-        model = RecencyPrior(Zeros(events.num_nodes), attributes=attributes)
     else:
-        options = {"num_nodes": events.num_nodes, "attributes": attributes, "seed": seed}
-        model = RecencyPrior(build_model("attentive", past, **options))
-    strategy = "tgonline" if name == DEFAULT else "frozen"
-    return evaluate_online(model, events, strategy=strategy, seed=seed)
+        model = RecencyPrior(Zeros(events.num_nodes), attributes=attributes)
+    return evaluate_online(model, events, strategy="frozen", seed=seed)
 
 
 def main() -> None:
     runs, rows = Runs(__doc__), []
     for data, rule in RULES.items():
-        for name in filter(None, (rule, ALONE, BOOSTED, DEFAULT)):
+        for name in filter(None, (rule, ALONE, BOOSTED)):
             found = [runs.get((data, name, s), partial(run, data, name, s)) for s in runs.seeds]
             rows.append({"data": data, "model": name, **spread(found, "recall@20", "ndcg@20")})
     record("rivals", rows, seeds=runs.seeds)
