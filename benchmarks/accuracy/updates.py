@@ -72,12 +72,11 @@ def run(data: str, name: str, strategy: str, seed: int) -> OnlineResult:
 
 def main() -> None:
     runs = Runs(__doc__)
-    first, *later = runs.seeds
+    first = runs.seeds[0]
     logs = [*DATA, "Groceries", "Beauty", WITH_ITEMS]
-    wanted = [(data, DEFAULT, first) for data in logs]
+    wanted = [(data, DEFAULT, seed) for data in logs for seed in runs.seeds]
     wanted += [(data, name, first) for data in DATA for name in OTHERS]
     wanted += [("Wikipedia", name, first) for name in PYG]
-    wanted += [(data, DEFAULT, seed) for seed in later for data in logs]
     results: dict[tuple[str, str, str], list[OnlineResult]] = {}
     for data, name, seed in wanted:
         for strategy in STRATEGIES:
