@@ -115,8 +115,8 @@ class Settings:
 
     @property
     def periods_kept(self) -> int:
-        """The periods that an update can go back over, its own included."""
-        return max(self.support, _PERIODS_FOR_LATE_EVENTS) if self.late == "merge" else self.support
+        """The periods that an update can go back over: its support set, and one to test on."""
+        return max(self.support + 1, _PERIODS_FOR_LATE_EVENTS if self.late == "merge" else 0)
 
     def rows_per_step(self, model: HistoryModel, *, few_steps: bool) -> int:
         """`batch_size`, whose default is larger where a few steps cannot average noise out."""

@@ -156,25 +156,26 @@ class Contest:
     def doubt(self, trained: Trained, test: Test, test_on_the_past: Test) -> str | None:
         """Why `trained` may not be served yet.
 
-        The `test` on their own period shows a wreck. It cannot show that the period was corrupt,
-        or learned by heart, so where either is likely they must also keep what they knew before.
+        The `test` on their own period shows a wreck, but not that the period was corrupt or learned
+        by heart. So they must keep what they knew of the past, unless this learner has proven
+        itself and nothing has changed since.
         """
         standings = self.standings
         if standings.benched:
             rival = "the reference" if standings.serving == REFERENCE else "the served weights"
             return f"the learner has not yet beaten {rival} on a new period"
-        tests = {"this period": test}
-        if not standings.is_calm or standings.lr > _FASTEST:
-            tests["the events before this period"] = test_on_the_past
-        for events, scored in tests.items():
-            before = scored(self.served).score
-            after = scored(trained.weights).score
-            change = Lead().after(after - before)
-            if change.certainty < -_SURE and change.mean < -_TOLERATED_FALL * before.mean():
-                return (
-                    f"the score on {events} fell from {before.mean():.3f} to {after.mean():.3f}, "
-                    "so the trained weights wait for a test on the next one"
-                )
+        is_trusted = standings.is_calm and standings.lead.certainty > _CLEAR
+        is_trusted = is_trusted and standings.lr <= _FASTEST
+        scored = test if is_trusted else test_on_the_past
+        before = scored(self.served).score
+        after = scored(trained.weights).score
+        change = Lead().after(after - before)
+        if change.certainty < -_CLEAR and change.mean < -_TOLERATED_FALL * before.mean():
+            return (
+                f"the score on {'this period' if is_trusted else 'earlier events'} fell from "
+                f"{before.mean():.3f} to {after.mean():.3f}, so the trained weights wait for a "
+                "test on the next period"
+            )
         return None
 
     def with_learner(self, trained: Trained, *, is_served: bool) -> Contest:
@@ -249,7 +250,7 @@ class Contest:
         return contest._slowed()._noting(challenge=Lead(), benched=benched, has_lost=True)
 
     def _slowed(self) -> Contest:
-        return self._noting(lr=min(self.standings.lr, _FASTEST))._paced(1 / _SLOWDOWN)
+        return self._noting(lr=min(self.standings.lr, _BRISK))._paced(1 / _SLOWDOWN)
 
     def _paced(self, factor: float) -> Contest:
         """The bounds give way to a setting beyond them."""

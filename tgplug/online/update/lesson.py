@@ -72,17 +72,18 @@ class Lesson:
         return self._tested[key][1]
 
     def test_on_the_past(self, weights: Overlay) -> Marks:
-        """On the last period from its start, or else on the end of a history that was adopted."""
+        """On the period before the support set, or else on the end of an adopted history."""
         model = self.model
         if not self.window.snapshots:
             with self.trial.attempt() as test:
                 test.write(weights)
                 return self.objective.test(model.history.events[-len(self.period) :], is_past=True)
-        last = self.window.periods(model)[-1]
-        with self.trial.attempt(last.nodes, len(last)) as test:
+        periods = self.window.periods(model)[-self.settings.support :]
+        nodes = torch.cat([period.nodes for period in periods])
+        with self.trial.attempt(nodes, sum(map(len, periods))) as test:
             test.write(weights)
-            self.window.rewind(model, 1)
-            return self.objective.test(last)
+            self.window.rewind(model, len(periods))
+            return self.objective.test(periods[0])
 
     def train(self, contest: Contest) -> tuple[Trained, Figures]:
         """Algorithm 2, from the learner's weights."""

@@ -16,7 +16,6 @@ from tgplug.storage import prefixed, section
 from tgplug.storage.migrations import with_older_periods
 
 _MOST_PERIODS = 64  # What came before them is observed again in one piece.
-_LEAST_PERIODS = 2  # Trained weights are also tested on the period before their own.
 LOOKBACK = 2
 """How many periods before the support set the reducer looks at."""
 
@@ -41,13 +40,13 @@ class Window:
             return Window(end=model.history.total)
         if not model.history.total:
             return Window(follows_unlogged_past=model.newest() is not None)
-        return self.within(max(support, _LEAST_PERIODS))
+        return self.within(support)
 
     def with_period(self, size: int, snapshot: State, support: int) -> Window:
         """The window that ends with one more period, which includes any waiting events."""
         longer = Window((*self.sizes, size), (*self.snapshots, snapshot), self.end + size)
         longer = replace(longer, follows_unlogged_past=self.follows_unlogged_past)
-        return longer.within(max(support, _LEAST_PERIODS))
+        return longer.within(support)
 
     def observing(
         self, model: HistoryModel, periods: Sequence[Events], waiting: Events, support: int
@@ -76,7 +75,7 @@ class Window:
 
     def needed(self, support: int) -> int:
         """How many of the newest events the next update reads or takes back."""
-        periods = max(len(self.snapshots), max(support, _LEAST_PERIODS) - 1 + LOOKBACK)
+        periods = max(len(self.snapshots), support - 1 + LOOKBACK)
         return sum(self.sizes[-periods:]) + self.waiting
 
     def with_waiting(self, model: HistoryModel, new: Events) -> Events:
