@@ -30,6 +30,7 @@ _CLEAR = 1.5  # In standard errors.
 _SURE = 2.0
 _PATIENCE = 3
 _TOLERATED_FALL = 0.03
+_TOLERATED_RISE = 0.25
 _UPHEAVAL = 0.15  # A fall of the served weights' score by this share means that the data changed.
 _SLOWEST = 1e-4
 _BRISK = 3e-3
@@ -140,9 +141,6 @@ class Contest:
         level = float(served.score.mean())
         has_fallen = standings.level is not None and level < (1 - _UPHEAVAL) * standings.level
         contest = self._noting(level=level, is_calm=standings.level is not None and not has_fallen)
-        if standings.serving != REFERENCE:
-            lead = standings.lead.after(served.score - test(self.reference).score)
-            contest = contest._noting(lead=lead)
         if has_fallen:  # A rate that calm times have worn down must not slow the recovery.
             contest = contest._noting(lr=max(standings.lr, min(standings.first_lr or 0, _BRISK)))
         elif self.halfway:
@@ -151,7 +149,12 @@ class Contest:
             contest = contest._challenged(test)
         else:
             contest = contest._noting(has_lost=False)
-        return contest._fallen_back() if contest.standings.lead.certainty < -_CLEAR else contest
+        if contest.standings.serving == REFERENCE:
+            return contest
+        lead = standings.lead.after(test(contest.served).score - test(self.reference).score)
+        return (
+            contest._fallen_back(lead) if lead.certainty < -_CLEAR else contest._noting(lead=lead)
+        )
 
     def doubt(self, trained: Trained, test: Test, test_on_the_past: Test) -> str | None:
         """Why `trained` may not be served yet.
@@ -167,16 +170,11 @@ class Contest:
         is_trusted = standings.is_calm and standings.lead.certainty > _CLEAR
         is_trusted = is_trusted and standings.lr <= _FASTEST
         scored = test if is_trusted else test_on_the_past
-        before = scored(self.served).score
-        after = scored(trained.weights).score
-        change = Lead().after(after - before)
-        if change.certainty < -_CLEAR and change.mean < -_TOLERATED_FALL * before.mean():
-            return (
-                f"the score on {'this period' if is_trusted else 'earlier events'} fell from "
-                f"{before.mean():.3f} to {after.mean():.3f}, so the trained weights wait for a "
-                "test on the next period"
-            )
-        return None
+        harm = _harm(scored(self.served), scored(trained.weights))
+        events = "this period" if is_trusted else "earlier events"
+        return (
+            harm and f"on {events} {harm}, so the trained weights wait for the next period's test"
+        )
 
     def with_learner(self, trained: Trained, *, is_served: bool) -> Contest:
         contest = replace(
@@ -217,28 +215,22 @@ class Contest:
 
     def _challenged(self, test: Test) -> Contest:
         standings = self.standings
-        learner = test(self.learner)
-        challenge = standings.challenge.after(learner.score - test(self.served).score)
+        challenge = standings.challenge.after(test(self.learner).score - test(self.served).score)
         if challenge.certainty > (_CLEAR if standings.has_lost else 0):
             return replace(self, served=self.learner)._noting(
-                serving=LEARNER,
-                lead=Lead().after(learner.score - test(self.reference).score),
-                challenge=Lead(),
-                benched=0,
-                has_lost=False,
+                serving=LEARNER, challenge=Lead(), benched=0, has_lost=False
             )
         is_stuck = standings.benched >= _PATIENCE and challenge.mean < 0
         if is_stuck or challenge.certainty < -_CLEAR:
             return self._restarted()
         return self._noting(challenge=challenge)
 
-    def _fallen_back(self) -> Contest:
-        standings = self.standings
+    def _fallen_back(self, lead: Lead) -> Contest:
         return replace(self, served=self.reference)._noting(
             serving=REFERENCE,
             lead=Lead(),
-            challenge=standings.lead,
-            benched=max(standings.benched, 1),
+            challenge=lead,
+            benched=max(self.standings.benched, 1),
             has_lost=True,
         )
 
@@ -260,6 +252,17 @@ class Contest:
 
     def _noting(self, **changes: Any) -> Contest:
         return replace(self, standings=replace(self.standings, **changes))
+
+
+def _harm(before: Marks, after: Marks) -> str | None:
+    """How `after` is clearly worse, if it is. The loss shows overfitting sooner than the ranks."""
+    for name, worse, tolerated in (("score", -1, _TOLERATED_FALL), ("loss", 1, _TOLERATED_RISE)):
+        old = getattr(before, name)
+        new = getattr(after, name)
+        harm = Lead().after(worse * (new - old))
+        if harm.certainty > _CLEAR and harm.mean > tolerated * old.mean().abs():
+            return f"the {name} went from {old.mean():.3f} to {new.mean():.3f}"
+    return None
 
 
 class Uncontested(Contest):
