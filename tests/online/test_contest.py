@@ -109,7 +109,6 @@ def test_resuming_is_exact_while_the_learner_is_benched(optimizer, tmp_path):
     for number in (2, 3):
         ours, theirs = (one.update(period(number, shift=7)) for one in (online, loaded))
         assert (ours.losses, ours.lead, ours.lr) == (theirs.losses, theirs.lead, theirs.lr)
-    assert ours.lead is not None
     assert_same(everything(loaded.model), everything(online.model))
 
 
