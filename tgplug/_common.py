@@ -1,5 +1,6 @@
 """What every layer uses: progress, checks of options, and the modes that a model runs in."""
 
+import copy
 import math
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -68,6 +69,12 @@ def require_float64(device: torch.device) -> None:
             "tgplug needs float64 for times, which Apple's MPS device lacks. "
             'Keep the model on the CPU: model.to("cpu").'
         )
+
+
+def copied(value: Any, memo: dict[int, Any] | None = None) -> Any:
+    """`deepcopy`, without the random draws that PyG 2.6's `Linear` makes when it is copied."""
+    with seeded(torch.device("cpu"), "copy", wait=False):
+        return copy.deepcopy(value, memo)
 
 
 def update_device_attributes(model: nn.Module, device: torch.device) -> None:

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn.functional import pad
 
 # In place of the number of rows of a sparse gradient.
 _ABSENT = -1
@@ -41,7 +40,7 @@ def of_each(*tensors: Tensor) -> list[Tensor]:
     """
     size = rank_and_size()[1]
     raw = [tensor.detach().flatten().contiguous().view(torch.uint8) for tensor in tensors]
-    aligned = [pad(part, (0, -len(part) % 8)) for part in raw]
+    aligned = [padded(part, len(part) + -len(part) % 8) for part in raw]
     sent = torch.cat(aligned * size).view(size, -1)
     received = torch.empty_like(sent)
     dist.all_to_all_single(received, sent)  # One round, where `all_gather` takes several.

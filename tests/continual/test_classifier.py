@@ -176,7 +176,9 @@ def test_the_callers_random_stream_modes_and_default_device_do_not_matter(strate
     assert all(part.training for part in first.model.modules())
     second.model.eval()
     # A tensor made without naming its device would land on `meta`, and fail.
-    with torch.random.fork_rng(), torch.inference_mode(), torch.device("meta"):
+    # In an older torch, so does Adam's own count of steps.
+    default = torch.device("meta" if torch.__version__ >= "2.13" else "cpu")
+    with torch.random.fork_rng(), torch.inference_mode(), default:
         torch.manual_seed(1)
         with torch.autocast("cpu", torch.bfloat16):
             learn(second, 0, 1)

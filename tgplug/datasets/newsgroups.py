@@ -4,6 +4,7 @@ It is no published benchmark: it stands in for N-ForGOT's sets. The headers give
 and hold people's names, so only derived features leave this module or reach the cache.
 """
 
+import email.utils
 import os
 import re
 import tarfile
@@ -29,6 +30,8 @@ AUTHOR_LINKS = 5
 _QUOTE = re.compile(r"^\s*\w{0,4}[>|:#}]|(writes|wrote|says|said):\s*$|^In article", re.IGNORECASE)
 _SIGNATURE = re.compile(r"^--+\s*$", re.MULTILINE)
 _MESSAGE_ID = re.compile(r"<[^<>\s]+>")
+# Newer Pythons reject odd addresses by default, and would build another graph.
+_LENIENT = {"strict": False} if hasattr(email.utils, "supports_strict_parsing") else {}
 
 
 def load_newsgroups(
@@ -124,7 +127,7 @@ def _parse(text: str) -> dict[str, object] | None:
         "id": identity,
         # A date with no zone counts as UTC, so that the graph is the same on every machine.
         "t": mktime_tz((*date[:9], date[9] or 0)),
-        "author": parseaddr(headers.get("From", ""))[1].lower() or identity,
+        "author": parseaddr(headers.get("From", ""), **_LENIENT)[1].lower() or identity,
         "references": _MESSAGE_ID.findall(headers.get("References", "")),
         "body": "\n".join(line for line in lines if not _QUOTE.search(line)),
     }

@@ -1,6 +1,5 @@
 """TGOnline's protocol: train on the first periods, then test on each later one before updating."""
 
-import copy
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,7 +9,7 @@ from typing import Any
 
 from torch_geometric.data import TemporalData
 
-from tgplug._common import Progress, require_count, silent
+from tgplug._common import Progress, copied, require_count, silent
 from tgplug._defaults import EPOCHS
 from tgplug.core import TemporalModel
 from tgplug.errors import EventError, SettingError
@@ -132,7 +131,7 @@ def split_for_protocol(events: Events, periods: int, offline: int, validation: i
 
 def wrapped_copy(model: TemporalModel, settings: Mapping[str, Any]) -> OnlineMetaWrapper:
     """A wrapper around a copy of `model`. The modules in `freeze` stand for their copies."""
-    twin, freeze = copy.deepcopy((model, settings.get("freeze")))
+    twin, freeze = copied((model, settings.get("freeze")))
     return OnlineMetaWrapper(twin, **{**settings, "freeze": freeze})
 
 
@@ -233,7 +232,7 @@ def tune_online(
     fitted.fit(Events.cat(parts[:first]), periods=first, progress=progress, epochs=epochs)
     merits = []
     for choice in grid:
-        online = copy.deepcopy(fitted)
+        online = copied(fitted)
         for name, value in choice.items():
             setattr(online, name, value)
         results = list(rank_then_update(online, parts, first, validation))

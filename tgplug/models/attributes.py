@@ -209,7 +209,7 @@ def _changed(table: _Table, frame: pd.DataFrame, role: str, id_limit: int) -> _T
         return table
     columns = _with_columns_of(frame, role, table.columns)
     added = max(int(nodes.max()) + 2 - len(table.tokens), 0)
-    tokens = pad(table.tokens.cpu(), (0, 0, 0, added), value=_NONE)
+    tokens = _extended(table.tokens.cpu(), added, 0)
 
     old = tokens[nodes].long()
     parts = list(_tokens_in(frame, role, columns))
@@ -221,7 +221,7 @@ def _changed(table: _Table, frame: pd.DataFrame, role: str, id_limit: int) -> _T
     row = key >> 32
     place = rank_in_group(row)
     wider = max(int(place.max()) + 1 - tokens.size(1), 0) if len(place) else 0
-    tokens = pad(tokens, (0, wider), value=_NONE).index_fill(0, nodes, _NONE)
+    tokens = _extended(tokens, 0, wider).index_fill(0, nodes, _NONE)
     tokens[nodes[row], place] = (key & 0xFFFFFFFF).int()
 
     is_destination = pad(table.is_destination.cpu(), (0, added))
@@ -229,6 +229,13 @@ def _changed(table: _Table, frame: pd.DataFrame, role: str, id_limit: int) -> _T
         is_destination = is_destination.index_fill(0, nodes, True)
     device = table.tokens.device
     return _Table(columns, tokens.to(device), is_destination.to(device))
+
+
+def _extended(tokens: Tensor, rows: int, places: int) -> Tensor:
+    """As `pad`, which in torch 2.4 refuses a result without columns."""
+    larger = tokens.new_full((len(tokens) + rows, tokens.size(1) + places), _NONE)
+    larger[: len(tokens), : tokens.size(1)] = tokens
+    return larger
 
 
 def column_of(tokens: Tensor) -> Tensor:

@@ -5,7 +5,6 @@ First come the terms of Eq. 1–4 on plain tensors, then the regulariser, then i
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +16,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 from torch_geometric.data import TemporalData
 
-from tgplug._common import making_state, require_number
+from tgplug._common import copied, making_state, require_number
 from tgplug.continual.inference import embeddings, node_features
 from tgplug.continual.losses import ResizableBuffers
 from tgplug.core import HistoryModel, State, TemporalModel, pack_model, unpack_model, with_history
@@ -369,7 +368,7 @@ class _Teacher(nn.Module):
         super().__init__()
         # In one call, so that weights which the two share stay shared.
         with _DetachedCopies():
-            self.model, self.head = copy.deepcopy((model, head))
+            self.model, self.head = copied((model, head))
         with torch.no_grad():  # A `TGNMemory` takes in its waiting messages here.
             self.requires_grad_(False).eval()
 

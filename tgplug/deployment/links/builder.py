@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 import uuid
 from collections.abc import Callable, Mapping
@@ -17,7 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from tgplug._common import require_choice, require_count, seeded
+from tgplug._common import copied, require_choice, require_count, seeded
 from tgplug.core import TemporalModel
 from tgplug.deployment.ids import ids_of
 from tgplug.deployment.links.attributes import NewAttributes
@@ -264,7 +263,7 @@ def _copy(model: TemporalModel) -> TemporalModel:
     # torch refuses to copy tensors that autograd computed, which a model may keep as its state.
     detached = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and t.grad_fn}
     try:
-        return copy.deepcopy(model, detached)
+        return copied(model, detached)
     except (TypeError, RuntimeError) as error:
         raise ModelError(f"The model cannot be copied: {error}. {_CURE}") from error
 
