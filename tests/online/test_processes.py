@@ -108,7 +108,9 @@ def work_as_one_of_two(rank, folder):
         meeting = (folder / "meet").as_uri()
         dist.init_process_group("gloo", meeting, timedelta(minutes=3), world_size=2, rank=rank)
         try:
-            return work(rank, folder / str(rank))
+            found = work(rank, folder / str(rank))
+            dist.barrier()  # torch 2.4 can hang if the group ends right after a message.
+            return found
         finally:
             dist.destroy_process_group()
 
