@@ -196,7 +196,7 @@ class _EdgeWidth(TemporalState):
         if len(events) and given < self.used:
             raise EventError(
                 f"`msg` has {given} features from row 0 on; the backbone's own events have "
-                f"{self.used}. Pass msg=edge_raw_features[edge_ids], or zeros if they are unknown."
+                f"{self.used}. Pass msg=edge_raw_features[edge_ids], or set that table to zeros."
             )
 
     def append(self, events: Events) -> None:
