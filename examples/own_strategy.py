@@ -16,7 +16,7 @@ class NearestMean(continual.Strategy):
     def logits(self, model, state, nodes, t=None):
         return -torch.cdist(model.layers(nodes, t)[0], state["means"])
 
-    def forget(self, state, nodes):
+    def forget(self, nodes, state):
         return state  # The means hold no row of any one node.
 
 

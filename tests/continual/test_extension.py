@@ -17,7 +17,7 @@ from tests.continual.support import (
     trains,
 )
 from tgplug import ContinualClassifier, from_gnn
-from tgplug.continual import EWC, Finetune, Strategy
+from tgplug.continual import EWC, Finetune, Strategy, Vote
 from tgplug.errors import CheckpointError, ModelError, SettingError
 from tgplug.evaluation import evaluate_continual
 
@@ -112,12 +112,27 @@ def test_a_recurrent_layer_is_never_differentiated_in_eval_mode(strategy, device
 
 def test_forgetting_a_node_goes_through_the_strategys_own_hook():
     class Marks(ClassSums):
-        def forget(self, state, nodes):
+        def forget(self, nodes, state):
             return state | {"forgotten": nodes}
 
     learner = learn(ContinualClassifier(tgat(), strategy=Marks()), 0)
     learner.forget([3, 5])
     assert learner.pack()[1]["strategy/forgotten"].tolist() == [3, 5]
+
+
+@pytest.mark.parametrize("base", [ClassSums, Vote])
+def test_a_hook_without_the_state_erases_what_is_kept_outside_it(base):
+    erased = []
+
+    class Outside(base):
+        def forget(self, nodes):
+            erased.extend(nodes.tolist())
+
+    learner = learn(ContinualClassifier(tgat(), strategy=Outside()), 0)
+    gone = nodes_of(0)[:2]
+    learner.forget(gone)
+    assert erased == gone.tolist() and learner.predict_proba([0]).isfinite().all()
+    assert base is ClassSums or torch.equal(learner._state["labels/nodes"], nodes_of(0)[2:])
 
 
 class Remembers(Finetune):
@@ -129,7 +144,7 @@ class Remembers(Finetune):
 def test_an_own_state_is_never_guessed_at(strategy):
     learner = learn(ContinualClassifier(tgat(), strategy=strategy), 0)
     before = everything(learner)
-    with pytest.raises(ModelError, match=r"Give it a method forget\(state, nodes\)"):
+    with pytest.raises(ModelError, match=r"Give it a method forget\(nodes, state\)"):
         learner.forget(nodes_of(0)[:2])
     assert_same(everything(learner), before)
 

@@ -252,10 +252,11 @@ class ContinualClassifier:
         """Erase what the strategy stores about `nodes`. Their events stay in the model.
 
         Raises:
-            ModelError: If the strategy is your own, stores something, and has no `forget`.
+            ModelError: If the strategy is your own, and has no `forget`.
         """
-        if state := self._local_state():
-            state = without_nodes(self._strategy, dict(state), _node_ids(self._model, nodes))
+        if self.num_tasks:
+            ids = _node_ids(self._model, nodes)
+            state = without_nodes(self._strategy, ids, dict(self._local_state()))
             self._state = _checked_state(state, self.strategy, "forget")
 
     def save(self, path: StrPath) -> None:

@@ -123,19 +123,20 @@ class Strategy(ABC):
             `[B, C]` logits, with a column for each class so far.
         """
 
-    def forget(self, state: State, nodes: Tensor) -> State:
+    def forget(self, nodes: Tensor, state: State) -> State:
         """Erase some nodes. Without this method of its own, a strategy refuses to forget.
 
         Args:
-            state: What `learn` last returned.
             nodes: `[N]`, of which the strategy may know none.
+            state: What `learn` last returned. Leave this parameter out, and return nothing, if all
+                that the strategy knows about nodes is outside its state.
 
         Returns:
-            `state` without what it holds about `nodes`; `state` itself if it holds nothing.
+            `state` without what it holds about `nodes`.
         """
         raise ModelError(
-            f"Nothing was forgotten, since only {type(self).__name__} knows what its state holds "
-            "about nodes. Give it a method forget(state, nodes) that returns it without them."
+            f"Nothing was forgotten, since only {type(self).__name__} knows what it stores about "
+            "nodes. Give it a method forget(nodes, state) that returns the state without them."
         )
 
 
@@ -145,7 +146,7 @@ class BuiltInStrategy(Strategy):
 
     label_tables: ClassVar[tuple[str, ...]] = ("labels/",)
 
-    def forget(self, state: State, nodes: Tensor) -> State:
+    def forget(self, nodes: Tensor, state: State) -> State:
         return self.with_labels(state, lambda kept: kept.without(nodes))
 
     def labels(self, state: State) -> dict[str, KnownLabels]:

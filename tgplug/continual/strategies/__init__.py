@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass, replace
+from inspect import signature
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -93,14 +95,18 @@ def unpack_strategy(meta: Mapping[str, Any], given: str | Strategy | None) -> St
     return strategy
 
 
-def without_nodes(strategy: Strategy, state: State, nodes: Tensor) -> State:
+def without_nodes(strategy: Any, nodes: Tensor, state: State) -> Any:
     """`strategy.forget`, which is refused unless it was written for the code that fills `state`."""
-    for kind in type(strategy).__mro__:
-        if "forget" in vars(kind):
-            return strategy.forget(state, nodes)
-        if kind not in STRATEGIES.values() and vars(kind).keys() & {"learn", "remember"}:
-            break
-    return Strategy.forget(strategy, state, nodes)
+    kinds: tuple[Any, ...] = type(strategy).__mro__
+    own = takewhile(lambda kind: kind not in STRATEGIES.values(), kinds)
+    newest = next((k for k in own if vars(k).keys() & {"forget", "learn", "remember"}), None)
+    if newest is not None and "forget" not in vars(newest):
+        return Strategy.forget(strategy, nodes, state)
+    if "state" in signature(strategy.forget).parameters:
+        return strategy.forget(nodes=nodes, state=state)
+    strategy.forget(nodes)
+    built_in = next((kind for kind in kinds if kind in STRATEGIES.values()), None)
+    return state if built_in is None else built_in.forget(strategy, nodes, state)
 
 
 def name_of(strategy: Strategy) -> str:

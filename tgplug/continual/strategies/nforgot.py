@@ -93,8 +93,8 @@ class NForgot(Finetune):
             kept |= prefixed("ltdo", ltdo.state_dict()) | {"cached_nodes": sample.nodes}
         return kept
 
-    def forget(self, state: State, nodes: Tensor) -> State:
-        state = super().forget(state, nodes)
+    def forget(self, nodes: Tensor, state: State) -> State:
+        state = super().forget(nodes, state)
         if "ltdo/cache" not in state:
             return state
         # Before format 3, the cache did not say whose rows it held, so all of them have to go.
@@ -172,8 +172,8 @@ class Rebalanced(NForgot):
         encode = self._encoder(model, state).embed
         return ridge_logits(state, self._analytic().features(model, state, encode, nodes, t))
 
-    def forget(self, state: State, nodes: Tensor) -> State:
-        return state | prefixed("training", NForgot().forget(section("training", state), nodes))
+    def forget(self, nodes: Tensor, state: State) -> State:
+        return state | prefixed("training", NForgot().forget(nodes, section("training", state)))
 
     def _encoder(self, model: HistoryModel, state: State) -> Student:
         trained = section("training", state)

@@ -82,10 +82,10 @@ class OTGNet(ERGNN):
         with class_free_messages(model, section("bottleneck", state), _all_labels(state)):
             return super().logits(model, state, nodes, t)
 
-    def forget(self, state: State, nodes: Tensor) -> State:
+    def forget(self, nodes: Tensor, state: State) -> State:
         others = ~torch.isin(state["triads/ends"], nodes).any(dim=1)
         triads = {name: state[name][others] for name in ("triads/ends", "triads/closed")}
-        return super().forget(state, nodes) | triads
+        return super().forget(nodes, state) | triads
 
     def penalties(self, student: Student, state: State, task: Task) -> list[Penalty]:
         ends = state["triads/ends"]
