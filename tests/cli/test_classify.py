@@ -78,7 +78,7 @@ def test_forget_leaves_no_id_event_or_label_in_any_version(run, tmp_path):
         b"office1" in f.read_bytes() for f in (tmp_path / "run").rglob("*") if f.is_file()
     )
     run("rollback", "run")
-    state = ClassifierDeployment("run")._load()
+    state = ClassifierDeployment("run")._load()[1]
     assert len(state.labels) == len(state.learner._state["labels/y"]) == 15
     assert len(run("classify", "predict", "run")["predictions"]) == 24
 
@@ -103,10 +103,10 @@ def test_forget_erases_what_triads_say_about_a_node(tmp_path):
     events = pd.DataFrame(pairs, columns=["src", "dst"]).assign(time=range(24))
     labels = pd.DataFrame({"id": [f"n{n}" for n in range(12)], "kind": ["even", "odd"] * 6})
     run = ClassifierDeployment.fit(events, labels, tmp_path, strategy="otgnet", epochs=1)
-    state = run._load()
+    state = run._load()[1]
     node = state.learner._state["triads/ends"][0, 0]
     run.forget(sources=state.ids.decode([int(node)]))
-    ends = run._load().learner._state["triads/ends"]
+    ends = run._load()[1].learner._state["triads/ends"]
     assert len(ends) and node not in ends
 
 

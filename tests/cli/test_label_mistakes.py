@@ -77,7 +77,7 @@ def test_late_repeated_and_corrected_events_leave_the_history_of_one_clean_table
     assert classify("update", FILES / "next_and_later.csv")["version"] == 3
     assert "--replace" in classify("update", tmp_path / "corrected.csv", code=2)
     assert classify("update", tmp_path / "corrected.csv", "--replace")["events"] == 758
-    assert "--replace" in classify("update", FILES / "next.csv", code=2)
+    assert classify("update", FILES / "next.csv")["events"] == 758
     assert "--as-written" in classify("update", FILES / "next_swapped.csv", code=2)
     deployed = ClassifierDeployment.open(tmp_path)
     assert deployed.update(corrected.drop(index=40), replace=True)["events"] == 757
@@ -92,25 +92,9 @@ def test_late_repeated_and_corrected_events_leave_the_history_of_one_clean_table
 
 
 def test_a_new_fit_can_be_undone_and_brings_no_forgotten_node_back(classify, capsys, tmp_path):
-    tables = (
-        "--label",
-        "shelf",
-        "--attributes",
-        FILES / "shelves.csv",
-        "--attribute-columns",
-        "maker",
-    )
-    classify(
-        "fit",
-        *tables,
-        "--strategy",
-        "analytic",
-        "--set",
-        "hops=1",
-        "--keep",
-        9,
-        labels="shelves.csv",
-    )
+    tables = "--label", "shelf", "--attributes", FILES / "shelves.csv", "--attribute-columns=maker"
+    chosen = "--strategy=analytic", "--set=hops=1", "--keep=9", "--seed=3"
+    classify("fit", *tables, *chosen, labels="shelves.csv")
     classify("update", FILES / "next.csv")
     removed = run(capsys, "forget", tmp_path, "--destination", "p1")["removed"]
     assert removed > run(capsys, "forget", tmp_path, "--destination", "p1")["removed"] == 0
@@ -126,6 +110,7 @@ def test_a_new_fit_can_be_undone_and_brings_no_forgotten_node_back(classify, cap
     status = run(capsys, "status", tmp_path)
     assert (status["version"], status["keep"], len(status["updates"])) == (4, 9, 1)
     assert (status["settings"]["hops"], status["settings"]["ridge"]) == (1, 2)
+    assert ClassifierDeployment(tmp_path)._load()[1].seed == 3
     assert ClassifierDeployment.open(tmp_path, version=2).summary()["events"] == 680 - removed
     run(capsys, "rollback", tmp_path)
     assert classify("predict", "--node", "p0", "--node", "p1") == before
@@ -150,6 +135,24 @@ def test_a_label_in_another_unit_of_time_is_refused(tmp_path):
     deployed = ClassifierDeployment.fit(SHOP, dated, tmp_path, strategy="vote")
     with pytest.raises(DataError, match="--allow-time-jump"):
         deployed.update(labels=serial[:1].assign(date="2204-03-04"))
+
+
+def test_labels_and_questions_are_in_the_zone_of_the_events(tmp_path):
+    states = pd.DataFrame({"item": "p0", "state": ["new", "old"]})
+    states["time"] = ["2024-03-02 09:00", "2024-03-03 09:00"]
+    deployed = ClassifierDeployment.fit(SHOP, states, tmp_path, timezone="+02:00", strategy="vote")
+    assert deployed.update(labels=states)["new_labels"] == 0
+    in_utc = states.assign(time=["2024-03-02 07:00Z", "2024-03-03 07:00Z"])
+    assert deployed.update(labels=in_utc)["new_labels"] == 0
+
+
+def test_a_classifier_remembers_that_zones_have_begun_and_counts_repeats(classify, tmp_path):
+    classify("fit", labels="shelves_plain.csv")
+    today = pd.read_csv(FILES / "next.csv")
+    deployed = ClassifierDeployment.open(tmp_path)
+    deployed.update(today[:50].assign(time=today["time"] + "Z"))
+    assert "--timezone" in classify("update", FILES / "next.csv", code=2)
+    assert classify("update", FILES / "next.csv", "--timezone", "UTC")["known"] == 50
 
 
 class LastLabels(Strategy):
@@ -182,9 +185,19 @@ def accuracy_on_the_unlabelled(deployed):
     return (deployed.predict(rest["item"])["label"].to_numpy() == rest["shelf"].to_numpy()).mean()
 
 
-@pytest.mark.parametrize("blank", [[None, None], ["to do", "to do"], [None, "to do"]])
-def test_an_attribute_of_labelled_nodes_alone_flatters_no_report(tmp_path, blank):
-    aisles = ITEMS[["item"]].assign(aisle=ITEMS["aisle"].where(LABELLED, pd.Series(blank * 400)))
+def aisles_with(*blank):
+    return ITEMS[["item"]].assign(aisle=ITEMS["aisle"].where(LABELLED, pd.Series(blank * 400)))
+
+
+@pytest.mark.parametrize("blank", [None, "to do"])
+def test_empty_cells_are_a_gap_and_so_is_one_placeholder(tmp_path, blank):
+    tables = {"attributes": aisles_with(blank, blank), "strategy": "majority"}
+    deployed = ClassifierDeployment.fit(ORDERS, ITEMS[LABELLED], tmp_path, **tables)
+    assert deployed.summary()["report"]["lacking"] == {"aisle": pytest.approx(1)}
+
+
+def test_an_attribute_of_labelled_nodes_alone_flatters_no_report(tmp_path):
+    aisles = aisles_with(None, "to do")
     deployed = ClassifierDeployment.fit(ORDERS, ITEMS[:400], tmp_path, attributes=aisles)
     added = deployed.update(labels=ITEMS[400:500])
     truth = accuracy_on_the_unlabelled(deployed)

@@ -52,13 +52,17 @@ def test_the_check_fails_until_a_model_that_trails_is_fitted_again(capsys, tmp_p
 
 def test_status_and_its_plot_tell_what_is_served_and_what_was_rejected(tmp_path):
     deployed = Deployment.fit(PAST, tmp_path, model="attentive", **QUICK)
-    for day in DAYS[:2]:
-        deployed.update(day)
+    deployed.update(DAYS[0])
+    DAYS[1].to_csv(tmp_path / "day.csv", index=False)
+    said = CliRunner().invoke(app, ["update", str(tmp_path), str(tmp_path / "day.csv")]).output
+    stood = deployed.status()
+    assert stood["serving"] in said and f"lr={stood['lr']:.2g}" in said
+    assert f"{stood['reference_lead']:+.3f} ± {stood['reference_margin']:.3f}" in said
     deployed.configure(lr=1e3)
     last = deployed.update(DAYS[2])
     rejection = f"Update 3 was rejected: {last['reason']}."
     shown = CliRunner().invoke(app, ["status", str(tmp_path)]).output
-    assert not last["accepted"] and rejection in shown and f"lr={last['lr']:.2g}" in shown
+    assert last["discarded"] and rejection in shown and f"lr={last['lr']:.2g}" in shown
     assert last["serving"] in shown and f"{last['reference_lead']:+.3f} ±" in shown
     figure = plots.lead_over_time(deployed.status())
     rates, rejected = figure.axes[3].lines

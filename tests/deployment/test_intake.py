@@ -198,3 +198,20 @@ def test_swapped_numbers_show_although_both_ends_have_the_same(tmp_path):
     with pytest.raises(DataError, match="look swapped"):
         run.update(table[2800:].rename(columns={"user": "item", "item": "user"}))
     assert run.update(table[2800:])["new_events"] == 200
+
+
+def test_a_first_table_may_end_just_after_a_holiday(tmp_path):
+    table = orders(2000)
+    table.loc[1970:, "time"] += pd.Timedelta(days=3)
+    assert Deployment.fit(table, tmp_path, model="recency").status()["events"] == 2000
+
+
+def test_a_file_prepared_for_dyglib_says_by_its_numbers_whether_ids_are_shared(tmp_path):
+    table = pd.DataFrame({"u": [1, 2, 3], "i": [2, 2, 1], "ts": [0, 5, 9], "idx": [1, 2, 3]})
+    assert Deployment.fit(table, tmp_path, model="recency").status()["nodes"] == 3
+
+
+def test_swapped_rows_show_among_right_ones(rule):
+    swapped = DAYS[0][30:].rename(columns={"user": "item", "item": "user"})
+    with pytest.raises(DataError, match=f"look swapped.*'{swapped['user'].iloc[0]}'"):
+        rule.update(pd.concat([DAYS[0][:30], swapped]))

@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -136,5 +137,27 @@ class Operation(RuleBasedStateMachine):
         assert set(offered) == set(expected["item"]) - self.now.retired
 
 
-Operation.TestCase.settings = settings(max_examples=8, stateful_step_count=20)
+Operation.TestCase.settings = settings(max_examples=5, stateful_step_count=20)
 TestOperation = Operation.TestCase
+
+
+def test_every_operation_after_all_the_others():
+    """Hypothesis may leave a rule out of a run, so here each one has its turn, twice."""
+    month = Operation()
+    month.fit("tgn")
+    steps = [
+        partial(month.update, learn=True),
+        partial(month.late_file, back=2),
+        month.go_on_from_a_backup,
+        partial(month.repeat, share=0.5, seed=0),
+        partial(month.correct, back=1),
+        partial(month.retire_or_restore, ITEMS[0]),
+        partial(month.forget, USERS[0]),
+        month.refit,
+        month.rollback,
+        month.reopen,
+    ]
+    for step in steps * 2:
+        step()
+        month.the_history_is_the_table()
+    month.teardown()

@@ -9,6 +9,7 @@ import pytest
 from tests.cli.support import run as command
 from tests.deployment.support import contents, history_of, rows_of
 from tgplug import Deployment
+from tgplug.errors import DataError
 
 FILES = Path(__file__).parent / "mistakes"
 RULE = "--model recency"
@@ -168,7 +169,8 @@ def test_times_without_a_zone_after_times_with_one_are_refused(shell):
 
 def test_zones_that_begin_later_count_too(shell):
     shell(f"fit zoned_next_naive.csv --out run {RULE}")
-    shell("update run zoned_later.csv")
+    assert "--timezone stated" in shell("update run zoned_later.csv", refused=True)
+    shell("update run zoned_later.csv --timezone stated")
     assert "--timezone" in shell("update run zoned_next_naive.csv", refused=True)
 
 
@@ -177,3 +179,38 @@ def test_a_forgotten_id_stays_out_without_its_zeros(shell):
     shell("forget run --source 00001")
     ones = (pd.read_csv(FILES / "zeros_next.csv")["user"] == 1).sum()
     assert shell("update run zeros_next.csv --as-written")["forgotten"] == ones > 0
+
+
+def test_times_in_utc_may_follow_times_that_were_taken_as_utc(shell):
+    shell(f"fit shop.csv --out run {RULE}")
+    table = pd.read_csv(FILES / "next.csv", parse_dates=["time"])
+    with pytest.raises(DataError, match="taken as UTC"):
+        shell.open().update(table.assign(time=table["time"].dt.tz_localize("America/Lima")))
+    assert shell.open().update(table.assign(time=table["time"].dt.tz_localize("UTC")))["late"] == 0
+
+
+@pytest.mark.parametrize("name", ["Walk-in customer", "(not set)", "till-4"])
+def test_a_crowd_is_no_customer_whatever_it_is_called(tmp_path, name):
+    table = pd.read_csv(FILES / "guests.csv").replace("guest", name)
+    with pytest.raises(DataError, match="--placeholders drop"):
+        Deployment.fit(table, tmp_path, model="recency")
+
+
+def test_one_early_row_of_a_placeholder_decides_nothing(tmp_path):
+    table = pd.read_csv(FILES / "guests.csv")
+    run = Deployment.fit(table[:200].drop_duplicates("user"), tmp_path, model="recency")
+    with pytest.raises(DataError, match="--placeholders drop"):
+        run.update(table[200:400])
+    run.update(table[200:400], placeholders="keep")
+    assert run.update(table[400:])["new_events"] == 200
+
+
+def test_another_stores_rows_that_a_correction_replaced_can_come_back(shell):
+    shell(f"fit shop.csv --out run {RULE}")
+    shell("update run next.csv")
+    shell("update run next_other_store.csv")
+    assert shell("update run next.csv --replace")["replaced"] > 70
+    assert "--as-written" in shell("update run next_other_store.csv", refused=True)
+    shell("update run next_other_store.csv --as-written")
+    assert history_of(shell.open()) == rows_in("shop.csv", "next.csv", "next_other_store.csv")
+    assert shell("update run next_other_store.csv --as-written")["already_learned"]

@@ -64,6 +64,8 @@ def test_only_a_run_of_rejections_is_a_concern():
     accepted = {"reason": None, "lr": 0.01}
     rejected = {"reason": "it diverged"}
     waiting = {"reason": None, "lr": None}
+    benched = {"reason": "it has not yet beaten the reference", "discarded": False, "lr": 0.01}
+    assert not concerns([benched] * 30)
     assert not concerns([rejected] * 9 + [accepted, rejected, rejected])
     (found,) = concerns([accepted, *[rejected] * 5, waiting])
     assert "last 5 updates were rejected" in found and "it diverged" in found

@@ -222,9 +222,9 @@ def test_backups_taken_during_updates_all_verify_and_open(rule, tmp_path):
     reader = Deployment(rule.folder)
     taken = []
     with ThreadPoolExecutor(1) as pool:
-        for first in range(200, 400, 10):
+        for first in range(200, 300, 10):
             update = pool.submit(rule.update, ORDERS[first : first + 10])
-            for number in range(3):
+            for number in range(5):
                 copy = tmp_path / f"copy-{first}-{number}"
                 taken.append((copy, reader.backup(copy), first))
                 assert not reader.verify()["damaged"]

@@ -8,8 +8,10 @@ import torch
 
 from tests.deployment.support import DAYS, PAST, QUICK, answers, contents
 from tests.zoo import assert_same, everything
+from tgplug import OnlineMetaWrapper
 from tgplug.deployment import Deployment
 from tgplug.errors import CheckpointError, DataError, LateEventError, SettingError
+from tgplug.io import read_events
 from tgplug.storage import Store
 
 FORMAT1 = Path(__file__).parent / "format1"
@@ -145,3 +147,17 @@ def test_a_wrapper_saved_into_the_folder_is_a_version(rule, tmp_path):
         assert run.configure(steps=1)["settings"]["lr"] == 0.5
         assert run.rollback()["version"] == 2
         assert run.rollback()["version"] == 1 and run.status()["settings"]["lr"] != 0.5
+
+
+def test_no_saved_wrapper_brings_a_forgotten_user_back(rule):
+    stale = rule.load_wrapper()
+    rule.forget(sources=ANN)
+    before = contents(rule.folder)
+    with pytest.raises(CheckpointError, match="has forgotten ids"):
+        stale.save(rule.folder)
+    assert contents(rule.folder) == before
+    online = OnlineMetaWrapper.load(rule.folder, stale.model)
+    events, online.ids = read_events(DAYS[0], ids=online.ids)
+    online.update(events)
+    online.save(rule.folder)
+    assert rule.version == 2 and rule.recommend(ANN).attrs["unknown_sources"] == [ANN]

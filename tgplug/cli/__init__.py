@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from tgplug import __version__
-from tgplug.cli import classes, deploy, inspect, measure, operate
+from tgplug.cli import classify, continual, deploy, inspect, measure, operate
+from tgplug.cli.command import add_commands
 from tgplug.cli.terminal import printable
 from tgplug.errors import TgplugError
 
@@ -35,27 +36,16 @@ def _options(
     pass
 
 
-app.command()(measure.online)
-app.command()(classes.continual)
-app.command()(measure.links)
-app.command()(measure.tgb)
-app.command()(inspect.inspect)
-app.command()(deploy.fit)
-app.command()(deploy.update)
-app.command()(deploy.observe)
-app.command()(deploy.refit)
-app.command()(deploy.retire)
-app.command()(deploy.restore)
-app.command()(deploy.recommend)
-app.command()(deploy.similar)
-app.command()(deploy.embeddings)
-app.add_typer(classes.classify, name="classify")
-app.command()(operate.status)
-app.command()(operate.verify)
-app.command()(operate.backup)
-app.command()(operate.rollback)
-app.command()(operate.configure)
-app.command()(operate.forget)
+add_commands(app, measure.online, continual.continual, measure.links, measure.tgb, inspect.inspect)
+add_commands(app, deploy.fit, deploy.update, deploy.observe, deploy.retire, deploy.restore)
+add_commands(app, deploy.recommend, deploy.similar, deploy.embeddings)
+add_commands(app, operate.status, operate.verify, operate.backup)
+add_commands(app, operate.rollback, operate.configure, operate.refit, operate.forget)
+_classify = typer.Typer(
+    help="Classify nodes, and learn new classes as they come.", no_args_is_help=True
+)
+add_commands(_classify, classify.fit, classify.update, classify.predict)
+app.add_typer(_classify, name="classify")
 
 
 def main() -> None:

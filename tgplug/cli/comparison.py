@@ -6,8 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from tgplug._common import Progress
 from tgplug.cli.terminal import within
 from tgplug.core import TemporalModel
@@ -29,10 +27,10 @@ class Comparison:
     def __init__(
         self,
         dataset: LinkDataset,
-        tables: Mapping[Any, Path | None],
+        tables: Mapping[Any, Path],
         periods: int,
         epochs: int,
-        device: torch.device,
+        device: str,
     ) -> None:
         self.events = as_events(dataset.events)
         self._epochs = epochs
@@ -43,10 +41,9 @@ class Comparison:
         encoding = dataset.read_options.get("encoding")
         frames = {}
         for role, file in tables.items():
-            if file is not None:
-                read = read_attributes(file, dataset.ids, role=role, encoding=encoding)
-                # A node that no event names is never ranked.
-                frames[f"{role}s"] = read.frame[read.frame.index < len(dataset.ids)]
+            read = read_attributes(file, dataset.ids, role=role, encoding=encoding)
+            # A node that no event names is never ranked.
+            frames[f"{role}s"] = read.frame[read.frame.index < len(dataset.ids)]
         attributes = NodeAttributes(**frames) if frames else None
         self._nodes = {"num_nodes": self.events.num_nodes, "x": dataset.x, "attributes": attributes}
 
@@ -56,9 +53,8 @@ class Comparison:
         """Ordinary training is the same for all the strategies that update, so it runs once."""
         if not recipe.learns:
             return []
-        blank = recipe.build(self._offline, seed=seed, **copy.deepcopy(self._nodes)).to(
-            self._device
-        )
+        nodes = copy.deepcopy(self._nodes)
+        blank = recipe.build(self._offline, seed=seed, **nodes).to(self._device)
         trained = copy.deepcopy(blank)
         if not all(PRESETS[name].refits for name in names):
             OnlineMetaWrapper(trained, seed=seed).fit(

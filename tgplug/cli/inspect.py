@@ -1,14 +1,14 @@
 """`tgplug inspect`: what the reader understood of a file."""
 
 from collections.abc import Sequence
+from datetime import datetime, timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-import typer
-
-from tgplug.cli.options import Json
-from tgplug.cli.table_options import TableOptions, load_links, read_file, with_table_options
-from tgplug.cli.terminal import print_json, print_table, shown_time
+from tgplug.cli.command import Result
+from tgplug.cli.options import Data
+from tgplug.cli.table_options import Table, load_links, read_file
+from tgplug.cli.terminal import print_table
 
 if TYPE_CHECKING:
     from torch_geometric.data import TemporalData
@@ -18,14 +18,7 @@ if TYPE_CHECKING:
 _LISTED_COLUMNS = 6
 
 
-@with_table_options
-def inspect(
-    file: Annotated[
-        str, typer.Argument(help="A table of events, a data set's name or a TGB folder.")
-    ],
-    table: TableOptions,
-    as_json: Json = False,
-) -> None:
+def inspect(file: Data, table: Table) -> Result:
     """Show how a file of events is read: columns, counts, time span and repeated pairs."""
     if Path(file).expanduser().is_file():
         reading = read_file(file, table)
@@ -43,10 +36,8 @@ def inspect(
     else:
         dataset = load_links(file, table)
         result = _counts(dataset.events, dataset.ids)
-    if as_json:
-        print_json(result)
-    else:
-        print_table(file, ("", "Understood as"), _rows(result))
+    print_table(file, ("", "Understood as"), _rows(result))
+    return result
 
 
 def _counts(events: "TemporalData", ids: "IdMap") -> dict[str, Any]:
@@ -87,10 +78,14 @@ def _rows(result: dict[str, Any]) -> list[tuple[str, str]]:
         *rows,
         *((key.capitalize(), f"{result[key]:,}") for key in counted),
         ("Ids", "separate (bipartite)" if result["bipartite"] else "shared by both ends"),
-        ("First time", shown_time(result["first_time"], is_date=dates)),
-        ("Last time", shown_time(result["last_time"], is_date=dates)),
+        ("First time", _shown_time(result["first_time"], is_date=dates)),
+        ("Last time", _shown_time(result["last_time"], is_date=dates)),
         ("Events that repeat a pair", f"{result['repeat_share']:.1%}"),
     ]
+
+
+def _shown_time(t: float, *, is_date: bool) -> str:
+    return f"{datetime(1970, 1, 1) + timedelta(seconds=t)} UTC" if is_date else str(t)
 
 
 def _listed(columns: Sequence[str | int], reasons: Sequence[str] = ()) -> str:

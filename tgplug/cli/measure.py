@@ -9,8 +9,9 @@ import typer
 import tgplug
 from tgplug._defaults import EPOCHS
 from tgplug.cli import options
-from tgplug.cli.table_options import TableOptions, load_links, with_table_options
-from tgplug.cli.terminal import print_json, print_legend, print_table, progress_bars, within
+from tgplug.cli.command import Given, Result
+from tgplug.cli.table_options import Table, load_links
+from tgplug.cli.terminal import print_legend, print_table, progress_bars, within
 from tgplug.errors import SettingError
 from tgplug.storage.files import write_whole
 
@@ -62,9 +63,9 @@ _TGB_COLUMNS = {
 }
 
 
-@with_table_options
 def online(
-    table: TableOptions,
+    table: Table,
+    features: Annotated[Given, options.FEATURES],
     data: options.Data = "collegemsg",
     model: options.Model = None,
     prior: options.Prior = None,
@@ -79,14 +80,11 @@ def online(
         int, typer.Option(min=4, help="Periods in all: 75% to fit, 5% to validate, 20% to test.")
     ] = 40,
     epochs: options.Epochs = EPOCHS,
-    source_features: options.SourceFeatures = None,
-    destination_features: options.DestinationFeatures = None,
     seed: options.Seed = 0,
     seeds: options.Seeds = 1,
     device: options.Device = "auto",
     plot: options.Plot = None,
-    as_json: options.Json = False,
-) -> None:
+) -> Result:
     """Train on the past, then test on each new period before updating with it."""
     from tgplug._common import require_choice
     from tgplug.cli.comparison import Comparison
@@ -95,39 +93,30 @@ def online(
     from tgplug.online.settings import PRESETS
 
     recipe = Recipe.of(model, prior)
-    place = options.pick_device(device)
-    strategies = list(dict.fromkeys(name.strip() for name in strategy.split(",")))
+    strategies = list(dict.fromkeys(options.listed(strategy) or ()))
     for name in strategies:
         require_choice("--strategy", name, PRESETS)
-    if plot is not None:
-        options.check_plot_path(plot)
     dataset = load_links(data, table)
-    tables = {"source": source_features, "destination": destination_features}
-    comparison = Comparison(dataset, tables, periods, epochs, place)
+    comparison = Comparison(dataset, options.by_role(features), periods, epochs, device)
     all_seeds = list(range(seed, seed + seeds))
     with progress_bars() as progress:
         rules = comparison.of_rules(recipe, progress)
         runs = [comparison.of_strategies(recipe, strategies, s, progress) for s in all_seeds]
     rows = over_seeds([_rows(run) for run in runs]) + _rows(rules)
     names = [row["name"] for row in rows]
-    if as_json:
-        about = {"data": dataset.name, "events": len(comparison.events), "model": str(recipe)}
-        about |= {"seed": seed, "seeds": all_seeds, **comparison.split}
-        print_json(
-            about | {"default": _DEFAULT if _DEFAULT in names else names[0], "results": rows}
-        )
-    else:
-        cells = [[row["name"], *(with_deviation(row, key) for key in _COLUMNS)] for row in rows]
-        title = f"{dataset.name}, {recipe}: mean over the test periods"
-        print_table(title, ["", *_COLUMNS.values()], cells)
-        print_legend({name: _ROW_MEANINGS[name] for name in names} | _COLUMN_MEANINGS)
+    cells = [[row["name"], *(with_deviation(row, key) for key in _COLUMNS)] for row in rows]
+    title = f"{dataset.name}, {recipe}: mean over the test periods"
+    print_table(title, ["", *_COLUMNS.values()], cells)
+    print_legend({name: _ROW_MEANINGS[name] for name in names} | _COLUMN_MEANINGS)
     if plot is not None:
         options.save_plot(tgplug.plots.online_overview(runs[0] + rules), plot)
+    about = {"data": dataset.name, "events": len(comparison.events), "model": str(recipe)}
+    about |= {"seed": seed, "seeds": all_seeds, **comparison.split}
+    return about | {"default": _DEFAULT if _DEFAULT in names else names[0], "results": rows}
 
 
-@with_table_options
 def links(
-    table: TableOptions,
+    table: Table,
     data: options.Data = "collegemsg",
     model: options.Model = None,
     prior: options.Prior = None,
@@ -144,10 +133,9 @@ def links(
     seed: options.Seed = 0,
     device: options.Device = "auto",
     out: Annotated[
-        Path | None, typer.Option(help="Also write the table into this .md, .tex or .csv file.")
+        Path | None, options.output("--out", "Also write the table", ".md", ".tex", ".csv")
     ] = None,
-    as_json: options.Json = False,
-) -> None:
+) -> Result:
     """Report AP and AUC under random, historical and inductive negatives, as DyGLib does."""
     from tgplug.deployment.links.builder import Recipe
     from tgplug.evaluation.links import LinkResult, evaluate_links
@@ -156,15 +144,12 @@ def links(
     from tgplug.graph import as_events
 
     recipe = Recipe.of(model, prior)
-    place = options.pick_device(device)
     if not recipe.learns and (hard_negatives or update_every):
         flags = "--hard-negatives and --update-every need a learned model"
         raise SettingError(f"{flags}, and {recipe} is a fixed rule.")
-    if out is not None:
-        options.check_output("--out", out, ".md", ".tex", ".csv")
-        source = Path(data).expanduser()
-        if out.exists() and source.exists() and out.samefile(source):
-            raise SettingError(f"--out {out} is the file of events. Name another file.")
+    source = Path(data).expanduser()
+    if out is not None and out.exists() and source.exists() and out.samefile(source):
+        raise SettingError(f"--out {out} is the file of events. Name another file.")
     dataset = load_links(data, table)
     events = as_events(dataset.events)
     train = tgb_split(events)[0]
@@ -172,7 +157,7 @@ def links(
     evaluate = partial(evaluate_links, events=events, seeds=all_seeds, held_out=held_out)
 
     def build(seed: int) -> tgplug.TemporalModel:
-        return recipe.build(train, num_nodes=events.num_nodes, x=dataset.x, seed=seed).to(place)
+        return recipe.build(train, num_nodes=events.num_nodes, x=dataset.x, seed=seed).to(device)
 
     result = LinkResult([])
     with progress_bars() as progress:
@@ -186,32 +171,27 @@ def links(
                 progress=within(str(recipe), progress),
             )
         for name in ("edgebank", "recency") if recipe.learns else (recipe.model,):
-            rule = tgplug.models.build_model(name, events, by_last_time=True).to(place)
+            rule = tgplug.models.build_model(name, events, by_last_time=True).to(device)
             result += evaluate(rule, name=name, progress=within(name, progress))
-    if as_json:
-        about = {"data": dataset.name, "events": len(events), "model": str(recipe)}
-        about |= {"hard_negatives": hard_negatives, "seeds": all_seeds}
-        print_json({**about, "results": result.rows(), "validation": result.rows("validation")})
-    else:
-        cells = [
-            [row["name"], row["setting"], row["negatives"]]
-            + [with_deviation(row, metric) for metric in ("ap", "auc")]
-            for row in result.rows()
-        ]
-        print_table(
-            f"{dataset.name}: test events", ["", "setting", "negatives", "AP", "AUC"], cells
-        )
-        print_legend(_LINK_MEANINGS)
+    cells = [
+        [row["name"], row["setting"], row["negatives"]]
+        + [with_deviation(row, metric) for metric in ("ap", "auc")]
+        for row in result.rows()
+    ]
+    print_table(f"{dataset.name}: test events", ["", "setting", "negatives", "AP", "AUC"], cells)
+    print_legend(_LINK_MEANINGS)
     if out is not None:
         texts = {".md": result.to_markdown() + "\n", ".tex": result.to_latex() + "\n"}
         text = texts.get(out.suffix.lower()) or result.to_frame().to_csv(index=False)
         write_whole(out, text.encode())
+    about = {"data": dataset.name, "events": len(events), "model": str(recipe)}
+    about |= {"hard_negatives": hard_negatives, "seeds": all_seeds}
+    return about | {"results": result.rows(), "validation": result.rows("validation")}
 
 
-@with_table_options
 def tgb(
     data: options.Data,
-    table: TableOptions,
+    table: Table,
     model: options.Model = None,
     prior: options.Prior = None,
     batch_size: Annotated[
@@ -225,8 +205,7 @@ def tgb(
     seed: options.Seed = 0,
     seeds: options.Seeds = 1,
     device: options.Device = "auto",
-    as_json: options.Json = False,
-) -> None:
+) -> Result:
     """Train on TGB's training split, and report MRR or NDCG on its validation and test splits."""
     from tgplug.deployment.links.builder import Recipe
     from tgplug.evaluation import tgb_split
@@ -234,7 +213,6 @@ def tgb(
     from tgplug.graph import as_events
 
     recipe = Recipe.of(model, prior)
-    place = options.pick_device(device)
     dataset = load_links(data, table)
     events = as_events(dataset.events)
     masks = [m for m in (dataset.train_mask, dataset.val_mask, dataset.test_mask) if m is not None]
@@ -251,7 +229,7 @@ def tgb(
             seed=run_seed,
         )
         wrapper = tgplug.OnlineMetaWrapper(
-            built.to(place), advance="event", negatives=_NEGATIVES, seed=run_seed
+            built.to(device), advance="event", negatives=_NEGATIVES, seed=run_seed
         )
         measure = partial(_tgb_figures, wrapper, dataset, batch_size, update_every=update_every)
         with progress_bars() as progress:
@@ -266,15 +244,13 @@ def tgb(
     if "edge_type" in events.attributes:
         used = "edge_type" in wrapper.history_model.query_attributes
         about["edge_types"] = "scored" if used else "select the negatives; this model ignores them"
-    if as_json:
-        flat = {f"{s}_{name}": value for s, row in figures.items() for name, value in row.items()}
-        settings = {"batch_size": batch_size, "seed": seed, "seeds": all_seeds}
-        print_json({"data": dataset.name, **about, **flat, **settings})
-    else:
-        keys = list(runs[0]["val"])
-        rows = [[s, *(with_deviation(row, key) for key in keys)] for s, row in figures.items()]
-        print_table(dataset.name, ["split", *map(_TGB_COLUMNS.__getitem__, keys)], rows)
-        print_legend(about)
+    keys = list(runs[0]["val"])
+    rows = [[s, *(with_deviation(row, key) for key in keys)] for s, row in figures.items()]
+    print_table(dataset.name, ["split", *map(_TGB_COLUMNS.__getitem__, keys)], rows)
+    print_legend(about)
+    flat = {f"{s}_{name}": value for s, row in figures.items() for name, value in row.items()}
+    settings = {"batch_size": batch_size, "seed": seed, "seeds": all_seeds}
+    return {"data": dataset.name, **about, **flat, **settings}
 
 
 def _rows(results: "list[tgplug.evaluation.OnlineResult]") -> list[dict[str, Any]]:

@@ -2,7 +2,6 @@
 
 import io
 import re
-import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -10,21 +9,51 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tgplug.cli.terminal import printable
+from tgplug.cli.command import Flags, Given, flag
+from tgplug.cli.terminal import say
 from tgplug.errors import SettingError
 from tgplug.storage.files import write_whole
 
 if TYPE_CHECKING:
     import pandas as pd
-    import torch
     from matplotlib.figure import Figure
 
-Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+
+def _available_device(name: str) -> str:
+    import torch
+
+    gpus = torch.cuda.device_count()
+    known = ["cpu", *(["cuda"] if gpus else []), *(f"cuda:{index}" for index in range(gpus))]
+    if name == "auto":
+        return "cuda" if gpus else "cpu"
+    if name not in known:
+        raise SettingError(f"--device {name} is not available. Use auto, {', '.join(known)}.")
+    return name
+
+
+def output(name: str, text: str, *suffixes: str) -> Any:
+    """An option for a file, which is refused before the work if it cannot be written."""
+
+    def checked(path: Path | None) -> Path | None:
+        if path is not None and path.suffix.lower() not in suffixes:
+            raise SettingError(f"{name} {path} must end in {endings}.")
+        if path is not None and (not path.parent.is_dir() or path.is_dir()):
+            raise SettingError(f"{name} {path} must name a file in a folder that exists.")
+        return path
+
+    endings = f"{', '.join(suffixes[:-1])} or {suffixes[-1]}"
+    return typer.Option(name, help=f"{text} into this {endings} file.", callback=checked)
+
+
+def listed(names: str | None) -> list[str] | None:
+    return None if names is None else [name.strip() for name in names.split(",")]
+
+
 Seed = Annotated[int, typer.Option(help="Seed of every random draw.")]
 Seeds = Annotated[
     int, typer.Option(min=1, help="Runs, from --seed up. Shows their mean and standard deviation.")
 ]
-Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.", callback=_available_device)]
 Data = Annotated[
     str, typer.Argument(help="A table of events, a data set's name or a folder in TGB's layout.")
 ]
@@ -42,23 +71,41 @@ Prior = Annotated[
     ),
 ]
 Epochs = Annotated[int, typer.Option(min=0, help="Passes of offline training.")]
-Plot = Annotated[
-    Path | None, typer.Option(help="Also draw the result into this .png, .svg or .pdf file.")
+Settings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="NAME=VALUE", help="Any other setting. May be repeated."),
 ]
-SourceFeatures = Annotated[
-    Path | None, typer.Option(help="A table of the sources' attributes, with their ids first.")
-]
-DestinationFeatures = Annotated[
-    Path | None, typer.Option(help="A table of the destinations' attributes, with their ids first.")
-]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Do everything but save.")]
-AllowTimeJump = Annotated[
-    bool,
-    typer.Option("--allow-time-jump", help="Accept a time that is far from all the others."),
-]
-AsWritten = Annotated[
-    bool,
-    typer.Option("--as-written", help="Accept a table that looks swapped, respelled or corrected."),
+LABEL_TABLE = typer.Option(help="A table with ids in its first column, and their labels.")
+Plot = Annotated[Path | None, output("--plot", "Also draw the result", ".png", ".svg", ".pdf")]
+Rows = Annotated[Path | None, typer.Option(help="Write the rows to this CSV file.")]
+
+FITTING = Flags(
+    keep=flag(int, "Versions to keep, for rollback. At first 5.", min=1),
+    overwrite=flag(
+        bool, "Follow the model in --out, as a version that can be undone.", "--overwrite"
+    ),
+    allow_time_jump=flag(bool, "Accept a time that is far from the others.", "--allow-time-jump"),
+    seed=flag(int, "Seed of every random draw. At first 0."),
+)
+INTAKE = Flags(
+    replace=flag(bool, "Replace all events in the table's span of time.", "--replace"),
+    allow_time_jump=FITTING["allow_time_jump"],
+    as_written=flag(
+        bool, "Accept a table that looks swapped, respelled or corrected.", "--as-written"
+    ),
+    dry_run=flag(bool, "Do everything but save.", "--dry-run"),
+)
+FEATURES = Flags(
+    source_features=flag(Path, "A table of the sources' attributes, with their ids first."),
+    destination_features=flag(Path, "The same for destinations."),
+)
+LABELS = Flags(
+    label=flag(str, "The labels' column, if it is not the second."),
+    unlabelled=flag(str, "Words that mean no label, such as NA,none; or ''.", callback=listed),
+)
+AttributeColumns = flag(str, "The attributes to use, with commas between.", callback=listed)
+Described = Annotated[
+    Given, Flags(FEATURES, attributes=flag(Path, "The same for whichever kind its ids are."))
 ]
 
 _SHORT_NUMBER = re.compile(r"0|[1-9][0-9]{0,10}")
@@ -67,25 +114,29 @@ _LOOKS_LIKE_A_VALUE = re.compile(
 )
 
 
-def parse_settings(given: Iterable[str]) -> dict[str, Any]:
-    """`assignments`, all of which must be settings of a link model."""
+def link_settings(given: Iterable[str]) -> dict[str, Any]:
     from tgplug.online.settings import NAMES
 
-    settings = assignments(given)
-    known = [name for name in (*NAMES, "keep") if name != "callbacks"]
-    for name in (name for name in settings if name not in known):
-        raise SettingError(f"There is no setting {name!r}. There are: {', '.join(known)}.")
-    return settings
+    return assignments(given, [name for name in (*NAMES, "keep") if name != "callbacks"])
 
 
-def assignments(given: Iterable[str]) -> dict[str, Any]:
+def strategy_settings(given: Iterable[str], strategies: Iterable[str]) -> dict[str, Any]:
+    from tgplug.continual.strategies import setting_names
+
+    return assignments(given, sorted({name for one in strategies for name in setting_names(one)}))
+
+
+def assignments(given: Iterable[str], known: list[str] | None = None) -> dict[str, Any]:
     """From `NAME=VALUE`, where a value is a number, true, false, none or a word."""
     settings = {}
     for text in given:
         name, equals, value = (part.strip() for part in text.partition("="))
         if not (name and equals):
             raise SettingError(f"A setting is written NAME=VALUE, as in lr=0.001, not {text!r}.")
-        settings[name.lower().replace("-", "_")] = _value(value)
+        name = name.lower().replace("-", "_")
+        if known is not None and name not in known:
+            raise SettingError(f"There is no setting {name!r}. There are: {', '.join(known)}.")
+        settings[name] = _value(value)
     return settings
 
 
@@ -96,36 +147,16 @@ def _value(text: str) -> Any:
     return {"true": True, "false": False, "none": None, "null": None}.get(text.lower(), text)
 
 
-def pick_device(name: str) -> "torch.device":
-    import torch
-
-    gpus = torch.cuda.device_count()
-    known = ["cpu", *(["cuda"] if gpus else []), *(f"cuda:{index}" for index in range(gpus))]
-    if name == "auto":
-        return torch.device("cuda" if gpus else "cpu")
-    if name not in known:
-        raise SettingError(f"--device {name} is not available. Use auto, {', '.join(known)}.")
-    return torch.device(name)
-
-
-def check_plot_path(path: Path) -> None:
-    check_output("--plot", path, ".png", ".svg", ".pdf")
-
-
-def check_output(flag: str, path: Path, *suffixes: str) -> None:
-    """Refuse a path that cannot be written, before the work whose result it is to hold."""
-    if path.suffix.lower() not in suffixes:
-        *others, last = suffixes
-        raise SettingError(f"{flag} {path} must end in {', '.join(others)} or {last}.")
-    if not path.parent.is_dir() or path.is_dir():
-        raise SettingError(f"{flag} {path} must name a file in a folder that exists.")
+def by_role(described: Given) -> dict[Any, Path]:
+    roles = {"attributes": None, "source_features": "source", "destination_features": "destination"}
+    return {role: described[name] for name, role in roles.items() if name in described}
 
 
 def save_plot(figure: "Figure", path: Path) -> None:
     image = io.BytesIO()
     figure.savefig(image, format=path.suffix[1:].lower())
     write_whole(path, image.getvalue())
-    print(f"Wrote {printable(path)}.", file=sys.stderr)
+    say(f"Wrote {path}.", aside=True)
 
 
 def write_csv(path: Path, table: "pd.DataFrame") -> None:

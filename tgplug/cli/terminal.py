@@ -1,12 +1,10 @@
 """What the commands print: progress to standard error, results to standard output."""
 
-import json
 import sys
 import textwrap
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from datetime import datetime, timedelta
 from typing import Any
 
 from rich.console import Console
@@ -15,6 +13,22 @@ from rich.table import Table
 from rich.text import Text
 
 from tgplug.deployment.folder import without_nan
+
+_OUTCOMES = {
+    "already_learned": "These events were learned before, so they changed nothing.",
+    "described": "Read the attributes of {:,} nodes.",
+    "late": "Late events: {:,}.",
+    "known": "Left out {:,} events that the history already holds.",
+    "forgotten": "Left out {:,} row(s) of forgotten or dropped ids.",
+    "replaced": "Took out {:,} events that the table replaces.",
+    "reason": "Kept the earlier weights: {}.",
+    "waiting": "Training waits for more events than these {:,}.",
+}
+_SERVED = {
+    "learner": "the learner's weights",
+    "earlier": "weights from an earlier update",
+    "reference": "the reference weights, which are those of the fit",
+}
 
 
 def printable(text: object) -> str:
@@ -42,8 +56,8 @@ def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
 def plain_warnings() -> Iterator[None]:
     """Show the library's warnings as sentences on standard error, without a file and a line."""
     with warnings.catch_warnings():
-        warnings.simplefilter("always", UserWarning)
-        warnings.showwarning = lambda message, *_, **__: print(printable(message), file=sys.stderr)
+        warnings.simplefilter("default", UserWarning)
+        warnings.showwarning = lambda text, *_, **__: say(f"Warning: {text}", aside=True)
         yield
 
 
@@ -52,25 +66,41 @@ def within(name: str, progress: Callable[[str, int, int], None]) -> Callable[[st
     return lambda stage, done, total: progress(f"{name}: {stage}", done, total)
 
 
-def print_json(result: Mapping[str, Any]) -> None:
-    """One strict JSON object, in which a figure that does not exist is null."""
-    print(json.dumps(without_nan(result), allow_nan=False))
+def say(sentence: str, *, aside: bool = False) -> None:
+    print(printable(sentence), file=sys.stderr if aside else None)
 
 
-def print_result(result: Mapping[str, Any], sentence: str, *, as_json: bool) -> None:
-    if as_json:
-        print_json(result)
-    else:
-        print(printable(sentence))
+def print_outcomes(result: Mapping[str, Any]) -> None:
+    """What an update of either kind did, apart from adding what was new."""
+    for key, sentence in _OUTCOMES.items():
+        if result.get(key):
+            say(sentence.format(result[key]))
+
+
+def print_served(result: Mapping[str, Any]) -> None:
+    """Which weights an update, or the last one that trained, left in service."""
+    if result.get("lr") is None:
+        return
+    say(f"It serves {_SERVED[result['serving']]}, and last trained at lr={result['lr']:.2g}.")
+    if lead := with_margin(result["reference_lead"], result["reference_margin"]):
+        say(f"Their lead over the reference, in mean reciprocal rank, is {lead}.")
+
+
+def with_margin(mean: float | None, margin: float | None) -> str | None:
+    if mean is None:
+        return None
+    return f"{mean:+.3f}" + ("" if margin is None else f" ± {margin:.3f}")
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    if sys.stdout is None:  # As under --json, where laying out many rows would be wasted.
+        return
     table = Table()
     for index, name in enumerate(header):
         table.add_column(Text(name), justify="right" if index else "left", overflow="fold")
     for row in rows:
         table.add_row(*(Text(_shown(cell)) for cell in row))
-    print(printable(title))  # As the table's own title, it would wrap at the table's width.
+    say(title)  # As the table's own title, it would wrap at the table's width.
     Console().print(table)
 
 
@@ -81,10 +111,6 @@ def print_legend(meanings: Mapping[str, str]) -> None:
     for term, meaning in meanings.items():
         line = f"{term:{indent}}{meaning}"
         print(textwrap.fill(line, width, subsequent_indent=" " * indent))
-
-
-def shown_time(t: float, *, is_date: bool) -> str:
-    return f"{datetime(1970, 1, 1) + timedelta(seconds=t)} UTC" if is_date else str(t)
 
 
 def _shown(cell: object) -> str:

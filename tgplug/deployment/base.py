@@ -1,13 +1,13 @@
 """What link and class deployments share: readers that are never disturbed, and one writer."""
 
+import shutil
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any, ClassVar, Generic, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import pandas as pd
 import torch
@@ -15,28 +15,16 @@ import torch
 from tgplug._common import require_count, seeded
 from tgplug._defaults import KEEP
 from tgplug.deployment.folder import UPDATES_BEFORE_FIT, Folder
-from tgplug.deployment.ids import (
-    FORGOTTEN,
-    HasIds,
-    Ids,
-    by_role,
-    ids_of,
-    nodes_among,
-    require_known,
-    without_zeros,
-)
+from tgplug.deployment.ids import Deployed, Ids, Subjects, ids_of
 from tgplug.errors import CheckpointError, SettingError, TgplugError
-from tgplug.io.id_map import fingerprint
-from tgplug.storage import StrPath
+from tgplug.io import IdMap
+from tgplug.storage import StrPath, section
 from tgplug.storage.files import logger
+from tgplug.storage.manifest import Version
 from tgplug.storage.store import Checkpoint
 
-
-class _HasNotes(HasIds, Protocol):
-    notes: dict[str, Any]
-
-
-State = TypeVar("State", bound=_HasNotes)
+State = TypeVar("State", bound=Deployed)
+UNFINISHED_FIT = "unfinished-fit"
 _SETTINGS = ("settings", "objects", "callbacks", "reducer")
 _RETRY_SECONDS = 30
 
@@ -54,7 +42,7 @@ class _Served(Generic[State]):
     turn: threading.RLock = field(default_factory=threading.RLock)
 
 
-class Versioned(ABC, Generic[State]):
+class Versioned(Folder, ABC, Generic[State]):
     """Serves the newest version of a folder, and makes each change on a copy of its own.
 
     A version that is being served never changes. So an answer comes wholly from one version,
@@ -64,15 +52,11 @@ class Versioned(ABC, Generic[State]):
     KIND: ClassVar[str]
 
     def __init__(self, folder: StrPath) -> None:
-        self._folder = Folder(folder)
+        super().__init__(folder)
         self._served: _Served[State] | None = None
         self._swap = threading.Lock()
         self._pinned: int | None = None
-
-    @property
-    def folder(self) -> Path:
-        """Where the versions are kept."""
-        return self._folder.path
+        """The kept version to serve, read-only, instead of the newest."""
 
     @property
     def version(self) -> int:
@@ -85,50 +69,8 @@ class Versioned(ABC, Generic[State]):
         return self._serving().stale
 
     def status(self) -> dict[str, Any]:
-        """What `tgplug status` shows.
-
-        Returns:
-            The newest `version` and its number of `events`; the kept `versions`; the folder's
-            size in `bytes`; the `settings`; the log of `updates`; for each simple rule, the
-            model's `lead` over it in the last 30 updates, as a `mean` and a 95% `margin`; the
-            `concerns` that need attention; what `verify` returns; and `stale`.
-        """
-        return self._folder.status() | {"stale": self._served and self.stale}
-
-    def verify(self) -> dict[str, Any]:
-        """Check every file against its checksum.
-
-        Returns:
-            What is wrong with each `damaged` file, by name; the versions that are `whole`, and
-            the `newest_whole`; and, if anything is damaged, `advice`.
-        """
-        return self._folder.verify()
-
-    def backup(self, to: StrPath) -> dict[str, Any]:
-        """Copy every kept version into the new folder `to`, while others read and write.
-
-        Returns:
-            The copy's newest `version`, its number of `events`, and its size in `bytes`.
-
-        Raises:
-            CheckpointError: A version is damaged, or `to` is not empty.
-        """
-        return self._folder.backup(to)
-
-    def rollback(self, *, to: int | None = None) -> dict[str, Any]:
-        """Drop the newest version, with its events, weights, settings and log entry.
-
-        Args:
-            to: Go back to this version instead, and drop all after it.
-
-        Returns:
-            The `version` now served, its number of `events`, and the versions `undone`.
-
-        Raises:
-            CheckpointError: There is no such version, or it is damaged. Nothing is dropped then.
-        """
-        self._require_writable()
-        return self._folder.rollback(to)
+        """What `tgplug status` shows, under the keys of its `--json`, and `stale`."""
+        return super().status() | {"stale": self._served and self.stale}
 
     def configure(self, /, *, keep: int | None = None, **settings: Any) -> dict[str, Any]:
         """Change settings for the updates to come, as a new version that `rollback` undoes.
@@ -144,11 +86,11 @@ class Versioned(ABC, Generic[State]):
             SettingError: A setting is unknown or out of range.
         """
         if keep is None and not settings:  # An empty version would push a real one out.
-            return self._folder.settings()
+            return self.settings()
         with self._changing() as state:
             self._configure(state, settings)
             self._commit(state, "configure", keep=keep)
-            return self._folder.settings()
+            return self.settings()
 
     def forget(self, *, sources: Ids = (), destinations: Ids = ()) -> dict[str, Any]:
         """Erase nodes' events, ids, attributes, labels and own embeddings from every kept version.
@@ -166,30 +108,26 @@ class Versioned(ABC, Generic[State]):
         Raises:
             DataError: No kept version knows one of the ids. Nothing is erased then.
         """
-        store = self._folder.store
-        names = by_role(sources, destinations)
-        barred = {fingerprint(name, role) for role, some in names.items() for name in some}
+        subjects = Subjects(sources, destinations)
 
-        def without_ids(checkpoint: Checkpoint) -> Checkpoint:
-            with torch.inference_mode(False), seeded(torch.device("cpu"), "load"):
-                state = self._unpack(*checkpoint)
-            # By name, since a new fit numbers the nodes anew.
-            if len(nodes := nodes_among(ids_of(state), names)):
+        def without_subjects(checkpoint: Checkpoint) -> Checkpoint:
+            state = self._state_of(checkpoint)
+            if len(nodes := subjects.nodes(ids_of(state))):
                 self._forget(state, nodes)
-            respelled = without_zeros(ids_of(state), names)
-            state.notes[FORGOTTEN] = sorted(barred.union(respelled, state.notes.get(FORGOTTEN, ())))
-            meta, tensors = self._pack(state)
+            state.ids = subjects.barred_from(ids_of(state))
+            meta, tensors = self._checkpoint_of(state)
             # What `open` was given must not become a setting of the older versions.
             return meta | {k: v for k, v in checkpoint[0].items() if k in _SETTINGS}, tensors
 
-        self._require_writable()
-        with self._folder.exclusive():
+        with self._exclusive():
             before = self._newest()["events"]
-            kept = store.manifest(self.KIND).versions[::-1]
-            if not all(barred.issubset(one.meta["notes"].get(FORGOTTEN, ())) for one in kept):
-                require_known((store.read_version(self.KIND, one.number)[1] for one in kept), names)
-                store.rewrite(without_ids)
-            self._folder.drop_unfinished_fit()
+            kept = self._store.manifest(self.KIND).versions
+            stored = (self._store.read(self.KIND, version.number)[1] for version in kept)
+            maps = [IdMap.from_tensors(section("ids", tensors)) for tensors in stored]
+            subjects.require_known(maps)
+            if not all(map(subjects.are_gone_from, maps)):
+                self._store.rewrite(without_subjects)
+            self._drop_unfinished_fit()
             self._served = None
             now = self._newest()
         return now | {"removed": before - now["events"]}
@@ -219,15 +157,6 @@ class Versioned(ABC, Generic[State]):
         for name in settings:
             raise SettingError(f"Only keep can be changed here. To change {name}, fit again.")
 
-    def _newest(self) -> dict[str, Any]:
-        """The `version` and its number of `events`."""
-        return self._folder.newest()
-
-    def _open(self, version: int | None) -> None:
-        """Load the newest version, or serve the kept `version` from now on, read-only."""
-        self._pinned = version
-        self._serving()
-
     def _answer(self, ask: Callable[..., pd.DataFrame], /, *args: Any, **kw: Any) -> pd.DataFrame:
         """`ask(state, *args, **kw)`, with the version that gave the answer in its `attrs`."""
         served = self._serving()
@@ -236,35 +165,31 @@ class Versioned(ABC, Generic[State]):
         answer.attrs.update(version=served.version, stale=served.stale is not None)
         return answer
 
-    def _load(self) -> State:
-        return self._load_version()[1]
+    def _load(self, number: int | None = None) -> tuple[int, State]:
+        number, checkpoint = self._store.read_version(self.KIND, number or self._pinned)
+        return number, self._state_of(checkpoint)
 
-    def _load_version(self, number: int | None = None) -> tuple[int, State]:
+    def _state_of(self, checkpoint: Checkpoint) -> State:
         # Building modules draws random numbers, perhaps while another thread trains.
         with torch.inference_mode(False), seeded(torch.device("cpu"), "load", wait=False):
-            number, checkpoint = self._folder.store.read_version(self.KIND, number or self._pinned)
             state = self._unpack(*checkpoint)
-        state.ids = ids_of(state).barring(state.notes.get(FORGOTTEN, ()))
-        return number, state
+        state.ids = ids_of(state).barring(state.notes.get("forgotten", ()))
+        return state
 
-    @contextmanager
-    def _reading(self) -> Iterator[State]:
-        """The version being served. The block must leave it as it is."""
-        served = self._serving()
-        with served.turn:
-            yield served.state
+    def _checkpoint_of(self, state: State) -> Checkpoint:
+        state.notes["forgotten"] = sorted(ids_of(state).barred)
+        return self._pack(state)
 
     def _serving(self) -> _Served[State]:
         """What the folder holds now or, if that cannot be loaded, what was loaded last."""
-        store = self._folder.store
         served = self._served
-        if served is not None and served.stamp == store.stamp() and not served.stale:
+        if served is not None and served.stamp == self._store.stamp() and not served.stale:
             return served
         with self._swap:
             served = self._served
-            stamp = store.stamp()
+            stamp = self._store.stamp()
             if served is None:
-                served = _Served(stamp, *self._load_version())
+                served = _Served(stamp, *self._load())
             elif served.stamp == stamp:
                 served = replace(served, stale=None, tried=None)
             else:
@@ -274,67 +199,63 @@ class Versioned(ABC, Generic[State]):
 
     def _followed(self, served: _Served[State], stamp: bytes) -> _Served[State]:
         # A failed load can take seconds, so it is not repeated for each request.
-        attempt = stamp, self._folder.store.listing(), time.monotonic() // _RETRY_SECONDS
+        attempt = stamp, self._store.listing(), time.monotonic() // _RETRY_SECONDS
         if attempt == served.tried:
             return served
         try:
-            return _Served(stamp, *self._load_version())
+            return _Served(stamp, *self._load())
         except TgplugError as error:
             if str(error) != served.stale:
                 logger.warning("Version %d is stale, and keeps serving. %s", served.version, error)
             return replace(served, stale=str(error), tried=attempt)
 
-    def _require_writable(self) -> None:
+    @contextmanager
+    def _exclusive(self, *, new: bool = False) -> Iterator[None]:
         if self._pinned is not None:
             raise CheckpointError(f"{self!r} is read-only. To change it, open it without version=.")
+        with super()._exclusive(new=new):
+            yield
 
     @contextmanager
     def _changing(self) -> Iterator[State]:
         """A private copy of the newest version, which counts for nothing until `_commit`."""
-        self._require_writable()
-        with self._folder.exclusive():
-            yield self._load()
+        with self._exclusive():
+            yield self._load()[1]
 
     @contextmanager
-    def _creating(self, *, overwrite: bool, keep: int | None) -> Iterator[dict[str, Any]]:
-        """For a fit. Gives the `meta` of the version that it follows, or {} in a new folder."""
+    def _creating(self, *, overwrite: bool, keep: int | None) -> Iterator[Version]:
+        """For a fit. Gives the version that it follows, which in a new folder is empty."""
         if keep is not None:
             require_count("keep", keep)  # Before the work that it is to keep.
-        store = self._folder.store
-        with self._folder.exclusive(new=True):
-            if store.exists() and not overwrite:
+        with self._exclusive(new=True):
+            if self._store.exists() and not overwrite:
                 raise CheckpointError(
                     f"{self.folder} already holds a model. To put a new one in its place, as a "
                     "version that can be undone, pass overwrite=True (--overwrite)."
                 )
-            earlier = store.continued(self.KIND)
-            yield earlier.newest.meta if earlier.versions else {}
-            self._folder.drop_unfinished_fit()
+            earlier = self._store.continued(self.KIND)
+            yield earlier.newest if earlier.versions else Version(0, "", "", [], {}, {})
 
     def _commit(
-        self,
-        state: State,
-        action: str,
-        *,
-        fresh: bool = False,
-        keep: int | None = None,
-        serve: bool = True,
-    ) -> int:
-        """Store `state` as the next version, and return its number.
+        self, state: State, action: str, *, keep: int | None = None, serve: bool = True
+    ) -> None:
+        """Store `state` as the next version.
 
-        `fresh` is for a model that was fitted anew. With `serve`, readers get this very object, so
-        nobody else may go on changing it.
+        With `serve`, readers get this very object, so nobody else may go on changing it.
         """
-        store = self._folder.store
         if keep is not None:
             require_count("keep", keep)
-        keep = int(keep or store.continued(self.KIND).keep or KEEP)
-        state.notes[FORGOTTEN] = sorted(ids_of(state).barred)
+        keep = int(keep or self._store.continued(self.KIND).keep or KEEP)
+        fresh = action in ("fit", "refit")
         if fresh:
             state.notes[UPDATES_BEFORE_FIT] = len(state.notes["log"])
         with self._swap:
-            number = store.commit(
-                self.KIND, *self._pack(state), action=action, keep=keep, fresh=fresh
+            number = self._store.commit(
+                self.KIND, *self._checkpoint_of(state), action=action, keep=keep, fresh=fresh
             )
-            self._served = _Served(store.stamp(), number, state) if serve else None
-        return number
+            self._served = _Served(self._store.stamp(), number, state) if serve else None
+        if fresh:
+            self._drop_unfinished_fit()
+
+    def _drop_unfinished_fit(self) -> None:
+        shutil.rmtree(self.folder / UNFINISHED_FIT, ignore_errors=True)

@@ -13,83 +13,45 @@ from tgplug.errors import CheckpointError, SettingError
 from tgplug.storage import Store, StrPath
 from tgplug.storage.damage import Findings
 from tgplug.storage.files import locked
-from tgplug.storage.manifest import Version
+from tgplug.storage.manifest import Manifest, Version
 
-UNFINISHED_FIT = "unfinished-fit"
 UPDATES_BEFORE_FIT = "updates_before_fit"
 """In the notes: how many entries of the log are about models that a new fit has replaced."""
 
 
 class Folder:
-    """A checkpoint whose notes hold a log of its updates, for links and for classes alike."""
+    """A checkpoint whose notes hold a log of its updates, for links and for classes alike.
 
-    def __init__(self, path: StrPath) -> None:
-        self.path = Path(path).resolve()
-        self.store = Store(self.path)
+    Attributes:
+        folder: Where the versions are kept, as an absolute path.
+    """
 
-    @contextmanager
-    def exclusive(self, *, new: bool = False) -> Iterator[None]:
-        """Held from loading to saving, so that a second change waits and builds on the first."""
-        is_mine = not self.path.exists()
-        if new:
-            self.store.create()
-        else:  # Before a lock file is made in what may be the wrong folder.
-            self.store.manifest(or_spare=True)
-        with locked(self.path / "deployment.lock"):
-            try:
-                self.store.tidy()
-                yield
-            finally:  # A first fit that was refused leaves no folder.
-                if is_mine and all(file.suffix == ".lock" for file in self.path.iterdir()):
-                    shutil.rmtree(self.path, ignore_errors=True)
-
-    def rollback(self, to: int | None = None) -> dict[str, Any]:
-        if to is not None and not isinstance(to, int):
-            raise SettingError(f"to must be the number of a version, not {to!r}.")
-        with self.exclusive():
-            *older, newest = self.store.manifest(or_spare=to is not None).versions
-            if to is None and not older:
-                raise CheckpointError(
-                    f"{self.path} keeps no version before {newest.number}, so there is none to go "
-                    "back to. Each update adds one; the setting `keep` says how many stay."
-                )
-            self.store.rollback(older[-1].number if to is None else to)
-            now = self.newest()
-        return now | {"undone": [v.number for v in (*older, newest) if v.number > now["version"]]}
-
-    def verify(self) -> dict[str, Any]:
-        return self._verdict(self.store.verify())
-
-    def backup(self, to: StrPath) -> dict[str, Any]:
-        copy = Folder(to)
-        self.store.copy_to(copy.store)
-        return copy.newest() | {"bytes": copy._size()}
-
-    def newest(self) -> dict[str, Any]:
-        return _summary(self.store.manifest().newest)
-
-    def settings(self) -> dict[str, Any]:
-        manifest = self.store.manifest()
-        settings = manifest.newest.meta.get("settings") or {}
-        return _summary(manifest.newest) | {"keep": manifest.keep or KEEP, "settings": settings}
+    def __init__(self, folder: StrPath) -> None:
+        self.folder = Path(folder).resolve()
+        self._store = Store(self.folder)
 
     def status(self) -> dict[str, Any]:
-        findings = self.store.verify()
-        manifest = findings.manifest or self.store.manifest()  # Which then raises.
+        """What `tgplug status` shows.
+
+        Returns:
+            What `settings` and `verify` do; the kept `versions`; the folder's size in `bytes`; the
+            log of `updates`; for each simple rule, the model's `lead` over it in the last 30
+            updates, as a `mean` and a 95% `margin`; and the `concerns` that need attention.
+        """
+        findings = self._store.verify()
+        manifest = findings.manifest or self._store.manifest()  # Which then raises.
         newest = manifest.newest
-        since_fit = newest.log[newest.meta.get("notes", {}).get(UPDATES_BEFORE_FIT, 0) :]
+        since_fit = newest.log[newest.notes.get(UPDATES_BEFORE_FIT, 0) :]
         damage = [f"{name} is damaged: {cause}." for name, cause in findings.damaged.items()]
         return {
             "kind": manifest.kind,
-            **_summary(newest),
+            **_settings(manifest),
             "nodes": newest.lengths.get("ids/lengths", 0),
             "bytes": self._size(),
-            "keep": manifest.keep or KEEP,
             "versions": [
                 _summary(version) | {"action": version.action, "saved_at": version.saved_at}
                 for version in manifest.versions
             ],
-            "settings": newest.meta.get("settings") or {},
             "updates": [without_nan(entry | {"lead": leads(entry)}) for entry in newest.log],
             "lead": without_nan(overall_leads(since_fit)),
             **without_nan(served_weights(since_fit)),
@@ -97,12 +59,79 @@ class Folder:
             "concerns": damage + concerns(since_fit),
         }
 
-    def drop_unfinished_fit(self) -> None:
-        shutil.rmtree(self.path / UNFINISHED_FIT, ignore_errors=True)
+    def settings(self) -> dict[str, Any]:
+        """The newest `version`, its number of `events`, its `settings`, and how many to `keep`."""
+        return _settings(self._store.manifest())
+
+    def verify(self) -> dict[str, Any]:
+        """Check every file against its checksum.
+
+        Returns:
+            What is wrong with each `damaged` file, by name; the versions that are `whole`, and
+            the `newest_whole`; and, if anything is damaged, `advice`.
+        """
+        return self._verdict(self._store.verify())
+
+    def backup(self, to: StrPath) -> dict[str, Any]:
+        """Copy every kept version into the new folder `to`, while others read and write.
+
+        Returns:
+            The copy's newest `version`, its number of `events`, and its size in `bytes`.
+
+        Raises:
+            CheckpointError: A version is damaged, or `to` is not empty.
+        """
+        copy = Folder(to)
+        self._store.copy_to(copy._store)
+        return copy._newest() | {"bytes": copy._size()}
+
+    def rollback(self, *, to: int | None = None) -> dict[str, Any]:
+        """Drop the newest version, with its events, weights, settings and log entry.
+
+        Args:
+            to: Go back to this version instead, and drop all after it.
+
+        Returns:
+            The `version` now served, its number of `events`, and the versions `undone`.
+
+        Raises:
+            CheckpointError: There is no such version, or it is damaged. Nothing is dropped then.
+        """
+        if to is not None and not isinstance(to, int):
+            raise SettingError(f"to must be the number of a version, not {to!r}.")
+        with self._exclusive():
+            kept = [one.number for one in self._store.manifest(or_spare=to is not None).versions]
+            if to is None and len(kept) == 1:
+                raise CheckpointError(
+                    f"{self.folder} keeps no version before {kept[0]}, so there is none to go "
+                    "back to. Each update adds one; the setting `keep` says how many stay."
+                )
+            to = kept[-2] if to is None else to
+            self._store.rollback(to)
+            return self._newest() | {"undone": [number for number in kept if number > to]}
+
+    @contextmanager
+    def _exclusive(self, *, new: bool = False) -> Iterator[None]:
+        """Held from loading to saving, so that a second change waits and builds on the first."""
+        is_mine = not self.folder.exists()
+        if new:
+            self._store.create()
+        else:  # Before a lock file is made in what may be the wrong folder.
+            self._store.manifest(or_spare=True)
+        with locked(self.folder / "deployment.lock"):
+            try:
+                self._store.tidy()
+                yield
+            finally:  # A first fit that was refused leaves no folder.
+                if is_mine and all(file.suffix == ".lock" for file in self.folder.iterdir()):
+                    shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _newest(self) -> dict[str, Any]:
+        return _summary(self._store.manifest().newest)
 
     def _size(self) -> int:
         total = 0
-        for file in self.path.rglob("*"):
+        for file in self.folder.rglob("*"):
             with suppress(FileNotFoundError):  # A writer may be clearing up.
                 total += file.stat().st_size if file.is_file() else 0
         return total
@@ -122,7 +151,7 @@ class Folder:
         if not findings.whole:
             return f"No version is whole. {restore}, or fit again with --overwrite."
         best = findings.whole[-1]
-        rollback = f"`tgplug rollback {self.path} --to {best}`"
+        rollback = f"`tgplug rollback {self.folder} --to {best}`"
         said = f"The newest whole version is {best}."
         if best != findings.manifest.newest.number:
             return f"{said} {restore}, or go back with {rollback}."
@@ -138,6 +167,11 @@ def without_nan(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [without_nan(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _settings(manifest: Manifest) -> dict[str, Any]:
+    settings = manifest.newest.meta.get("settings") or {}
+    return _summary(manifest.newest) | {"keep": manifest.keep or KEEP, "settings": settings}
 
 
 def _summary(version: Version) -> dict[str, Any]:

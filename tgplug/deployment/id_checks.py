@@ -4,15 +4,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tgplug.deployment.ids import OTHER_ROLE
 from tgplug.errors import DataError
-from tgplug.io.id_map import ROLES, IdMap, Role
+from tgplug.io.id_map import OTHER_ROLE, ROLES, IdMap, Role
 
 Ends = dict[Role, np.ndarray]
 """The node [E] of each event, by role."""
 
 _AS_WRITTEN = "If the table is right, pass as_written=True (--as-written)."
 _RECURRING_NODES = 5
+_COINCIDENCES = 2
 
 
 def keep_to_their_sides(ends: Ends) -> bool:
@@ -27,8 +27,11 @@ def refuse_swap(ids: IdMap, table: Ends, past: Ends) -> None:
     if not (ids.bipartite or keep_to_their_sides(past)):
         return
     counts = _counts(past, len(ids) + 1)
+    verdicts = []
+    # Rows may also be swapped among right ones, as when two stores' files are joined.
+    strange = np.full(len(table["source"]), ids.bipartite)
     for role, other in OTHER_ROLE.items():
-        nodes = np.unique(table[role])
+        nodes, of_row = np.unique(table[role], return_inverse=True)
         namesakes = ids.extended(_names(ids, nodes), other)[1].clip(max=len(ids))
         here = counts[role][nodes]
         there = counts[other][namesakes]
@@ -36,14 +39,15 @@ def refuse_swap(ids: IdMap, table: Ends, past: Ends) -> None:
         losses = int((there < here).sum())
         # User 7 and item 7 may both exist, and then only many such pairs of counts can tell.
         is_clear = not here.any() or wins - losses > 3 * np.sqrt(wins + losses)
-        if not (is_clear and 2 * wins > len(nodes)):
-            return
-    source = ids.decode(table["source"][:1])[0]
-    raise DataError(
-        f"The ends look swapped: the table's sources, such as {source!r}, are known as "
-        "destinations, and its destinations as sources. Name the columns with src= (--src) and "
-        f"dst= (--dst). {_AS_WRITTEN}"
-    )
+        verdicts.append(is_clear and 2 * wins > len(nodes))
+        strange &= (there > 0)[of_row] & (not (here * there).any())
+    if all(verdicts) or strange.sum() > _COINCIDENCES:
+        source = ids.decode([table["source"][strange.argmax()]])[0]
+        raise DataError(
+            f"The ends look swapped: sources of the table, such as {source!r}, are known as "
+            "destinations, and their destinations as sources. Name the columns with src= (--src) "
+            f"and dst= (--dst). {_AS_WRITTEN}"
+        )
 
 
 def refuse_other_spelling(ids: IdMap, table: Ends, known: int) -> None:

@@ -1,6 +1,6 @@
 """From the ids that a caller passes, of any type, to the nodes of a deployment's id map."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 import pandas as pd
@@ -8,17 +8,14 @@ import torch
 from torch import Tensor
 
 from tgplug.errors import DataError, SettingError
-from tgplug.io.id_map import ROLES, IdMap, Role, composed, fingerprint
-from tgplug.storage import section
-from tgplug.storage.store import Checkpoint
+from tgplug.io.id_map import OTHER_ROLE, IdMap, Role, composed, fingerprint
 
 Ids = str | int | Iterable[str | int]
-OTHER_ROLE: dict[Role, Role] = {"source": "destination", "destination": "source"}
-FORGOTTEN = "forgotten"
-"""The note with the fingerprints of forgotten ids. There it outlasts damage to the tensors."""
 
 
-class HasIds(Protocol):
+class Deployed(Protocol):
+    notes: dict[str, Any]
+
     @property
     def ids(self) -> IdMap | None: ...
 
@@ -26,7 +23,7 @@ class HasIds(Protocol):
     def ids(self, ids: IdMap) -> None: ...
 
 
-def ids_of(state: HasIds) -> IdMap:
+def ids_of(state: Deployed) -> IdMap:
     assert state.ids is not None
     return state.ids
 
@@ -58,42 +55,37 @@ def known(ids: IdMap, given: Ids, role: Role = "destination") -> Tensor:
     return nodes
 
 
-def by_role(sources: Ids, destinations: Ids) -> dict[Role, list[str]]:
-    """Whom to forget."""
-    names = as_names(sources, "sources"), as_names(destinations, "destinations")
-    if not any(names):
-        raise SettingError(
-            "Name whom to forget, with sources= (--source) or destinations= (--destination)."
-        )
-    return dict(zip(ROLES, names, strict=True))
+class Subjects:
+    """Whom to forget. They go by name, since a new fit numbers the nodes anew."""
 
+    def __init__(self, sources: Ids, destinations: Ids) -> None:
+        given: dict[Role, Ids] = {"source": sources, "destination": destinations}
+        self.named = [
+            (composed(name), role) for role in given for name in as_names(given[role], f"{role}s")
+        ]
+        if not self.named:
+            raise SettingError(
+                "Name whom to forget, with sources= (--source) or destinations= (--destination)."
+            )
 
-def nodes_among(ids: IdMap, names: Mapping[Role, list[str]]) -> Tensor:
-    """The nodes of those `names` that are in the map."""
-    nodes = torch.cat([ids.encode(some, role, allow_unknown=True) for role, some in names.items()])
-    return nodes[nodes < len(ids)]
+    def require_known(self, maps: Sequence[IdMap]) -> None:
+        """Raise for an id that none of the `maps` holds or has forgotten, such as a typo."""
+        for name, role in self.named:
+            if not any(name in ids.numbers(role) or ids.bars([name], role)[0] for ids in maps):
+                known(maps[-1], name, role)
 
+    def are_gone_from(self, ids: IdMap) -> bool:
+        return not len(self.nodes(ids)) and self.barred_from(ids).barred == ids.barred
 
-def without_zeros(ids: IdMap, names: Mapping[Role, list[str]]) -> set[str]:
-    """The fingerprints of `names` as a spreadsheet saves them, unless those are other ids."""
-    numbers = ((name, role) for role, some in names.items() for name in some if name.isdecimal())
-    short = ((name.lstrip("0") or "0", role) for name, role in numbers)
-    return {fingerprint(name, role) for name, role in short if name not in ids.numbers(role)}
+    def nodes(self, ids: IdMap) -> Tensor:
+        found = (ids.numbers(role).get(name) for name, role in self.named)
+        return torch.tensor([node for node in found if node is not None], dtype=torch.long)
 
-
-def require_known(versions: Iterable[Checkpoint], names: Mapping[Role, list[str]]) -> None:
-    """Raise for an id that none of the `versions` holds or has forgotten, such as a typo."""
-    unknown = dict(names)
-    for meta, tensors in versions:
-        forgotten = meta["notes"].get(FORGOTTEN, ())
-        ids = IdMap.from_tensors(section("ids", tensors)).barring(forgotten)
-        for role, some in unknown.items():
-            strangers = (name for name in some if composed(name) not in ids.numbers(role))
-            unknown[role] = [name for name in strangers if not ids.bars([name], role)[0]]
-        if not any(unknown.values()):
-            return
-    for role, some in unknown.items():
-        known(ids, some, role)
+    def barred_from(self, ids: IdMap) -> IdMap:
+        """Also as a spreadsheet saves them, without leading zeros, unless those are other ids."""
+        short = ((name.lstrip("0") or "0", role) for name, role in self.named if name.isdecimal())
+        free = [(name, role) for name, role in short if name not in ids.numbers(role)]
+        return ids.barring(fingerprint(name, role) for name, role in self.named + free)
 
 
 def is_many(value: Any) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import Any
 
-from tgplug.storage.migrations import cases_scored
+from tgplug.storage.migrations import cases_scored, was_discarded
 
 _RECENT_UPDATES = 30
 _WATCHED_UPDATES = 7
@@ -83,9 +83,8 @@ def served_weights(log: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 
 
 def rejections(log: Sequence[Mapping[str, Any]]) -> dict[int, str]:
-    """The reasons, by the number of the update."""
-    numbered = enumerate(log, start=1)
-    return {number: entry["reason"] for number, entry in numbered if entry.get("reason")}
+    """Why trainings were thrown away, by the number of the update."""
+    return {n: entry["reason"] for n, entry in enumerate(log, start=1) if was_discarded(entry)}
 
 
 def concerns(log: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -100,7 +99,7 @@ def concerns(log: Sequence[Mapping[str, Any]]) -> list[str]:
                 f"last {lead['updates']} update(s)."
             )
     trained = [entry for entry in log if entry.get("reason") or entry.get("lr") is not None]
-    rejected = list(takewhile(lambda entry: entry["reason"], reversed(trained)))
+    rejected = list(takewhile(was_discarded, reversed(trained)))
     if len(rejected) >= _PERSISTENT:
         found.append(
             f"The last {len(rejected)} updates were rejected. The newest: {rejected[0]['reason']}."

@@ -1,9 +1,8 @@
 """Reads a deployment's tables, each later one as the first was, and refuses what is not meant."""
 
 import os
-import warnings
 from collections.abc import Collection, Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +10,8 @@ import numpy as np
 import torch
 
 from tgplug.deployment import id_checks
+from tgplug.deployment.admission import Rules
+from tgplug.deployment.ids import Deployed, ids_of
 from tgplug.deployment.time_jumps import refuse_time_jump
 from tgplug.errors import DataError, SettingError
 from tgplug.graph import Events
@@ -18,22 +19,28 @@ from tgplug.io import IdMap
 from tgplug.io.events import Reading, read_table
 from tgplug.io.id_map import ROLES
 from tgplug.io.parse.formats import Source
-from tgplug.io.parse.table import ReadOptions
+from tgplug.io.parse.table import READ_OPTIONS, ReadOptions
+from tgplug.io.parse.times import STATED
+from tgplug.storage.manifest import Version
 
 if TYPE_CHECKING:
     from tgplug.datasets import LinkDataset
 
-READ_OPTIONS = {field.name for field in fields(ReadOptions)} - {"inherited"}
+
+def split_options(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those of `read_events`, and the others."""
+    own = {name: value for name, value in options.items() if name in READ_OPTIONS}
+    return own, {name: value for name, value in options.items() if name not in own}
 
 
 def read_first(
     source: "Source | LinkDataset",
     options: Mapping[str, Any],
+    earlier: Version,
     *,
     allow_time_jump: bool,
-    forgotten: Collection[str] = (),
 ) -> "LinkDataset":
-    """The events that a deployment starts from, without the ids that it has `forgotten`."""
+    """The events that a deployment starts from, without the ids that `earlier` had forgotten."""
     from tgplug.datasets import LinkDataset
 
     if isinstance(source, LinkDataset):
@@ -48,32 +55,31 @@ def read_first(
         ids, bipartite = _id_spaces(found)
         layout = found.options | {"bipartite": bipartite}
         data = LinkDataset(name="", events=found.events, ids=ids, read_options=layout)
-    return _without(data, forgotten) if forgotten else data
+    return _without(data, earlier.forgotten) if earlier.forgotten else data
 
 
 def read_later(
-    source: Source,
-    options: Mapping[str, Any],
-    earlier: Mapping[str, Any],
-    ids: IdMap,
-    history: Events,
-    *,
-    allow_time_jump: bool,
-    as_written: bool,
+    source: Source, options: Mapping[str, Any], state: Deployed, history: Events, rules: Rules
 ) -> Reading:
-    """The events of `source`, read with `options` and, for the rest, with the `earlier` ones."""
+    """The events of `source`, read with `options` and, for the rest, as the earlier ones were."""
+    earlier = state.notes["read_options"]
+    ids = ids_of(state)
     reading = _read(source, options, earlier, ids)
     if not len(reading.events.t):
         return reading
-    if not allow_time_jump:
+    if not rules.allow_time_jump:
         refuse_time_jump(reading, history.t.cpu())
-    if not as_written:
+    if not rules.as_written:
         table = _ends(reading.events)
         past = _ends(history)
         id_checks.refuse_swap(reading.ids, table, past)
         id_checks.refuse_other_spelling(reading.ids, table, len(ids))
         if not ids.bipartite and {**earlier, **options}.get("bipartite", False) is None:
             id_checks.refuse_change_of_sides(reading.ids, table, past)
+    # These answers hold for the tables to come.
+    for name, answer in (("timezone", STATED), ("placeholders", "keep")):
+        if earlier.get(name) is None and reading.options[name] == answer:
+            earlier[name] = answer
     return reading
 
 
@@ -92,9 +98,7 @@ def _read(
     )
     for doubt in reading.unsettled:
         raise DataError(doubt)
-    skipped = [f"Skipped {reading.skipped} broken row(s)."] if reading.skipped else []
-    for text in (*skipped, *reading.warnings):
-        warnings.warn(text, stacklevel=4)
+    reading.warn(stacklevel=4)
     return reading
 
 

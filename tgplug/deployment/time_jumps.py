@@ -43,7 +43,10 @@ def refuse_time_jump(reading: Reading, past: Tensor | None = None) -> None:
     second = _second(newest, reading)
     longest = _longest_pauses(start, before, later, second, new_table=first == 0)
     settled = t[:first] if past is None or not len(past) else past.double().numpy()
-    strays = np.arange(first, len(t)) >= max(len(t) - 1 - len(t) // _ROWS_FOR_A_STRAY, _LEAST_ROWS)
+    few = 1 + len(t) // _ROWS_FOR_A_STRAY
+    if past is None:  # A whole history may well end on the first day after a holiday.
+        few = min(few, _LEAST_ROWS)
+    strays = np.arange(first, len(t)) >= max(len(t) - few, _LEAST_ROWS)
     longest[strays] = np.minimum(longest, _usual_pause(settled, later[~strays], second))[strays]
     jumps = np.flatnonzero(later - before > longest)
     if len(jumps):

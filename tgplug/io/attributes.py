@@ -122,8 +122,8 @@ def read_attributes(
     options = replace(options, decimal=decimal or _shared_decimal_mark(table))
     if schema is None:
         schema = _fit_schema(table, columns, max_width, options)
-    given = [(_cells(table, part), dict(part), options) for part in schema]
-    x = np.hstack([_encode_column(*column) for column in given])
+    found = [_read_column(_cells(table, part), dict(part), options) for part in schema]
+    x = np.hstack([features for features, _ in found])
     codes, nodes = pd.factorize(table.nodes)
     first = np.unique(codes, return_index=True)[1]
     if len(first) < len(x) and len(differing := np.flatnonzero((x != x[first[codes]]).any(axis=1))):
@@ -131,7 +131,7 @@ def read_attributes(
             f"The id {table.ids.decode(table.nodes[differing[:1]])[0]!r} has two different rows "
             "of attributes. Keep one, and write several values in one cell, as in 'a|b'."
         )
-    parsed = {name: cells for column in given for name, cells in _parse_column(*column).items()}
+    parsed = {name: cells for _, named in found for name, cells in named.items()}
     frame = pd.DataFrame(parsed, index=table.nodes).iloc[first]
     encoded = torch.tensor(nodes), torch.tensor(x[first])
     return Attributes(*encoded, frame, schema, table.role, table.ids, table.forgotten)
@@ -216,25 +216,21 @@ def _fit_column(
     return _fit_categories(values, filled, column, max_width)
 
 
-def _encode_column(values: pa.Array, part: ColumnSchema, options: ReadOptions) -> np.ndarray:
-    """The float32 features `[rows, F]` of a column. An empty cell gives zeros."""
+def _read_column(
+    values: pa.Array, part: ColumnSchema, options: ReadOptions
+) -> tuple[np.ndarray, dict[Column, Any]]:
+    """A column's float32 features `[rows, F]`, zero for an empty cell, and its part of `frame`."""
+    name = part["column"]
     if part["kind"] == "categories":
-        return _encode_categories(values, part)
+        sets = _values_of(values, part["split"])
+        return _encode_categories(sets, part), {name: [tuple(sorted(one)) or None for one in sets]}
     numbers = _numbers(values, part, options)
     scaled = ((_signed_log(numbers) if part["log"] else numbers) - part["mean"]) / part["scale"]
     features = [np.nan_to_num(scaled).clip(-_LARGEST_Z, _LARGEST_Z)]
     if part["gaps"]:
         features.append(~np.isnan(numbers[:, :1]))
-    return np.hstack(features, dtype=np.float32)
-
-
-def _parse_column(values: pa.Array, part: ColumnSchema, options: ReadOptions) -> dict[Column, Any]:
-    """A column as floats with NaN, or as tuples of categories; a list of numbers as several."""
-    name = part["column"]
-    if part["kind"] == "categories":
-        return {name: [tuple(sorted(cell)) or None for cell in _values_of(values, part["split"])]}
-    numbers = _numbers(values, part, options).T
-    return {f"{name}_{n}" if part["width"] > 1 else name: row for n, row in enumerate(numbers)}
+    named = {f"{name}_{n}" if part["width"] > 1 else name: row for n, row in enumerate(numbers.T)}
+    return np.hstack(features, dtype=np.float32), named
 
 
 def _numbers(values: pa.Array, part: ColumnSchema, options: ReadOptions) -> np.ndarray:
@@ -323,10 +319,10 @@ def _values_of(values: pa.Array, split: str) -> list[set[str]]:
     return [parsed[text] for text in texts]
 
 
-def _encode_categories(values: pa.Array, part: ColumnSchema) -> np.ndarray:
+def _encode_categories(values: list[set[str]], part: ColumnSchema) -> np.ndarray:
     own = {value: place for place, value in enumerate(part["values"])}
     features = np.zeros((len(values), len(own) + part["shared"]), dtype=np.float32)
-    for row, cell in enumerate(_values_of(values, part["split"])):
+    for row, cell in enumerate(values):
         for value in sorted(cell):
             if value in own:
                 features[row, own[value]] += 1 / len(cell) ** 0.5

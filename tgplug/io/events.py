@@ -17,7 +17,7 @@ from tgplug.io.parse import column_names
 from tgplug.io.parse.columns import ColumnFinder, Roles, is_unix_time
 from tgplug.io.parse.formats import Source, read_source
 from tgplug.io.parse.rows import IdColumn, Rows, may_be_two_kinds, number_nodes, without_blank_rows
-from tgplug.io.parse.table import Column, ReadOptions, Table, option
+from tgplug.io.parse.table import READ_OPTIONS, Column, ReadOptions, Table, option
 from tgplug.io.parse.times import Times
 
 _TWO_KINDS_OR_ONE = (
@@ -53,6 +53,11 @@ class Reading:
     """How many rows were left out because the id map bars one of their ids."""
     guessed_shared: bool = False
     """Whether both ends share their ids only because nothing said otherwise."""
+
+    def warn(self, *, stacklevel: int) -> None:
+        skipped = [f"Skipped {self.skipped} broken row(s)."] if self.skipped else []
+        for text in (*self.warnings, *skipped):
+            warnings.warn(text, stacklevel=stacklevel + 1)
 
 
 def read_events(
@@ -117,28 +122,9 @@ def read_events(
         >>> events.t.tolist(), ids.decode(events.src)
         ([5, 9], ['bo', 'ann'])
     """
-    options = ReadOptions(
-        src=src,
-        dst=dst,
-        time=time,
-        features=features,
-        weight=weight,
-        bipartite=bipartite,
-        time_format=time_format,
-        dayfirst=dayfirst,
-        timezone=timezone,
-        decimal=decimal,
-        separator=separator,
-        header=header,
-        encoding=encoding,
-        placeholders=placeholders,
-        skip_bad_rows=skip_bad_rows,
-    )
-    reading = read_table(file_or_frame, options, ids=ids)
-    for doubt in reading.warnings:
-        warnings.warn(doubt, stacklevel=2)
-    if reading.skipped:
-        warnings.warn(f"Skipped {reading.skipped} broken row(s).", stacklevel=2)
+    options = {name: value for name, value in locals().items() if name in READ_OPTIONS}
+    reading = read_table(file_or_frame, ReadOptions(**options), ids=ids)
+    reading.warn(stacklevel=2)
     return reading.events, reading.ids
 
 
@@ -179,10 +165,11 @@ def _read(table: Table, options: ReadOptions, ids: IdMap | None) -> Reading:
     times = rows.times()
     t, order = _in_time_order(times.values, rows.usable())
     ends = [replace(end, codes=end.codes[order]) for end in ends]
-    doubts, unsettled, dropped = _judge_placeholders(finder, roles, ends, ids, options.placeholders)
     said = (options.bipartite, table.bipartite, roles.bipartite)
     bipartite = next((answer for answer in said if answer is not None), None)
-    earlier = (IdMap(bipartite=bool(bipartite)) if ids is None else ids).barring(dropped)
+    earlier = IdMap(bipartite=bool(bipartite)) if ids is None else ids
+    doubts, unsettled, dropped = _judge_placeholders(finder, roles, ends, earlier, options)
+    earlier = earlier.barring(dropped)
     whole_rows = len(order)
     if earlier.barred:
         kept = ~np.logical_or(*map(_are_barred, ends, ROLES, (earlier, earlier)))
@@ -197,9 +184,11 @@ def _read(table: Table, options: ReadOptions, ids: IdMap | None) -> Reading:
         if options.time is None and len(t) > 2 and t[0] == t[-1]:
             doubts.append(_constant_time_warning(finder, roles.time[0], times))
         labels = [column_names.key(finder.label(end)) for end in (roles.src, roles.dst)]
+        # TGN's and DyGLib's files, which also have "idx", number two kinds of node apart.
+        is_prepared = labels == ["u", "i"] and "idx" in (table.names or ())
         if bipartite is None and labels == ["u", "i"] and not np.isin(src, dst).any():
             ids, src, dst = number_nodes(IdMap(bipartite=True).barring(dropped), *ends)
-        elif bipartite is None and may_be_two_kinds(ids, src, dst):
+        elif bipartite is None and not is_prepared and may_be_two_kinds(ids, src, dst):
             unsettled.append(_TWO_KINDS_OR_ONE)
     fields = {"src": src, "dst": dst, "t": t}
     if roles.features:
@@ -239,27 +228,30 @@ def _read(table: Table, options: ReadOptions, ids: IdMap | None) -> Reading:
 
 
 def _judge_placeholders(
-    finder: ColumnFinder, roles: Roles, ends: list[IdColumn], ids: IdMap | None, wish: str | None
+    finder: ColumnFinder, roles: Roles, ends: list[IdColumn], ids: IdMap, options: ReadOptions
 ) -> tuple[list[str], list[str], list[str]]:
-    """About new ids: warnings, graver ones, and the fingerprints of those to drop."""
+    """Warnings, graver ones, and the fingerprints of the ids to drop."""
     doubts: list[str] = []
     unsettled: list[str] = []
     dropped: list[str] = []
     for name, role, end in zip(("src", "dst"), ROLES, ends, strict=True):
         column = finder.label(getattr(roles, name))
-        found = end.placeholders()
+        spelled = end.placeholders()
+        found = spelled | end.outsized(are_customers=ids.bipartite and role == "source")
+        # One row of `guest` in an earlier table decided nothing, if that left the option open.
+        reopened = spelled if "placeholders" in options.inherited or options.placeholders else {}
         for suspect, count in (end.giant() | found).items():
             cause = (
                 f"The id {suspect!r} in column {column!r} is one node with {count} of the "
                 f"{len(end.codes)} events. If it stands for an unknown id, choose another "
                 f"column with {option(name)}, or "
             )
-            is_settled = ids and (suspect in ids.numbers(role) or ids.bars([suspect], role)[0])
-            if is_settled or wish == "keep":
+            is_known = suspect in ids.numbers(role) and suspect not in reopened
+            if is_known or ids.bars([suspect], role)[0] or options.placeholders == "keep":
                 continue
             if suspect not in found:
                 doubts.append(f"{cause}remove those events.")
-            elif wish == "drop":
+            elif options.placeholders == "drop":
                 dropped.append(fingerprint(suspect, role))
             else:
                 unsettled.append(cause + _DROP_OR_KEEP)

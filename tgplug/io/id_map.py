@@ -18,6 +18,7 @@ from tgplug.errors import DataError
 
 Role = Literal["source", "destination"]
 ROLES: tuple[Role, Role] = ("source", "destination")
+OTHER_ROLE: dict[Role, Role] = {"source": "destination", "destination": "source"}
 # No table can hold an empty id.
 _ERASED = pa.scalar("", pa.large_string())
 
@@ -194,7 +195,7 @@ class IdMap:
         return ids
 
     def barring(self, fingerprints: Iterable[str]) -> "IdMap":
-        """A copy that also bars the ids with these `fingerprints`. `to_tensors` leaves them out."""
+        """A copy that also bars the ids with these `fingerprints`."""
         ids = copy.copy(self)
         ids._barred = self._barred.union(fingerprints)
         return ids
@@ -246,6 +247,8 @@ class IdMap:
         }
         if self._feature_columns is not None:
             tensors["feature_columns"] = _utf8(json.dumps(self._feature_columns))
+        if self._barred:
+            tensors["barred"] = _utf8(" ".join(sorted(self._barred)))
         return tensors
 
     @classmethod
@@ -254,14 +257,15 @@ class IdMap:
         try:
             ids = cls(bipartite=bool(tensors["bipartite"]))
             offsets = np.concatenate([[0], tensors["lengths"].cpu().numpy().cumsum()])
-            buffers = offsets.astype(np.int64).tobytes(), tensors["text"].cpu().numpy().tobytes()
+            buffers = offsets.astype(np.int64).tobytes(), _bytes(tensors["text"])
             ids._in_destination_space = tensors["in_destination_space"].cpu().numpy().astype(bool)
             count = len(ids._in_destination_space)
             ids._names = pa.LargeStringArray.from_buffers(count, *map(pa.py_buffer, buffers))
             ids._names.validate(full=True)
             if "feature_columns" in tensors:
-                listed = tensors["feature_columns"].cpu().numpy().tobytes()
-                ids._feature_columns = json.loads(listed)
+                ids._feature_columns = json.loads(_bytes(tensors["feature_columns"]))
+            if "barred" in tensors:
+                ids._barred = frozenset(_bytes(tensors["barred"]).decode().split())
         except (KeyError, ValueError, pa.ArrowException) as error:
             raise DataError(
                 f"These tensors are not an id map ({error}). Pass what to_tensors() returned."
@@ -277,7 +281,7 @@ class IdMap:
         return self.bipartite and role == "destination"
 
     def _unknown(self, name: str, role: Role) -> DataError:
-        other: Role = "destination" if role == "source" else "source"
+        other = OTHER_ROLE[role]
         if name in self.numbers(other):
             cure = f'It is a {other} id: pass role="{other}".'
         else:
@@ -294,9 +298,13 @@ def composed(name: object) -> str:
 
 
 def fingerprint(name: str, role: Role) -> str:
-    """Recognises an id that comes again, and cannot be turned back into it."""
+    """Recognises an id that comes again. Only someone who guesses the id can tell which it is."""
     return hashlib.blake2b(composed(name).encode(), digest_size=8, person=role.encode()).hexdigest()
 
 
 def _utf8(text: str) -> Tensor:
     return torch.from_numpy(np.frombuffer(text.encode(), dtype=np.uint8).copy())
+
+
+def _bytes(text: Tensor) -> bytes:
+    return text.cpu().numpy().tobytes()

@@ -64,6 +64,7 @@ def read_labels(
     schema: Mapping[str, Any] | None = None,
     time_format: str | None = None,
     dayfirst: bool | None = None,
+    timezone: str | None = None,
     separator: str | None = None,
     header: bool | None = None,
     encoding: str | None = None,
@@ -86,6 +87,7 @@ def read_labels(
         schema: The `schema` of an earlier table, to read this one in the same way.
         time_format: As in `read_events`.
         dayfirst: As in `read_events`.
+        timezone: As in `read_events`.
         separator: As in `read_events`.
         header: As in `read_events`.
         encoding: As in `read_events`.
@@ -108,6 +110,7 @@ def read_labels(
     options = ReadOptions(
         time_format=time_format,
         dayfirst=first.get("dayfirst") if dayfirst is None else dayfirst,
+        timezone=timezone,
         separator=separator,
         header=header,
         encoding=encoding,

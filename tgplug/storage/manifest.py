@@ -29,10 +29,19 @@ class Version:
     meta: dict[str, Any]
 
     @property
+    def notes(self) -> dict[str, Any]:
+        """A deployment's. Those of any other checkpoint are the user's own, and count as none."""
+        notes: dict[str, Any] = self.meta.get("notes", {})
+        return notes if "read_options" in notes else {}
+
+    @property
     def log(self) -> list[dict[str, Any]]:
-        """A deployment's updates so far. The notes of any other checkpoint are the user's own."""
-        notes = self.meta.get("notes", {})
-        return notes.get("log", []) if "read_options" in notes else []
+        return list(self.notes.get("log", ()))
+
+    @property
+    def forgotten(self) -> set[str]:
+        """The fingerprints of ids. In the notes they outlast damage to the tensors."""
+        return set(self.notes.get("forgotten", ()))
 
 
 @dataclass(frozen=True)

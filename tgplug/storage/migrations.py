@@ -4,6 +4,7 @@ A migration is never deleted, and each has a fixture that its release wrote.
 """
 
 import shutil
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import make_dataclass
@@ -20,8 +21,14 @@ from tgplug.storage.files import MANIFEST, TENSOR_FILES, tensor_file, utc_text
 def upgraded_manifest(folder: Path, body: dict[str, Any]) -> dict[str, Any]:
     """`body` with the fields of the newest format. Its `format` still says what is on the disk."""
     body = _manifest_from_format_1(folder, body) if body["format"] == 1 else body
-    if body["format"] < 3 and body["kind"] == "OnlineMetaWrapper":
-        _upgrade_link_deployment([version["meta"] for version in body["versions"]])
+    if body["format"] < 3:
+        metas = [version["meta"] for version in body["versions"]]
+        metas = [meta for meta in metas if "read_options" in meta.get("notes", {})]
+        if body["kind"] == "OnlineMetaWrapper":
+            _upgrade_link_deployment(metas)
+        elif body["kind"] == "ClassifierDeployment":
+            for notes in (meta["notes"] for meta in metas):  # It took every table whole.
+                notes["learned"] = dict.fromkeys(notes.get("learned", ()), sys.maxsize)
     return body
 
 
@@ -45,6 +52,11 @@ def cases_scored(log_entry: Mapping[str, Any]) -> int:
     return int(log_entry["scored"] if "scored" in log_entry else log_entry["new_events"])
 
 
+def was_discarded(log_entry: Mapping[str, Any]) -> bool:
+    """Formats 1 and 2 threw away all weights that they did not serve."""
+    return bool(log_entry.get("discarded", log_entry.get("reason")))
+
+
 def upgraded_classifier(meta: dict[str, Any]) -> dict[str, Any]:
     """A `ContinualClassifier` of format 1 had no frozen weights and no callbacks."""
     return {"freeze": [], "callbacks": []} | meta
@@ -61,9 +73,12 @@ def _upgrade_link_deployment(metas: list[dict[str, Any]]) -> None:
         has_chosen = has_chosen or meta["settings"]["late"] != "refuse"
         if not has_chosen:
             meta["settings"]["late"] = "merge"
-        layout = meta["notes"]["read_options"]
-        layout["bipartite"] = layout.get("bipartite") or None
-        meta["notes"] |= {"retired": [], "training": {"periods": None, "epochs": EPOCHS}}
+        notes = meta["notes"]
+        notes["read_options"]["bipartite"] = notes["read_options"].get("bipartite") or None
+        notes |= {"retired": [], "training": {"periods": None, "epochs": EPOCHS}}
+        # They listed each table's fingerprint beside its entry in the log, which counts its rows.
+        taken = (entry["new_events"] + entry["known"] for entry in notes["log"])
+        notes["learned"] = dict(zip(notes["learned"], (sys.maxsize, *taken), strict=False))
 
 
 def _manifest_from_format_1(folder: Path, body: Mapping[str, Any]) -> dict[str, Any]:

@@ -100,12 +100,12 @@ class Store:
                 found.add((file.name, status.st_size, status.st_ctime_ns))
         return found
 
-    def read(self, kind: str) -> Checkpoint:
-        """The newest version, with its tensors on the CPU."""
-        return self.read_version(kind, None)[1]
+    def read(self, kind: str, number: int | None = None) -> Checkpoint:
+        """The version `number`, or the newest, with its tensors on the CPU."""
+        return self.read_version(kind, number)[1]
 
     def read_version(self, kind: str, number: int | None) -> tuple[int, Checkpoint]:
-        """The version `number`, or the newest, and its number."""
+        """Likewise, after its number."""
 
         def attempt() -> tuple[int, Checkpoint]:
             manifest = self.manifest(kind, or_spare=number is not None)
@@ -168,6 +168,11 @@ class Store:
             files = files or [self._put(tensors)]
             number = earlier.last_number + 1
             new = Version(number, action, utc_text(time.time()), files, _lengths(tensors), {**meta})
+            if earlier.versions and earlier.newest.forgotten - new.forgotten:
+                raise CheckpointError(
+                    f"{self.folder} has forgotten ids that this model may still hold, so it was "
+                    "not saved. Load it from that folder again, or name another."
+                )
             versions = self._compacted(self._unexpired(earlier, new, keep or 1))
             self._publish(replace(earlier, keep=keep, last_number=number, versions=versions))
         return number

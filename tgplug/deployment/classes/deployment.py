@@ -14,13 +14,12 @@ from tgplug.continual.inference import batches
 from tgplug.continual.labels import KnownLabels
 from tgplug.continual.strategies import DEFAULT_STRATEGY, build_strategy, unpack_strategy
 from tgplug.deployment import tables
+from tgplug.deployment.admission import Rules, admit, counts
 from tgplug.deployment.base import Versioned
 from tgplug.deployment.classes import tables as class_tables
 from tgplug.deployment.classes.state import ClassifierState, untrained
 from tgplug.deployment.classes.tables import AttributeTables
-from tgplug.deployment.corrections import refuse_correction
-from tgplug.deployment.ids import FORGOTTEN, Ids, as_names, known
-from tgplug.deployment.time_jumps import refuse_distant_past
+from tgplug.deployment.ids import Ids, as_names, known
 from tgplug.errors import SettingError
 from tgplug.graph import as_events
 from tgplug.graph.ragged import where_set
@@ -76,9 +75,9 @@ class ClassifierDeployment(Versioned[ClassifierState]):
         unlabelled: str | Sequence[str] | None = None,
         attributes: AttributeTables = None,
         attribute_columns: Sequence[Column] | None = None,
-        model: str = "tgat",
+        model: str | None = None,
         strategy: str | Strategy | None = None,
-        seed: int = 0,
+        seed: int | None = None,
         keep: int | None = None,
         overwrite: bool = False,
         allow_time_jump: bool = False,
@@ -99,9 +98,9 @@ class ClassifierDeployment(Versioned[ClassifierState]):
             attributes: A table with ids in its first column, or a dict of such tables under the
                 keys `"source"` and `"destination"`. A column that is the label is left out.
             attribute_columns: The attributes to use. By default, all.
-            model: The encoder: `tgat`, `attentive` or `tgn`.
+            model: The encoder: `tgat` at first, `attentive` or `tgn`.
             strategy: As in `ContinualClassifier`. Your own is needed again by `open`.
-            seed: Seed of every random draw.
+            seed: Seed of every random draw. At first 0.
             keep: How many versions to keep. At first 5.
             overwrite: Follow the model that is in `folder`, as a version that can be undone. Its
                 log, its forgotten ids, and its strategy and settings unless given here, stay.
@@ -117,30 +116,27 @@ class ClassifierDeployment(Versioned[ClassifierState]):
             DataError: A table is missing, broken or ambiguous, or an id has two labels at once.
             CheckpointError: `folder` already holds a model, or cannot be written to.
         """
-        require_choice("model", model, LEARNED)
-        require_count("seed", seed, least=0)
-        layout = {name: options.pop(name) for name in options.keys() & tables.READ_OPTIONS}
+        layout, settings = tables.split_options(options)
         run = cls(folder, device=device)
         with run._creating(overwrite=overwrite, keep=keep) as earlier:
-            if earlier and strategy in (None, earlier["strategy"]):
-                strategy = unpack_strategy(earlier, None)
-            run._strategy = build_strategy(strategy or DEFAULT_STRATEGY, options)
-            carried = earlier.get("notes", {})
-            data = tables.read_first(
-                events,
-                layout,
-                allow_time_jump=allow_time_jump,
-                forgotten=carried.get(FORGOTTEN, ()),
-            )
+            model = model or earlier.notes.get("model", "tgat")
+            seed = earlier.meta.get("seed", 0) if seed is None else seed
+            require_choice("model", model, LEARNED)
+            require_count("seed", seed, least=0)
+            if earlier.meta and strategy in (None, earlier.meta["strategy"]):
+                strategy = unpack_strategy(earlier.meta, None)
+            run._strategy = build_strategy(strategy or DEFAULT_STRATEGY, settings)
+            data = tables.read_first(events, layout, earlier, allow_time_jump=allow_time_jump)
             found, x, schemas, ids = class_tables.first_tables(
                 data.ids,
                 labels,
                 attributes,
-                columns=attribute_columns,
+                attribute_columns=attribute_columns,
                 encoding=layout.get("encoding"),
                 label=label,
                 time=label_time,
                 unlabelled=unlabelled,
+                timezone=class_tables.local_zone(layout),
             )
             x = torch.zeros(len(ids), 1) if x is None else x
             history = as_events(data.events)
@@ -148,15 +144,15 @@ class ClassifierDeployment(Versioned[ClassifierState]):
                 found = class_tables.without_needless_times(found, history)
             if not allow_time_jump:
                 class_tables.refuse_distant_times(found, history)
-            notes = {
+            notes: dict[str, Any] = {
                 "model": model,
                 "edge_features": history.msg.size(1),
                 "node_features": x.size(1),
                 "read_options": data.read_options,
                 "label_options": found.schema | {"classes": []},  # The learner has them.
                 "attributes": schemas,
-                "learned": [history.fingerprint()],
-                "log": carried.get("log", []),
+                "learned": {history.fingerprint(attributes=True): len(history)},
+                "log": earlier.log,
             }
             learner = untrained(model, history, x.to(device), run._strategy, seed)
             none = torch.zeros(0, dtype=torch.long, device=device)
@@ -164,7 +160,7 @@ class ClassifierDeployment(Versioned[ClassifierState]):
                 learner, ids, KnownLabels(none, none), notes, run._strategy, seed
             )
             state.add_labels(found, relabel=False, progress=progress)
-            run._commit(state, "fit", fresh=True, keep=keep)
+            run._commit(state, "fit", keep=keep)
         return run
 
     @classmethod
@@ -188,7 +184,8 @@ class ClassifierDeployment(Versioned[ClassifierState]):
             CheckpointError: The folder is missing or damaged, or the strategy is.
         """
         run = cls(folder, strategy, device)
-        run._open(version)
+        run._pinned = version
+        run._serving()
         return run
 
     def summary(self) -> dict[str, Any]:
@@ -237,8 +234,8 @@ class ClassifierDeployment(Versioned[ClassifierState]):
 
         Returns:
             What `summary` does, the numbers of `new_events`, `replaced` events, `new_labels` and
-            rows left out as `forgotten`, and how the model and the two rules did on the new labels
-            `before` learning them.
+            rows left out as `known` or `forgotten`, and how the model and the two rules did on the
+            new labels `before` learning them.
 
         Raises:
             DataError: A table is missing, broken or ambiguous, or contradicts an earlier label.
@@ -249,21 +246,16 @@ class ClassifierDeployment(Versioned[ClassifierState]):
             notes = state.notes
             layout = notes["read_options"]
             schemas = notes["attributes"]
-            history = state.model.history
             entry: dict[str, Any] = dict.fromkeys((*_CHANGES, "forgotten"), 0)
             known_ids = len(state.ids)
             if events is not None:
-                checks = {"allow_time_jump": allow_time_jump, "as_written": as_written}
-                reading = tables.read_later(
-                    events, options, layout, state.ids, history.events, **checks
-                )
-                if len(history) and not allow_time_jump:
-                    refuse_distant_past(reading, history["t"])
-                if not (replace or as_written):
-                    refuse_correction(as_events(reading.events), history, reading)
+                model = state.model
+                rules = Rules("merge", replace, allow_time_jump, as_written)
+                reading = tables.read_later(events, options, state, model.history.events, rules)
                 state.add_nodes(reading.ids)
-                entry |= state.add_events(as_events(reading.events), replace=replace)
-                entry["forgotten"] += reading.forgotten
+                arrival = admit(model, reading, rules, notes)
+                state.add_events(arrival)
+                entry |= counts(arrival) | {"forgotten": reading.forgotten}
             encoding = options.get("encoding") or layout.get("encoding")
             changed = False
             for table in class_tables.later_attributes(state.ids, attributes, schemas, encoding):
@@ -278,6 +270,7 @@ class ClassifierDeployment(Versioned[ClassifierState]):
                     time=label_time,
                     unlabelled=unlabelled,
                     schema=state.label_schema,
+                    timezone=class_tables.local_zone(layout | options),
                     encoding=encoding,
                 )
                 if not allow_time_jump:
@@ -308,7 +301,7 @@ class ClassifierDeployment(Versioned[ClassifierState]):
         """
         with self._changing() as state:
             state.learn_anew(progress)
-            self._commit(state, "refit", fresh=True)
+            self._commit(state, "refit")
             return self._newest() | state.summary()
 
     def predict(self, nodes: Ids | None = None, *, t: Any = None) -> pd.DataFrame:
@@ -346,7 +339,7 @@ def _predictions(state: ClassifierState, nodes: Ids | None, t: Any) -> pd.DataFr
     rows = where_set(numbers < len(state.ids))
     if not len(rows):
         known(state.ids, names, role)  # With nothing to answer, say what is wrong with the ids.
-    times = None if t is None else class_tables.read_times(t)
+    times = None if t is None else class_tables.read_times(t, state.notes["read_options"])
     if times is not None and len(times) not in (1, len(names)):
         raise SettingError(f"t must be one time or {len(names)}, not {len(times)}.")
     times = None if times is None else times.expand(len(names))[rows]

@@ -24,7 +24,7 @@ from tgplug.graph import Events
 from tgplug.graph.ragged import where_set
 from tgplug.io import IdMap, Labels
 from tgplug.models import build_model
-from tgplug.online.update.arrival import settle
+from tgplug.online.update.arrival import Arrival
 from tgplug.storage import prefixed, section
 from tgplug.storage.store import Checkpoint
 
@@ -116,19 +116,12 @@ class ClassifierState:
         self.ids = ids
         self.model.grow(len(ids))
 
-    def add_events(self, events: Events, *, replace: bool) -> dict[str, int]:
-        """Observe those of `events` that are new, however old they are. Returns the counts."""
-        # Unlike the history, these also know a table whose events have been replaced since.
-        learned = self.notes.setdefault("learned", [])
-        if events.fingerprint() in learned and not replace:
-            return {}
-        learned.append(events.fingerprint())
-        arrival = settle(self.model, events, "replace" if replace else "merge")
+    def add_events(self, arrival: Arrival) -> None:
         if len(arrival.replaced):
             e_id = torch.arange(len(self.model.history), device=self.model.device)
             self._drop_events(torch.isin(e_id, arrival.replaced))
-        add_to_graph(self.model, arrival.events)
-        return {"new_events": len(arrival.events), "replaced": len(arrival.replaced)}
+        if len(arrival.events):
+            add_to_graph(self.model, arrival.events)
 
     def add_labels(self, table: Labels, *, relabel: bool, progress: Progress) -> dict[str, Any]:
         """Score the rows that are news, then learn them. Returns figures for the log."""

@@ -18,7 +18,7 @@ from tgplug.io import Attributes, IdMap, Labels, read_attributes, read_labels
 from tgplug.io.id_map import Role
 from tgplug.io.parse.formats import Source
 from tgplug.io.parse.table import Column, ReadOptions
-from tgplug.io.parse.times import parse_times
+from tgplug.io.parse.times import STATED, parse_times
 
 AttributeTables = Source | Mapping[Role | None, Source] | None
 Schemas = dict[str, Any]
@@ -30,7 +30,7 @@ def first_tables(
     labels: Source,
     attributes: AttributeTables,
     *,
-    columns: Sequence[Column] | None = None,
+    attribute_columns: Sequence[Column] | None = None,
     encoding: str | None = None,
     **label_options: Any,
 ) -> tuple[Labels, Tensor | None, Schemas, IdMap]:
@@ -42,7 +42,7 @@ def first_tables(
     tables = {}
     for role, source in by_role(attributes).items():
         read = partial(read_attributes, source, ids, encoding=encoding)
-        if table := _attributes(read, role, columns, found):
+        if table := _attributes(read, role, attribute_columns, found):
             if table.role in tables:
                 raise DataError(f"Two tables describe the {table.role}s. Join them into one.")
             ids = table.ids
@@ -107,12 +107,18 @@ def refuse_distant_times(labels: Labels, events: Events) -> None:
         )
 
 
-def read_times(t: Any) -> Tensor:
+def local_zone(layout: Mapping[str, Any]) -> str | None:
+    """The zone of the events' dates that name none, which is that of the labels' too."""
+    return None if layout.get("timezone") == STATED else layout.get("timezone")
+
+
+def read_times(t: Any, layout: Mapping[str, Any]) -> Tensor:
     """One time or many, as numbers, dates or text, in the form that `read_events` gives."""
     listed = np.atleast_1d(t.cpu() if isinstance(t, Tensor) else t)
     if listed.dtype.kind in "iuf":
         return torch.tensor(listed)
-    times = parse_times(pa.chunked_array([list(map(str, listed))]), ReadOptions(), None)
+    text = pa.chunked_array([list(map(str, listed))])
+    times = parse_times(text, ReadOptions(timezone=local_zone(layout)), None)
     for wrong in listed[~times.valid][:1]:
         raise DataError(f"{str(wrong)!r} is not a time. Write a number, or a date as 2024-12-31.")
     return torch.tensor(times.values)

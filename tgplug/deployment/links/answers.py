@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from tgplug._common import require_choice, require_count
-from tgplug.deployment.ids import OTHER_ROLE, Ids, as_names, ids_of, is_many, known
+from tgplug.deployment.ids import Ids, as_names, ids_of, is_many, known
 from tgplug.errors import SettingError
-from tgplug.io.id_map import Role, composed
+from tgplug.io.id_map import OTHER_ROLE, Role, composed
 from tgplug.online import OnlineMetaWrapper
 from tgplug.online.serving import with_cold_destinations
 

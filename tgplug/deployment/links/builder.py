@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -27,6 +26,7 @@ from tgplug.models.catalog import HEURISTICS, LEARNED
 from tgplug.online import EdgeReducer, OnlineMetaWrapper
 from tgplug.online.node_updates import fixed_features
 from tgplug.online.settings import NAMES, PRESETS
+from tgplug.storage.manifest import Version
 
 if TYPE_CHECKING:
     from tgplug.datasets import LinkDataset
@@ -86,15 +86,14 @@ class Builder:
         prior: bool | None,
         preset: str | None,
         settings: Mapping[str, Any],
-        earlier: Mapping[str, Any],
+        earlier: Version,
     ) -> OnlineMetaWrapper:
         """The untrained wrapper of a new fit. Later ones get the same model and objects.
 
-        It takes the log, and the settings that are not given, from the `earlier` version's meta.
+        It takes the log, and the settings that are not given, from the `earlier` version.
         """
         _require_settings(settings)
         settings = _settings_after(earlier, model, preset) | dict(settings)
-        log = earlier.get("notes", {}).get("log", [])
         events = as_events(data.events)
         seed = settings.get("seed", 0)
         require_count("seed", seed, least=0)
@@ -118,42 +117,39 @@ class Builder:
             "edge_features": events.msg.size(1),
             "node_features": None if data.x is None else data.x.size(1),
             "read_options": data.read_options,
-            "learned": [events.fingerprint(attributes=True), *[None] * len(log)],
-            "log": log,
+            "learned": {events.fingerprint(attributes=True): len(events)},
+            "log": earlier.log,
         }
         described.give_to(online)
         return online
 
-    def anew(self, folder: Path, old: OnlineMetaWrapper) -> OnlineMetaWrapper:
+    def anew(self, old: OnlineMetaWrapper) -> OnlineMetaWrapper:
         """An untrained wrapper with the nodes, settings and notes of `old`."""
         before = old.history_model
-        recipe = Recipe(**old.notes["recipe"])
-        if recipe.model == _OWN:
-            with seeded(torch.device("cpu"), old.seed, "build"):
-                model = self._blank_model(folder, old.notes)
-        else:
-            features = fixed_features(before)
-            model = recipe.build(
-                before.history.events.to(torch.device("cpu")),
-                num_nodes=before.num_nodes,
-                x=None if features is None else features.weight.detach().cpu(),
-                attributes=None if before.node_attributes is None else NodeAttributes(),
-                seed=old.seed,
-            )
-        online = OnlineMetaWrapper(self._placed(model), **old.options)
+        events = before.history.events.to(torch.device("cpu"))
+        features = fixed_features(before)
+        x = None if features is None else features.weight.detach().cpu()
+        with seeded(torch.device("cpu"), old.seed, "build"):
+            model = self._model(old.notes, events, x=x, num_nodes=before.num_nodes, seed=old.seed)
+        online = OnlineMetaWrapper(model, **old.options)
         hand_over(old, online)
         # The user's model is built with the rows of nodes that have been forgotten since.
         names = ids_of(old).decode(range(len(ids_of(old))))
         online.forget([node for node, name in enumerate(names) if name is None])
         return online
 
-    def load(
-        self, folder: Path, meta: dict[str, Any], tensors: dict[str, Tensor]
-    ) -> OnlineMetaWrapper:
-        model = self._placed(self._blank_model(folder, meta["notes"]))
-        return OnlineMetaWrapper._from_state(
-            meta, tensors, model, **self._objects_of(meta["notes"])
-        )
+    def load(self, meta: dict[str, Any], tensors: dict[str, Tensor]) -> OnlineMetaWrapper:
+        notes = meta["notes"]
+        if "recipe" not in notes:
+            raise CheckpointError(
+                "The folder was not made by `tgplug fit` or Deployment.fit, so its model is "
+                "unknown here. Open it in Python with OnlineMetaWrapper.load."
+            )
+        none = torch.zeros(0, dtype=torch.long)
+        blank = Events(none, none, none, torch.zeros(0, notes["edge_features"]))
+        x = None if notes["node_features"] is None else torch.zeros(1, notes["node_features"])
+        model = self._model(notes, blank, x=x)
+        return OnlineMetaWrapper._from_state(meta, tensors, model, **self._objects_of(notes))
 
     def configure(self, online: OnlineMetaWrapper, settings: Mapping[str, Any]) -> None:
         """Change the `settings` of `online`, and of the copies of this version and later ones."""
@@ -166,10 +162,10 @@ class Builder:
             key = online.notes["configured"] = uuid.uuid4().hex
             self._configured[key] = {k: v for k, v in before.items() if k not in settings} | new
 
-    def refuse_needless_model(self, folder: Path, notes: Mapping[str, Any]) -> None:
+    def refuse_needless_model(self, notes: Mapping[str, Any]) -> None:
         recipe = Recipe(**notes["recipe"])
         if self.model is not None and recipe.model != _OWN:
-            raise CheckpointError(f"{folder} holds the built-in {recipe}, so leave out model=.")
+            raise CheckpointError(f"The folder holds the built-in {recipe}, so leave out model=.")
 
     def _placed(self, model: TemporalModel) -> TemporalModel:
         return model if self.device is None else model.to(self.device)
@@ -177,25 +173,18 @@ class Builder:
     def _objects_of(self, notes: Mapping[str, Any]) -> Mapping[str, Any]:
         return self._configured.get(notes.get("configured", ""), self._objects)
 
-    def _blank_model(self, folder: Path, notes: Mapping[str, Any]) -> TemporalModel:
-        if "recipe" not in notes:
-            raise CheckpointError(
-                f"{folder} was not made by `tgplug fit` or Deployment.fit, so its model is unknown "
-                "here. Open it in Python with OnlineMetaWrapper.load."
-            )
+    def _model(self, notes: Mapping[str, Any], events: Events, **options: Any) -> TemporalModel:
+        """An untrained model. A built-in one is made for `events`, with `options`."""
         recipe = Recipe(**notes["recipe"])
         attributes = NodeAttributes() if "attributes" in notes else None
-        if recipe.model == _OWN and self.model is not None:
-            return _with_prior(self.model(), attributes) if recipe.prior else self.model()
-        if recipe.model == _OWN:
+        if recipe.model != _OWN:
+            return self._placed(recipe.build(events, attributes=attributes, **options))
+        if self.model is None:
             raise CheckpointError(
-                f"{folder} holds a model that was built in Python, and code is not stored. Build "
+                "The folder holds a model that was built in Python, and code is not stored. Build "
                 "it again, and open the folder with tgplug.Deployment.open(folder, model=...)."
             )
-        none = torch.zeros(0, dtype=torch.long)
-        blank = Events(none, none, none, torch.zeros(0, notes["edge_features"]))
-        x = None if notes["node_features"] is None else torch.zeros(1, notes["node_features"])
-        return recipe.build(blank, x=x, attributes=attributes)
+        return self._placed(_with_prior(self.model(), attributes) if recipe.prior else self.model())
 
 
 def hand_over(old: OnlineMetaWrapper, new: OnlineMetaWrapper) -> None:
@@ -273,15 +262,15 @@ def _with_prior(model: TemporalModel, attributes: NodeAttributes | None) -> Temp
     return RecencyPrior(model, attributes=None if has_its_own else attributes)
 
 
-def _settings_after(earlier: Mapping[str, Any], model: Any, preset: str | None) -> dict[str, Any]:
+def _settings_after(earlier: Version, model: Any, preset: str | None) -> dict[str, Any]:
     """The settings that a new fit starts from. Code is not stored, so none is among them."""
-    if "recipe" not in earlier.get("notes", {}):
+    if "recipe" not in earlier.notes:
         return {"late": "merge"}
-    settings = dict(earlier["settings"])
-    if isinstance(earlier["reducer"], dict):
-        settings["reducer"] = EdgeReducer(**earlier["reducer"])
+    settings = dict(earlier.meta["settings"])
+    if isinstance(earlier.meta["reducer"], dict):
+        settings["reducer"] = EdgeReducer(**earlier.meta["reducer"])
     name = (model or _DEFAULT) if isinstance(model, str | None) else _OWN
-    if name != earlier["notes"]["recipe"]["model"]:
+    if name != earlier.notes["recipe"]["model"]:
         settings.pop("freeze", None)  # It names the other model's weights.
     of_presets = {key for one in PRESETS.values() for key in one.settings} if preset else set()
     return {key: value for key, value in settings.items() if key not in of_presets}

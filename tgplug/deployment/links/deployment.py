@@ -15,9 +15,9 @@ from tgplug._common import Progress, silent
 from tgplug._defaults import EPOCHS
 from tgplug.core import TemporalModel
 from tgplug.deployment import tables
-from tgplug.deployment.base import Versioned
-from tgplug.deployment.folder import UNFINISHED_FIT
-from tgplug.deployment.ids import FORGOTTEN, Ids, ids_of, known
+from tgplug.deployment.admission import Rules, admit, counts
+from tgplug.deployment.base import UNFINISHED_FIT, Versioned
+from tgplug.deployment.ids import Ids, ids_of, known
 from tgplug.deployment.links import answers, intake
 from tgplug.deployment.links.answers import Among
 from tgplug.deployment.links.attributes import AttributeTables, NewAttributes
@@ -114,22 +114,19 @@ class Deployment(Versioned[OnlineMetaWrapper]):
             DataError: A table is missing, broken or ambiguous.
             CheckpointError: `folder` already holds a model, or cannot be written to.
         """
-        table = {name: options.pop(name) for name in options.keys() & tables.READ_OPTIONS}
+        layout, settings = tables.split_options(options)
         features: AttributeTables = {"source": source_features, "destination": destination_features}
         run = cls(folder, device=device)
         with run._creating(overwrite=overwrite, keep=keep) as earlier:
-            notes = earlier.get("notes", {})
-            data = tables.read_first(
-                events, table, allow_time_jump=allow_time_jump, forgotten=notes.get(FORGOTTEN, ())
-            )
+            data = tables.read_first(events, layout, earlier, allow_time_jump=allow_time_jump)
             encoding = data.read_options.get("encoding")
             described = NewAttributes.read(features, data.ids, {}, encoding)
-            online = run._builder.first(data, described, model, prior, preset, options, earlier)
-            retired = online.notes["retired"] = notes.get("retired", [])
+            online = run._builder.first(data, described, model, prior, preset, settings, earlier)
+            retired = online.notes["retired"] = earlier.notes.get("retired", [])
             online.ids, _ = ids_of(online).extended(pa.array(retired, pa.string()), "destination")
             online.notes["training"] = {"periods": periods, "epochs": epochs}
             _train(online, as_events(data.events), run.folder / UNFINISHED_FIT, progress)
-            run._commit(online, "fit", fresh=True, keep=keep, serve=run._builder.model is None)
+            run._commit(online, "fit", keep=keep, serve=run._builder.model is None)
         return run
 
     @classmethod
@@ -157,9 +154,8 @@ class Deployment(Versioned[OnlineMetaWrapper]):
         """
         run = cls(folder)
         run._builder = Builder(None if model is None else factory_of(model), device, objects)
-        run._open(version)
-        with run._reading() as online:
-            run._builder.refuse_needless_model(run.folder, online.notes)
+        run._pinned = version
+        run._builder.refuse_needless_model(run._serving().state.notes)
         return run
 
     def update(
@@ -173,6 +169,7 @@ class Deployment(Versioned[OnlineMetaWrapper]):
         allow_time_jump: bool = False,
         as_written: bool = False,
         dry_run: bool = False,
+        learn: bool = True,
         **options: Any,
     ) -> dict[str, Any]:
         """Log how well the model predicted `events`, then learn them. A repeat changes nothing.
@@ -188,40 +185,53 @@ class Deployment(Versioned[OnlineMetaWrapper]):
             allow_time_jump: Accept a time that is implausibly far from the others.
             as_written: Accept a table that looks swapped, respelled or corrected, and add it.
             dry_run: Do everything but save.
+            learn: Whether weights may move. Without, this is `observe`.
             **options: Options of `read_events`, where this table differs from the first.
 
         Returns:
             The `version` now served; the numbers of `new_events`, of all `events`, of nodes
             `described` and of rows left out as `forgotten`; and whether the events were
-            `already_learned`. If not, also the counts of `late`, `known` and `replaced` events,
-            the accuracy of the model and of two simple rules `before` the update, and whether the
-            new weights were `accepted` or the `reason` why not.
+            `already_learned`. With events, the counts of `late`, `known` and `replaced` ones. With
+            new ones, the accuracy of the model and of two simple rules `before` the update, and as
+            in `UpdateReport`: `accepted`, `reason`, `discarded`, `waiting`, `serving`, `lr`, and
+            its lead and margin as `reference_lead` and `reference_margin`.
 
         Raises:
             DataError: The table is missing, broken or ambiguous, or looks like a mistake.
             EventError: A time is far from the others, or late events cannot be taken.
         """
         features: AttributeTables = {"source": source_features, "destination": destination_features}
-        rules = intake.Rules(True, late, replace, allow_time_jump, as_written)
-        return self._take(events, features, options, rules, dry_run=dry_run)
+        if all(table is None for table in (events, *features.values())):
+            raise SettingError("An update needs a table of events or of attributes.")
+        with self._changing() as online:
+            model = online.history_model
+            rules = Rules(late or online.late, replace, allow_time_jump, as_written)
+            result = {"new_events": 0, "forgotten": 0}
+            arrival = None
+            if events is not None:
+                reading = tables.read_later(events, options, online, model.history.events, rules)
+                online.ids = reading.ids
+                arrival = admit(model, reading, rules, online.notes)
+                result |= counts(arrival) | {"forgotten": reading.forgotten}
+            encoding = options.get("encoding") or online.notes["read_options"].get("encoding")
+            schemas = online.notes.get("attributes", {})
+            described = NewAttributes.read(features, ids_of(online), schemas, encoding)
+            result["described"] = described.give_to(online)
+            result["forgotten"] += described.forgotten
+            is_news = bool(result["new_events"] or result.get("replaced"))
+            if arrival is not None and is_news:
+                online, entry = intake.take(online, arrival, self._earlier, learn=learn)
+                online.notes["log"].append({"file": tables.file_name(events), **entry})
+                result |= online.notes["log"][-1]
+            result["already_learned"] = not is_news and bool(result.get("known"))
+            if (is_news or result["described"]) and not dry_run:
+                self._commit(online, "update" if learn else "observe")
+            size = len(online.history_model.history)
+            return result | self._newest() | {"events": size, "dry_run": dry_run}
 
-    def observe(
-        self,
-        events: Source | None = None,
-        *,
-        source_features: Source | None = None,
-        destination_features: Source | None = None,
-        late: str | None = None,
-        replace: bool = False,
-        allow_time_jump: bool = False,
-        as_written: bool = False,
-        dry_run: bool = False,
-        **options: Any,
-    ) -> dict[str, Any]:
-        """As `update`, but no weight moves."""
-        features: AttributeTables = {"source": source_features, "destination": destination_features}
-        rules = intake.Rules(False, late, replace, allow_time_jump, as_written)
-        return self._take(events, features, options, rules, dry_run=dry_run)
+    def observe(self, events: Source | None = None, **options: Any) -> dict[str, Any]:
+        """As `update`, with the same options, but no weight moves."""
+        return self.update(events, learn=False, **options)
 
     def refit(
         self, *, periods: int | None = None, epochs: int | None = None, progress: Progress = silent
@@ -241,13 +251,12 @@ class Deployment(Versioned[OnlineMetaWrapper]):
         """
         given = {"periods": periods, "epochs": epochs}
         with self._changing() as old:
-            online = self._builder.anew(self.folder, old)
+            online = self._builder.anew(old)
             online.notes["training"] |= {k: v for k, v in given.items() if v is not None}
             # An interrupted refit of another version has nothing to resume from.
             unfinished = self.folder / UNFINISHED_FIT / str(self._newest()["version"])
             _train(online, old.history_model.history.events, unfinished, progress)
-            self._commit(online, "refit", fresh=True)
-            self._folder.drop_unfinished_fit()
+            self._commit(online, "refit")
             return self._newest()
 
     def retire(self, destinations: Ids) -> dict[str, Any]:
@@ -324,33 +333,14 @@ class Deployment(Versioned[OnlineMetaWrapper]):
 
     def load_wrapper(self) -> OnlineMetaWrapper:
         """A copy of the newest version, with its id map as `.ids`, for you to do anything with."""
-        return self._load()
-
-    def _take(
-        self,
-        events: Source | None,
-        features: AttributeTables,
-        options: dict[str, Any],
-        rules: intake.Rules,
-        *,
-        dry_run: bool,
-    ) -> dict[str, Any]:
-        if all(table is None for table in (events, *features.values())):
-            raise SettingError("An update needs a table of events or of attributes.")
-        with self._changing() as online:
-            online, result = intake.take(online, events, features, options, rules, self._earlier)
-            changes = (result.get(name) for name in ("new_events", "replaced", "described"))
-            if any(changes) and not dry_run:
-                self._commit(online, "update" if rules.learn else "observe")
-            size = len(online.history_model.history)
-            return result | self._newest() | {"events": size, "dry_run": dry_run}
+        return self._load()[1]
 
     def _earlier(self, events: int) -> OnlineMetaWrapper | None:
-        for later, version in pairwise(reversed(self._folder.store.manifest().versions)):
+        for later, version in pairwise(reversed(self._store.manifest().versions)):
             if later.action != "update":
                 break
             if version.lengths.get("model/state/history/t") == events:
-                return self._load_version(version.number)[1]
+                return self._load(version.number)[1]
         return None
 
     def _change_retired(
@@ -373,7 +363,7 @@ class Deployment(Versioned[OnlineMetaWrapper]):
         state.notes["retired"] = [name for name in state.notes["retired"] if name in named]
 
     def _unpack(self, meta: dict[str, Any], tensors: dict[str, torch.Tensor]) -> OnlineMetaWrapper:
-        return self._builder.load(self.folder, meta, tensors)
+        return self._builder.load(meta, tensors)
 
     def _pack(self, state: OnlineMetaWrapper) -> Checkpoint:
         return state._to_state()

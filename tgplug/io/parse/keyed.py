@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from tgplug._common import require_choice
 from tgplug.errors import DataError, SettingError
-from tgplug.io.id_map import IdMap, Role
+from tgplug.io.id_map import ROLES, IdMap, Role
 from tgplug.io.parse import cells, column_names
 from tgplug.io.parse.columns import ColumnFinder
 from tgplug.io.parse.formats import Source, read_source
@@ -20,7 +20,6 @@ from tgplug.io.parse.rows import ROUNDED_ID, tidy_ids, without_blank_rows
 from tgplug.io.parse.table import Block, Column, ReadOptions, Table, option
 from tgplug.io.parse.text import Layout, content_rows, is_value, split_head, trimmed
 
-_ROLES: tuple[Role, Role] = ("source", "destination")
 _SOURCE_NAMES = column_names.USER | column_names.SOURCE
 _DESTINATION_NAMES = column_names.ITEM | column_names.DESTINATION
 _ID_NAMES = _SOURCE_NAMES | _DESTINATION_NAMES | {"id", "node", "nodeid", "name", "key"}
@@ -55,7 +54,7 @@ def read_keyed(
     """Read `source`. Unless `all_new` allows it, a table without one known id is refused."""
     if not isinstance(ids, IdMap):
         raise SettingError(f"ids must be the IdMap of the events, not {type(ids).__name__}.")
-    require_choice("role", role, (None, *_ROLES))
+    require_choice("role", role, (None, *ROLES))
 
     def read(table: Table) -> KeyedTable:
         rows = _all_rows(table)
@@ -141,7 +140,7 @@ def _find_layout(lines: list[str], options: ReadOptions, *, ids: IdMap) -> Layou
         )
     width = Counter(len(rows[index]) for index in reversed(filled)).most_common(1)[0][0]
     # What stands above the first known id may be a title or a header.
-    known = (index for index in used if any(rows[index][0] in ids.numbers(r) for r in _ROLES))
+    known = (index for index in used if any(rows[index][0] in ids.numbers(r) for r in ROLES))
     first_known = next(known, len(rows))
     top = [index for index in filled[:_ROWS_ABOVE_DATA] if index < first_known]
     wide = [index for index in filled if len(rows[index]) >= width]
@@ -182,15 +181,15 @@ def _role_of(column: Column, names: list[str], ids: IdMap) -> Role:
         return named
     known = [
         sum(name in numbers for name in spelled_like(names, numbers))
-        for numbers in map(ids.numbers, _ROLES)
+        for numbers in map(ids.numbers, ROLES)
     ]
     if not any(known):
         raise _no_known_id(names[0], "ids")
     by_count = [count > 2 * min(known) or min(known) < count == len(names) for count in known]
-    by_cover = [count == len(ids.nodes(role)) for count, role in zip(known, _ROLES, strict=True)]
+    by_cover = [count == len(ids.nodes(role)) for count, role in zip(known, ROLES, strict=True)]
     for fits in (by_count, by_cover):
         if sum(fits) == 1:
-            return _ROLES[fits.index(True)]
+            return ROLES[fits.index(True)]
     raise DataError(
         f"Of the table's {len(names)} ids, {known[0]} are sources and {known[1]} are destinations, "
         "so it could be about either. Put the ids first, and call that first column 'source' or "

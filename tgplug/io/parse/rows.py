@@ -15,12 +15,15 @@ from tgplug.io.id_map import IdMap, composed
 from tgplug.io.parse import cells
 from tgplug.io.parse.columns import ColumnFinder, Roles
 from tgplug.io.parse.table import Block, ReadOptions, option
-from tgplug.io.parse.times import Times, as_integers, in_zone, joined_date, parse_times
+from tgplug.io.parse.times import Times, as_integers, joined_date, parse_times
 
 # Like 1.23457E+18, which may stand for several ids.
 ROUNDED_ID = r"^\d([.,]\d+)?[eE]\+\d\d$"
 _GROUPED_ID = r"^[1-9]\d{0,2}([,.'’\pZ]\d{3})+$"
-_PLACEHOLDERS = cells.MISSING | {"-1", "unknown", "anonymous", "guest", "[deleted]", "undefined"}
+_PLACEHOLDER = re.compile(
+    r"-1|\W?(unknown|undefined|deleted|guest|anon|anonymous|unregistered|not.set|walk.?in)"
+    r"([ _-]?(user|customer))?\W?"
+)
 _ZEROS_OR_NINES = re.compile(r"[0-]+|-?9+")
 _EVENTS_TO_JUDGE = 200_000
 
@@ -53,17 +56,24 @@ class IdColumn:
 
     def placeholders(self) -> dict[str, int]:
         """The ids that are spelled like "unknown" and have many rows, with their numbers."""
-        counts = np.bincount(self.codes, minlength=max(len(self.names), 2))
-        second, most = np.partition(counts, -2)[-2:]
-        many = (counts >= max(most, 2)) | (counts > max(len(self.codes) / 100, 2))
+        counts = np.bincount(self.codes, minlength=1)
+        many = (counts >= max(counts.max(), 2)) | (counts > max(len(self.codes) / 100, 2))
         found = {self.names[code].as_py(): int(counts[code]) for code in np.flatnonzero(many)}
-        # 0 is also an ordinary id, and often the busiest.
         return {
             name: count
             for name, count in found.items()
-            if name.lower() in _PLACEHOLDERS
-            or (_ZEROS_OR_NINES.fullmatch(name) and count > 10 * second > 0)
+            if name.lower() in cells.MISSING or _PLACEHOLDER.fullmatch(name.lower())
         }
+
+    def outsized(self, *, are_customers: bool) -> dict[str, int]:
+        """The id with over ten times the rows of any other, if it is 0 or 999, or no one person."""
+        counts = np.bincount(self.codes, minlength=2)
+        second, most = np.partition(counts, -2)[-2:]
+        if not most > 10 * second > 0:
+            return {}
+        name = self.names[counts.argmax()].as_py()
+        is_a_crowd = are_customers and len(counts) > 10 and most >= max(len(self.codes) / 4, 100)
+        return {name: int(most)} if is_a_crowd or _ZEROS_OR_NINES.fullmatch(name) else {}
 
     def giant(self) -> dict[str, int]:
         """The id that has most of the rows although there are many ids, with its number."""
@@ -144,7 +154,7 @@ class Rows:
                 f"give its spelling as {option('time_format')}, or choose with {option('time')}"
             )
             self._reject(time, rows, cause, 0.1)
-        return in_zone(times, column, self._options.timezone)
+        return times
 
     def numbers(self, columns: list[int], order: np.ndarray) -> np.ndarray:
         return np.hstack([np.concatenate(self._numbers[column])[order] for column in columns])

@@ -1,7 +1,7 @@
 """What the reader is asked to do, and the form in which every file format hands over its rows."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 import pyarrow as pa
 
@@ -55,6 +55,9 @@ class ReadOptions:
             raise SettingError(
                 f"encoding {self.encoding!r} is unknown. Use a name such as utf-8 or shift_jis."
             ) from None
+
+
+READ_OPTIONS = {option.name for option in fields(ReadOptions)} - {"inherited"}
 
 
 @dataclass

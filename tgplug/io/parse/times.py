@@ -24,7 +24,7 @@ _YEAR_LAST = (
 )
 COMPACT_DATE = r"^(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(([01]\d|2[0-3])([0-5]\d){2})?$"
 _WITH_ZONE = r"(:\d\d|T\d{4})([.,]?\d+)? ?([AaPp][Mm])? ?(Z|UTC|GMT|[-+]\d)"
-_STATED = "stated"
+STATED = "stated"
 # Pandas reads these at speed; any other spelling goes to dateutil, one value at a time.
 _QUICK_FORMATS = ("ISO8601", "%Y-%m-%d %I:%M %p", "%Y-%m-%d %I:%M:%S %p")
 
@@ -40,6 +40,10 @@ class Times:
 
 
 def parse_times(column: pa.ChunkedArray, options: ReadOptions, decimal: str | None) -> Times:
+    return _in_zone(_as_written(column, options, decimal), column, options)
+
+
+def _as_written(column: pa.ChunkedArray, options: ReadOptions, decimal: str | None) -> Times:
     time_format = options.time_format
     dayfirst = options.dayfirst
     if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
@@ -66,14 +70,22 @@ def parse_times(column: pa.ChunkedArray, options: ReadOptions, decimal: str | No
     return Times(*_seconds(ticks[encoded.indices.to_numpy()]), time_format, dayfirst)
 
 
-def in_zone(times: Times, column: pa.ChunkedArray, zone: str | None) -> Times:
-    """`times`, of which those that `column` gives without a zone are in `zone`."""
+def _in_zone(times: Times, column: pa.ChunkedArray, options: ReadOptions) -> Times:
+    """`times`, of which those that `column` gives without a zone are in `options.timezone`."""
+    zone = options.timezone
     if times.time_format in (None, "number"):
         return replace(times, timezone=zone)
     if zone is None:
-        return replace(times, timezone=_STATED if _have_zones(column[:1000]).all() else None)
+        is_stated = _have_zones(column[:1000]).all()
+        if is_stated and "timezone" in options.inherited and _leaves_utc(column[:1000]):
+            raise DataError(
+                "These times have a zone, but the earlier ones had none and were taken as UTC. If "
+                'they were, pass timezone="stated" (--timezone stated). If they were local, fit '
+                f"again with their {option('timezone')}."
+            )
+        return replace(times, timezone=STATED if is_stated else None)
     local = times.valid & ~_have_zones(column)
-    if zone == _STATED and local.any():
+    if zone == STATED and local.any():
         raise DataError(
             f"The time {str(column[int(local.argmax())])!r} has no zone, but the earlier times had "
             f"one. Say which it is with {option('timezone')}, as in UTC, +02:00 or Europe/Berlin."
@@ -88,6 +100,11 @@ def _have_zones(column: pa.ChunkedArray) -> np.ndarray:
     if cells.is_text(column):
         return np.asarray(pc.match_substring_regex(column, _WITH_ZONE).fill_null(False))
     return np.full(len(column), getattr(column.type, "tz", None) is not None)
+
+
+def _leaves_utc(column: pa.ChunkedArray) -> bool:
+    offsets = pc.match_substring_regex(column.cast(pa.string()), r":\d\d.*[-+][0:]*[1-9]")
+    return bool(pc.any(offsets).as_py())
 
 
 def _offsets(seconds: np.ndarray, zone: str) -> np.ndarray:

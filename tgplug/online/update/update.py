@@ -34,6 +34,7 @@ class UpdateReport:
         kl: KL divergence of the trained weights from the ones the update started at (Eq. 2).
         accepted: Whether the trained weights are now served. The events are recorded either way.
         reason: Why they are not, if so.
+        discarded: Whether they were thrown away, and do not merely wait for a test.
         serving: Whose weights are served now: the `"learner"`'s newest, `"earlier"` ones, or the
             `"reference"`, which are those of `fit` or those that the model came with.
         lead: How much better than the reference they scored on the last few periods, before
@@ -53,6 +54,7 @@ class UpdateReport:
     kl: float = 0.0
     accepted: bool = True
     reason: str | None = None
+    discarded: bool = False
     serving: str = REFERENCE
     lead: float | None = None
     margin: float | None = None
@@ -100,13 +102,14 @@ class Update:
                     lesson = Lesson(self.trial, self.settings, window, self.period)
                     contest = contest.under(self.settings).judged(lesson.test)
                     trained, figures = lesson.train(contest)
-                    reason = lesson.veto(contest, trained, figures)
+                    reason = veto = lesson.veto(contest, trained, figures)
                     if reason:
                         contest = contest.after_failure()
                     elif figures.losses:
                         reason = contest.doubt(trained, lesson.test, lesson.test_on_the_past)
                         contest = contest.with_learner(trained, is_served=reason is None)
                     report = UpdateReport(**figures._asdict(), accepted=not reason, reason=reason)
+                    report = replace(report, discarded=bool(veto))
             start = model.snapshot(self.period.nodes)
         contest = contest.serve(self.trial)
         model.append(self.new)

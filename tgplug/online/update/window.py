@@ -107,10 +107,8 @@ class Window:
 
     def periods(self, model: HistoryModel) -> list[Events]:
         """Those events by period, as copies, since going back overwrites the history's rows."""
-        events, cuts = (
-            Events.cat([self.events(model)]),
-            accumulate(self._rewindable_sizes, initial=0),
-        )
+        events = Events.cat([self.events(model)])
+        cuts = accumulate(self._rewindable_sizes, initial=0)
         return [events[first:end] for first, end in pairwise(cuts)]
 
     def lookback(self, model: HistoryModel, new: Events) -> Events:

@@ -1,0 +1,210 @@
+"""`tgplug continual` compares class-incremental strategies."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, cast
+
+import typer
+
+import tgplug
+from tgplug.cli import options
+from tgplug.cli.command import Flags, Given, Result
+from tgplug.cli.table_options import Table, read_file
+from tgplug.cli.terminal import print_legend, print_table, progress_bars
+from tgplug.errors import DataError, SettingError
+
+if TYPE_CHECKING:
+    from tgplug.datasets import OpenTemporalGraph
+    from tgplug.evaluation import ContinualResult
+
+_COLUMNS = {
+    "AP": "ap",
+    "bal.": "balanced_ap",
+    "AF": "af",
+    "BWT": "bwt",
+    "learned": "just_learned",
+    "aware": "ap_task_aware",
+    "sec": "seconds",
+}
+_MEANINGS = {
+    "AP": "mean accuracy over all tasks, after the last",
+    "bal.": "mean accuracy over all classes, after the last task",
+    "AF": "final minus best accuracy on each earlier task; negative is forgetting",
+    "BWT": "final minus just-learned accuracy on each earlier task",
+    "learned": "accuracy on each task just after learning it",
+    "aware": "AP when told which task a node is from",
+    "sec": "seconds of learning",
+    "kB": "what the strategy stores against forgetting",
+    "majority": "always the largest class",
+    "vote": "the commonest label one and two hops away, with no training",
+}
+
+
+def continual(
+    table: Table,
+    described: options.Described,
+    columns: Annotated[Given, Flags(options.LABELS, attribute_columns=options.AttributeColumns)],
+    data: Annotated[
+        str,
+        typer.Argument(
+            help="A table of events, with --labels. Or a data set's name, the Twenty Newsgroups "
+            "archive or an OTGNet-format CSV file."
+        ),
+    ] = "synthetic",
+    labels: Annotated[Path | None, options.LABEL_TABLE] = None,
+    strategy: Annotated[
+        str,
+        typer.Option(
+            help="all, or some of evidence, analytic, rebalanced, nforgot, joint, finetune, ewc, "
+            "twp, lwf, er-gnn and otgnet, with commas between. The rules majority and vote always "
+            "run."
+        ),
+    ] = "all",
+    model: Annotated[str, typer.Option(help="The encoder: tgat, attentive or tgn.")] = "tgat",
+    settings: options.Settings = None,
+    classes_per_task: Annotated[
+        int | None, typer.Option(help="How many classes arrive at once, if not the set's own.")
+    ] = None,
+    seed: options.Seed = 0,
+    seeds: options.Seeds = 1,
+    device: options.Device = "auto",
+    plot: options.Plot = None,
+) -> Result:
+    """Learn new node classes task by task, and measure what each strategy forgets."""
+    from tgplug._common import require_choice, require_count
+    from tgplug.continual import ContinualClassifier
+    from tgplug.continual.strategies import DEFAULT_STRATEGY
+    from tgplug.deployment.classes.state import build_encoder
+    from tgplug.evaluation import evaluate_continual
+    from tgplug.evaluation.seeds import over_seeds
+    from tgplug.models.catalog import LEARNED
+
+    require_choice("--model", model, LEARNED)
+    require_count("--seed", seed, least=0)
+    plans = _plans(strategy, settings or [])
+    if labels is not None:
+        tables = options.by_role(described)
+        load = _from_tables(data, table, labels, tables, columns, classes_per_task)
+    elif table or described or columns:
+        raise SettingError("Those options are for a table of events. Give its labels as --labels.")
+    else:
+        load = partial(_load, data, classes_per_task)
+    runs: dict[int, list[ContinualResult]] = {}
+    with progress_bars() as progress:
+        for run in range(seed, seed + seeds):
+            graph = load(run)
+            runs[run] = []
+            for name, own in plans.items():
+                encoder = build_encoder(model, graph.events, graph.x, run).to(device)
+                learner = ContinualClassifier(encoder, strategy=name, seed=run, **own)
+                runs[run].append(evaluate_continual(learner, graph, progress=progress))
+    rows = over_seeds([list(map(_row, results)) for results in runs.values()])
+    default = DEFAULT_STRATEGY if DEFAULT_STRATEGY in plans else None
+    sizes = {"nodes": graph.num_nodes, "classes": len(graph.class_names), "tasks": graph.num_tasks}
+    counts = ", ".join(f"{count:,} {what}" for what, count in sizes.items())
+    _print_rows(f"{graph.name} data ({counts}): accuracy in percent", rows, default)
+    if plot is not None:
+        options.save_plot(tgplug.plots.forgetting_matrix(runs[seed]), plot)
+    about = {"data": graph.name, **sizes, "model": model, "seed": seed, "seeds": list(runs)}
+    return about | {"default": default, "results": rows}
+
+
+def _row(result: "ContinualResult") -> dict[str, Any]:
+    return {
+        "name": result.name,
+        **result.metrics(),
+        "seconds": result.seconds,
+        "stored_bytes": result.stored_bytes,
+        "accuracy": result.accuracy.tolist(),
+        "accuracy_task_aware": result.task_aware.tolist(),
+        "shift": result.shift.tolist(),
+    }
+
+
+def _plans(strategies: str, given: list[str]) -> dict[str, dict[str, Any]]:
+    """Each strategy's settings, checked before any work starts."""
+    from tgplug.continual.strategies import RULES, STRATEGIES, build_strategy, setting_names
+
+    asked = STRATEGIES if strategies == "all" else options.listed(strategies) or ()
+    names = [*(name for name in asked if name not in RULES), *RULES]
+    settings = options.strategy_settings(given, names)
+    plans = {name: {k: settings[k] for k in setting_names(name) if k in settings} for name in names}
+    for name, own in plans.items():
+        build_strategy(name, own)
+    return plans
+
+
+def _from_tables(
+    data: str,
+    table: Given,
+    labels: Path,
+    attributes: Any,
+    columns: dict[str, Any],
+    classes_per_task: int | None,
+) -> Callable[[int], "OpenTemporalGraph"]:
+    """From a seed to the graph, whose classes arrive in that seed's order."""
+    import numpy as np
+
+    from tgplug.datasets import build_open_graph
+    from tgplug.deployment.classes.tables import first_tables
+
+    if classes_per_task is None:
+        raise SettingError(
+            "With --labels, say how many classes arrive at once: --classes-per-task."
+        )
+    reading = read_file(data, table)
+    encoding = table.get("encoding")
+    found, x, _, ids = first_tables(reading.ids, labels, attributes, encoding=encoding, **columns)
+    y = np.full(len(ids), None)
+    nodes = found.nodes.numpy()
+    y[nodes] = found.labels
+    for node in nodes[y[nodes] != np.array(found.labels, object)][:1]:
+        raise DataError(
+            f"The label of {ids.decode([node])[0]!r} changes over time, and this protocol needs "
+            "one class for each node. Keep one, or use `tgplug classify`."
+        )
+    name = Path(data).name.partition(".")[0]
+    return lambda seed: build_open_graph(
+        reading.events, y, x=x, tasks=classes_per_task, order="random", seed=seed, name=name
+    )
+
+
+def _load(data: str, classes_per_task: int | None, seed: int) -> "OpenTemporalGraph":
+    from tgplug import datasets
+    from tgplug.datasets.catalog import CLASS_SETS
+
+    given: dict[str, Any] = (
+        {} if classes_per_task is None else {"classes_per_task": classes_per_task}
+    )
+    if Path(data).is_file():
+        archive = data.lower().endswith((".tar", ".tar.gz", ".tgz"))
+        load = datasets.load_newsgroups if archive else datasets.load_otgnet
+        try:
+            return load(data, seed=seed, **given)
+        except DataError as error:
+            raise DataError(f"{error} For a table of events, give --labels too.") from error
+    if data.lower() not in CLASS_SETS:
+        raise DataError(
+            f"{data} is neither a file nor a data set with classes: {', '.join(CLASS_SETS)}."
+        )
+    return cast("OpenTemporalGraph", datasets.load(data, seed=seed, **given))
+
+
+def _print_rows(title: str, rows: list[dict[str, Any]], default: str | None) -> None:
+    cells = [
+        [
+            row["name"] + (" (default)" if row["name"] == default else ""),
+            *(_cell(row, key) for key in _COLUMNS.values()),
+            f"{row['stored_bytes'] / 1000:,.0f}",
+        ]
+        for row in rows
+    ]
+    print_table(title, ["strategy", *_COLUMNS, "kB"], cells)
+    print_legend(_MEANINGS)
+
+
+def _cell(row: dict[str, Any], key: str) -> str:
+    spread = f"±{row['ap_std']:.1f}" if key == "ap" and "ap_std" in row else ""
+    return "–" if math.isnan(row[key]) else f"{row[key]:.1f}{spread}"
