@@ -24,7 +24,8 @@ def test_a_described_item_is_recommended_before_its_first_event(own, tmp_path):
     score = run.recommend("user-01", k=99).set_index("destination")["score"]
     assert len(score) == 11 and score["like-a"] != score["like-c"]
 
-    assert run.update(destination_features=NEW)["version"] == 2
+    for again in (NEW, NEW[::-1], NEW[1:], ITEMS):
+        assert run.update(destination_features=again)["version"] == 2
     assert run.update(destination_features=NEW.assign(tags="c"))["version"] == 3
     assert abs(run.recommend("user-01", among="like-a")["score"][0] - score["like-a"]) > 1e-4
     run.rollback(to=1)

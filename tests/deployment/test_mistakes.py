@@ -81,7 +81,8 @@ def test_a_retried_file_does_not_bring_a_forgotten_user_back(shell):
 def test_attributes_and_a_refit_do_not_bring_a_forgotten_user_back(shell):
     shell(f"fit shop.csv --out run --source-features customers.csv {QUICK}")
     shell("forget run --source u7")
-    assert shell("update run --source-features customers.csv")["forgotten"] == 1
+    again = shell("update run --source-features customers.csv")
+    assert (again["forgotten"], again["version"]) == (1, 1)
     before = shell.open().load_wrapper().model.node_attributes.snapshot()["tokens"]
     shell("refit run")
     assert shell("recommend run --source u7")["unknown_sources"] == ["u7"]

@@ -8,7 +8,7 @@ import typer
 import tgplug
 from tgplug.cli import options
 from tgplug.cli.command import Flags, Given, Result, flag
-from tgplug.cli.table_options import Table
+from tgplug.cli.table_options import TABLE
 from tgplug.cli.terminal import print_outcomes, print_table, progress_bars, say
 
 _LABELS = options.LABELS | {
@@ -27,16 +27,15 @@ def fit(
     events: Annotated[Path, typer.Argument(help="A table of events.")],
     labels: Annotated[Path, options.LABEL_TABLE],
     out: Annotated[Path, typer.Option(help="The folder to keep the classifier in.")],
-    table: Table,
     described: options.Described,
-    given: Annotated[Given, Flags(_LABELS | _TRAINING | options.FITTING)],
+    given: Annotated[Given, Flags(_LABELS | _TRAINING | options.FITTING | TABLE)],
     settings: options.Settings = None,
     device: options.Device = "auto",
 ) -> Result:
     """Learn the first labels, and save the classifier."""
     from tgplug.continual.strategies import STRATEGIES
 
-    given |= table | options.strategy_settings(settings or (), STRATEGIES)
+    given |= options.strategy_settings(settings or (), STRATEGIES)
     given["attributes"] = options.by_role(described)
     with progress_bars() as progress:
         run = tgplug.ClassifierDeployment.fit(
@@ -47,9 +46,8 @@ def fit(
 
 def update(
     folder: options.Folder,
-    table: Table,
     described: options.Described,
-    given: Annotated[Given, Flags(_LABELS | _RELABEL | options.INTAKE)],
+    given: Annotated[Given, Flags(_LABELS | _RELABEL | options.INTAKE | TABLE)],
     events: Annotated[Path | None, typer.Argument(help="A table of further events.")] = None,
     labels: Annotated[Path | None, options.LABEL_TABLE] = None,
     device: options.Device = "auto",
@@ -58,7 +56,7 @@ def update(
     run = tgplug.ClassifierDeployment(folder, device=device)
     given["attributes"] = options.by_role(described)
     with progress_bars() as progress:
-        result = run.update(events, labels, progress=progress, **table, **given)
+        result = run.update(events, labels, progress=progress, **given)
     added = f"{result['new_events']:,} events and {result['new_labels']:,} labels"
     say(f"{'Would add' if result['dry_run'] else 'Added'} {added}.")
     print_outcomes(result)

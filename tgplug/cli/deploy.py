@@ -10,7 +10,7 @@ import tgplug
 from tgplug._defaults import EPOCHS
 from tgplug.cli import options
 from tgplug.cli.command import Flags, Given, Result, flag
-from tgplug.cli.table_options import Table, load_links
+from tgplug.cli.table_options import TABLE, Table, load_links
 from tgplug.cli.terminal import print_outcomes, print_served, print_table, progress_bars, say
 from tgplug.storage.files import write_whole
 
@@ -34,7 +34,7 @@ _RANKING = Flags(
 _SEEN = Flags(exclude_seen=flag(bool, "Leave out pairs that have occurred.", "--exclude-seen"))
 _ROLE = Flags(role=flag(str, "Whether the ids are of a destination (the default) or a source."))
 
-Intake = Annotated[Given, Flags(options.FEATURES | _LATE | options.INTAKE)]
+Intake = Annotated[Given, Flags(options.FEATURES | _LATE | options.INTAKE | TABLE)]
 File = Annotated[Path | None, typer.Argument(help="New events, laid out as the first ones were.")]
 Destinations = Annotated[list[str], typer.Argument(help="The destinations' ids.")]
 
@@ -63,14 +63,10 @@ def fit(
 
 
 def update(
-    folder: options.Folder,
-    table: Table,
-    given: Intake,
-    file: File = None,
-    device: options.Device = "auto",
+    folder: options.Folder, given: Intake, file: File = None, device: options.Device = "auto"
 ) -> Result:
     """Log how well the model predicted FILE, then update it. A repeat changes nothing."""
-    result = tgplug.Deployment(folder, device=device).update(file, **table, **given)
+    result = tgplug.Deployment(folder, device=device).update(file, **given)
     if result.get("before"):
         rows = [[name, *scores.values()] for name, scores in result["before"].items()]
         print_table("On the new events, before the update", ["", "Recall@20", "NDCG@20"], rows)
@@ -86,14 +82,10 @@ def update(
 
 
 def observe(
-    folder: options.Folder,
-    table: Table,
-    given: Intake,
-    file: File = None,
-    device: options.Device = "auto",
+    folder: options.Folder, given: Intake, file: File = None, device: options.Device = "auto"
 ) -> Result:
     """As update, but no weight moves."""
-    return update(folder, table, given | {"learn": False}, file, device)
+    return update(folder, given | {"learn": False}, file, device)
 
 
 def retire(folder: options.Folder, ids: Destinations) -> Result:

@@ -25,7 +25,7 @@ def _separator(text: str | None) -> str | None:
 
 _BY_NAME = "by name, or by position from 0"
 _flag = partial(flag, rich_help_panel="Reading a file")
-_FLAGS = Flags(
+TABLE = Flags(
     src=_flag(str, f"The source column, {_BY_NAME}."),
     dst=_flag(str, f"The destination column, {_BY_NAME}."),
     time=_flag(str, f"The time column, {_BY_NAME}; or year,month,day columns."),
@@ -42,7 +42,7 @@ _FLAGS = Flags(
     placeholders=_flag(str, "drop or keep the rows of an id such as 'guest'."),
     skip_bad_rows=_flag(bool, "Leave out broken rows and count them.", "--skip-bad-rows"),
 )
-Table = Annotated[Given, _FLAGS]
+Table = Annotated[Given, TABLE]
 """The flags that were given, as options of `read_events`."""
 
 

@@ -69,7 +69,13 @@ class Versioned(Folder, ABC, Generic[State]):
         return self._serving().stale
 
     def status(self) -> dict[str, Any]:
-        """What `tgplug status` shows, under the keys of its `--json`, and `stale`."""
+        """What `tgplug status` shows.
+
+        Returns:
+            What `settings` and `verify` do; the kept `versions`; the folder's size in `bytes`; the
+            log of `updates`; for each simple rule, the model's `lead` over it in the last 30
+            updates, as a `mean` and a 95% `margin`; the `concerns` that need attention; `stale`.
+        """
         return super().status() | {"stale": self._served and self.stale}
 
     def configure(self, /, *, keep: int | None = None, **settings: Any) -> dict[str, Any]:

@@ -31,13 +31,6 @@ class Folder:
         self._store = Store(self.folder)
 
     def status(self) -> dict[str, Any]:
-        """What `tgplug status` shows.
-
-        Returns:
-            What `settings` and `verify` do; the kept `versions`; the folder's size in `bytes`; the
-            log of `updates`; for each simple rule, the model's `lead` over it in the last 30
-            updates, as a `mean` and a 95% `margin`; and the `concerns` that need attention.
-        """
         findings = self._store.verify()
         manifest = findings.manifest or self._store.manifest()  # Which then raises.
         newest = manifest.newest

@@ -1,6 +1,5 @@
 """Tables of attributes, keyed by the user's own ids, on their way into a deployed model."""
 
-import hashlib
 import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ AttributeTables = Mapping[Role, Source | None]
 
 
 class NewAttributes(NamedTuple):
-    """The tables that hold something new, by role; the map with their ids; and what to note."""
+    """The tables that have rows, by role; the map with their ids; and what to note."""
 
     frames: dict[Role, pd.DataFrame]
     ids: IdMap
@@ -37,26 +36,23 @@ class NewAttributes(NamedTuple):
         for role, table in tables.items():
             if table is None:
                 continue
-            before = earlier.get(role, {})
-            found = read_attributes(
-                table, ids, role=role, schema=before.get("schema"), encoding=encoding
-            )
+            schema = earlier.get(role, {}).get("schema")
+            found = read_attributes(table, ids, role=role, schema=schema, encoding=encoding)
             forgotten += found.forgotten
-            checksum = hashlib.sha256(found.frame.to_csv().encode()).hexdigest()
-            if len(found.frame) and checksum != before.get("checksum"):
+            if len(found.frame):
                 ids = found.ids
                 frames[role] = found.frame
-                notes[role] = {"schema": list(map(_anonymous, found.schema)), "checksum": checksum}
+                notes[role] = {"schema": list(map(_anonymous, found.schema))}
         return NewAttributes(frames, ids, notes, forgotten)
 
     def give_to(self, online: OnlineMetaWrapper) -> int:
-        """Set the attributes, and say of how many nodes."""
+        """Set the attributes, and say of how many nodes; of none, if the model had them all."""
         name = online.notes["recipe"]["model"]
         if self.frames and name in HEURISTICS:
             warnings.warn(f"{name} is a fixed rule, and ignores attributes.", stacklevel=3)
         if not self.frames or name in HEURISTICS:
             return 0
-        if online.history_model.node_attributes is None:
+        if (held := online.history_model.node_attributes) is None:
             raise SettingError(
                 "This model has no place for attributes. Fit it with source_features= "
                 "(--source-features) or destination_features= (--destination-features), and, if "
@@ -64,8 +60,10 @@ class NewAttributes(NamedTuple):
             )
         online.ids = self.ids
         online.notes["attributes"] = self.notes
+        before = held.snapshot()
         online.set_attributes(**{f"{role}s": frame for role, frame in self.frames.items()})
-        return sum(map(len, self.frames.values()))
+        is_repeat = all(before[key].equal(now) for key, now in held.snapshot().items())
+        return 0 if is_repeat else sum(map(len, self.frames.values()))
 
 
 def _anonymous(column: dict[str, Any]) -> dict[str, Any]:
