@@ -12,6 +12,7 @@ from .adapters import check_model as check_model
 from .adapters import from_dyglib as from_dyglib
 from .adapters import from_encoder as from_encoder
 from .adapters import from_gnn as from_gnn
+from .adapters import from_step as from_step
 from .adapters import from_tgm as from_tgm
 from .adapters import from_tgn as from_tgn
 from .continual import ContinualClassifier as ContinualClassifier

@@ -87,8 +87,13 @@ def update_device_attributes(model: nn.Module, device: torch.device) -> None:
 
 @contextmanager
 def mode(module: nn.Module, *, training: bool) -> Iterator[None]:
-    """Put `module` in train or eval mode, then give each submodule its own mode back."""
-    flipped = [part for part in module.modules() if part.training != training]
+    """Put `module` in train or eval mode, then give each submodule its own mode back.
+
+    A submodule's attribute `keep_modes` is a set of modules that are left alone.
+    """
+    parts = list(module.modules())
+    kept = {other for part in parts for other in vars(part).get("keep_modes", ())}
+    flipped = [part for part in parts if part.training != training and part not in kept]
     try:
         for part in flipped:
             part.training = training

@@ -8,12 +8,14 @@ numbers.
 
 import hashlib
 import os
+import random
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -57,6 +59,21 @@ def own_stream(*key: float | str) -> Iterator[None]:
             yield
     finally:
         _has_own_generator.reset(token)
+
+
+@contextmanager
+def other_generators_seeded() -> Iterator[None]:
+    """Seed NumPy's and Python's global generators from torch's, and put them back afterwards."""
+    numpys = np.random.get_state()
+    pythons = random.getstate()
+    seed = int(torch.randint(2**31, (), device="cpu"))
+    try:
+        np.random.seed(seed)
+        random.seed(seed)
+        yield
+    finally:
+        np.random.set_state(numpys)
+        random.setstate(pythons)
 
 
 def _seed_of(key: object) -> int:

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -48,6 +49,11 @@ class DrawsNumbers(Counting):
         return super().score(src, dst, t) + 0 * torch.rand(())
 
 
+class DrawsFromNumPy(Counting):
+    def score(self, src, dst, t):
+        return super().score(src, dst, t) + 0 * np.random.rand()
+
+
 @pytest.mark.parametrize(
     ("kind", "guarantee"),
     [
@@ -59,6 +65,7 @@ class DrawsNumbers(Counting):
         (RoundsTime, "Time is exact"),
         (GivesNaN, "finite logits"),
         (DrawsNumbers, "random state"),
+        (DrawsFromNumPy, "drew from NumPy"),
     ],
 )
 def test_each_fault_is_named(kind, guarantee):

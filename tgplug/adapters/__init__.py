@@ -4,6 +4,15 @@ from tgplug.adapters.check import check_model
 from tgplug.adapters.encoder import from_encoder
 from tgplug.adapters.gnn import from_gnn
 from tgplug.adapters.libraries import from_dyglib, from_tgm
+from tgplug.adapters.step.model import from_step
 from tgplug.adapters.tgn import from_tgn
 
-__all__ = ["check_model", "from_dyglib", "from_encoder", "from_gnn", "from_tgm", "from_tgn"]
+__all__ = [
+    "check_model",
+    "from_dyglib",
+    "from_encoder",
+    "from_gnn",
+    "from_step",
+    "from_tgm",
+    "from_tgn",
+]

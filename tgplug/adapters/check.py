@@ -1,17 +1,22 @@
 """Tests the contract's guarantees on a user's model."""
 
+import random
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric.data import TemporalData
 
-from tgplug._common import mode, seeded
+from tgplug._common import mode
+from tgplug._random import global_generator, other_generators_seeded, seeded
+from tgplug.adapters.step.check import check_step
+from tgplug.adapters.step.model import StepModel
 from tgplug.core import State, TemporalModel
 from tgplug.core.foreign import with_history
 from tgplug.core.history_model import float_like
 from tgplug.errors import EventError, ModelError
-from tgplug.graph.events import Events, as_events, split_chunks
+from tgplug.graph.events import Events, as_events, in_time_order, split_chunks
 
 _SAMPLE = 600
 _QUERIES = 32
@@ -19,6 +24,9 @@ _QUERIES = 32
 
 def check_model(model: TemporalModel, events: TemporalData) -> None:
     """Test `model` against the contract on the first few hundred `events`, and leave it as it was.
+
+    For a model from `from_step`, pass the events that come next. It is tested for state and weights
+    that you forgot to list.
 
     Raises:
         ModelError: Lists each guarantee that fails, and what to do about it.
@@ -28,12 +36,16 @@ def check_model(model: TemporalModel, events: TemporalData) -> None:
         >>> events = tgplug.datasets.load("collegemsg").events[:100]
         >>> check_model(tgplug.models.build_model("edgebank", events), events)
     """
+    if isinstance(model, StepModel):
+        check_step(model, in_time_order(model.received(events)).to(model.device)[:_SAMPLE])
+        return
     history_model = with_history(model)
     sample = split_chunks(as_events(events).to(float_like(model).device), _SAMPLE)
     if not sample or len(sample[0].t.unique()) < 4:
         raise EventError("check_model needs events at 4 or more distinct times.")
     failures: dict[str, list[str | None]] = {}
-    with history_model.transaction(commit=False), seeded(history_model.device, "check"):
+    stream = seeded(history_model.device, "check")
+    with history_model.transaction(commit=False), stream, other_generators_seeded():
         model.grow(max(model.num_nodes, sample[0].num_nodes))
         for check in _CHECKS:
             try:
@@ -184,10 +196,19 @@ def _refusal(trial: _Trial) -> str | None:
 
 def _random_state(trial: _Trial) -> str | None:
     """The global random state is left alone."""
-    before = torch.get_rng_state()
+    device = float_like(trial.model).device
+    before = _generators(device)
     trial.scores()
     trial.observe(trial.future)
-    return None if torch.equal(torch.get_rng_state(), before) else "Draw nothing in eval mode."
+    used = [name for name, state in _generators(device).items() if state != before[name]]
+    return f"Draw nothing in eval mode. It drew from {' and '.join(used)}." if used else None
+
+
+def _generators(device: torch.device) -> dict[str, object]:
+    _, words, *place = np.random.get_state()
+    places = {torch.device("cpu"), device}
+    states = {f"torch on {p.type}": global_generator(p).get_state().tolist() for p in places}
+    return states | {"NumPy": (list(words), place), "Python's random": random.getstate()}
 
 
 _CHECKS: tuple[Callable[[_Trial], str | None], ...] = (

@@ -252,7 +252,8 @@ class TemporalModel(nn.Module, ABC):
         if saved := section(f"{prefix}temporal", state):
             for name in prefixed(f"{prefix}temporal", saved):
                 del state[name]
-            self.reset()
+            if getattr(self, "can_reset", True):
+                self.reset()
             self._take_form(json.loads(bytes(saved["form"].tolist())))
             self.restore(section("state", saved))
         super()._load_from_state_dict(state, prefix, *rest)

@@ -23,7 +23,7 @@ def with_history(model: TemporalModel) -> HistoryModel:
     if not isinstance(model, TemporalModel):
         raise ModelError(
             f"Expected a TemporalModel, not {type(model).__name__}. "
-            "Wrap your modules with tgplug.from_tgn or tgplug.from_gnn first."
+            "Wrap your modules with tgplug.from_step, from_tgn or from_gnn first."
         )
     # The plug-ins call `score_rows`, and would pass by a `score` of the subclass's own.
     if isinstance(model, HistoryModel) and not overrides(model, HistoryModel, "score"):

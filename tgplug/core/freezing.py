@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from tgplug._common import mode, seeded
 from tgplug.core.history_model import HistoryModel
 from tgplug.errors import SettingError
+from tgplug.graph import Events
 
 Freezable = nn.Module | Tensor | str
 _WAVES = ("CosBackward", "SinBackward")
-_QUERIES = 4
 # A layer with one input that grows this large reads a time, not a rating or an amount.
 _LARGE_INPUT = 1e4
 
@@ -60,8 +60,8 @@ def frozen(weights: Iterable[Tensor]) -> Iterator[None]:
             weight.requires_grad = True
 
 
-def time_encoder_weights(model: HistoryModel) -> set[Tensor]:
-    """The trainable frequencies and phases of `model`, which must have observed an event.
+def time_encoder_weights(model: HistoryModel, sample: Events) -> set[Tensor]:
+    """The trainable frequencies and phases of `model`, found on the next events, `sample`.
 
     They are the vectors that alone feed a sine or a cosine, with the rest of a module that holds
     only vectors, and the weights of a linear layer that reads one very large number.
@@ -72,15 +72,12 @@ def time_encoder_weights(model: HistoryModel) -> set[Tensor]:
         if inputs and bool((inputs[0].abs() > _LARGE_INPUT).any()):
             found.update(layer.parameters())
 
-    events = model.history.events[-_QUERIES:]
-    query = events.picked(model.query_attributes)
     with ExitStack() as stack:
         for layer in model.modules():
             if isinstance(layer, nn.Linear) and layer.in_features == 1:
                 stack.enter_context(layer.register_forward_pre_hook(watch))
         with torch.enable_grad(), mode(model, training=False), seeded(model.device, "trial"):
-            now = model.read_times(None, 1)
-            scores = model.score_rows(events.src, events.dst.unsqueeze(1), now, **query)
+            scores = model.trial_output(sample)
     for step in _steps_before(scores.grad_fn):
         if step.name().startswith(_WAVES):
             weights = weights_before(step)

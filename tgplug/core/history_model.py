@@ -2,7 +2,7 @@
 
 import warnings
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -40,6 +40,7 @@ Ranking = Callable[..., Tensor]
 
 PAIRS_AT_ONCE = 1 << 18
 NODES_AT_ONCE = _COSTLY_PAIRS_AT_ONCE = 1 << 12
+_TRIAL_QUERIES = 4
 
 stand_ins: ContextVar[Mapping[object, Callable[..., Any]]] = ContextVar("stand_ins")
 """What runs in place of a `shareable` method while several processes share a batch."""
@@ -119,6 +120,11 @@ class HistoryModel(TemporalModel):
         return False
 
     @property
+    def can_reset(self) -> bool:
+        """Whether the state can still go back to before the first event."""
+        return True
+
+    @property
     def device(self) -> torch.device:
         return self._like.device
 
@@ -164,6 +170,14 @@ class HistoryModel(TemporalModel):
         """
         return partial(_in_blocks, self, dst, t)
 
+    def trial_output(self, sample: Events) -> Tensor:
+        """Something that the weights compute on `sample`, which comes next. It changes nothing."""
+        with self.transaction(sample.nodes, commit=False):
+            self.append(sample)
+            last = sample[-_TRIAL_QUERIES:]
+            query = last.picked(self.query_attributes)
+            return self.score_rows(last.src, last.dst[:, None], self.read_times(None, 1), **query)
+
     def training_stages(self) -> list[TrainingStage]:
         return self._stages()
 
@@ -197,6 +211,10 @@ class HistoryModel(TemporalModel):
     def add_state(self, name: str, state: TemporalState) -> None:
         """Keep `state` in step with the history from now on. Snapshots hold it under `name/`."""
         self._states[name] = state
+
+    def received(self, data: TemporalData | Events) -> TemporalData | Events:
+        """Sees `data` before any check, for a model that needs what `Events` does not keep."""
+        return data
 
     def validate(self, data: TemporalData | Events) -> Events:
         """`data` checked against this model and its history, in time order. Changes nothing."""
@@ -268,6 +286,9 @@ class HistoryModel(TemporalModel):
             # A state without a name finds its own keys, and moves them itself.
             own = {key: value.to(self.device) for key, value in section(name, state).items()}
             part.restore(own if name else state, partial=is_partial)
+
+    def keep_way_back(self, snapshots: Iterable[State]) -> None:
+        """Is told, after a load, which stored partial `snapshots` may still be restored."""
 
     @making_state()
     def reset(self) -> None:

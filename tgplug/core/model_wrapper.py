@@ -1,7 +1,7 @@
 """The base of a model that adds something to another model."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -68,6 +68,10 @@ class ModelWrapper(HistoryModel):
     def node_attributes(self) -> Any:
         return self.model.node_attributes
 
+    @property
+    def can_reset(self) -> bool:
+        return self.model.can_reset
+
     def score_rows(self, src: Tensor, dst: Tensor, t: Tensor, **query: Tensor) -> Tensor:
         return shareable(self.model.score_rows)(src, dst, t, **query)
 
@@ -92,6 +96,9 @@ class ModelWrapper(HistoryModel):
     def add_state(self, name: str, state: TemporalState) -> None:
         self.model.add_state(name, state)
 
+    def received(self, data: TemporalData | Events) -> TemporalData | Events:
+        return self.model.received(data)
+
     def validate(self, data: TemporalData | Events) -> Events:
         self.model.max_nodes = self.max_nodes
         return self.model.validate(data)
@@ -108,6 +115,9 @@ class ModelWrapper(HistoryModel):
 
     def restore(self, state: State) -> None:
         self.model.restore(state)
+
+    def keep_way_back(self, snapshots: Iterable[State]) -> None:
+        self.model.keep_way_back(snapshots)
 
     def reset(self) -> None:
         self.model.reset()

@@ -47,7 +47,8 @@ def _unpack(model: HistoryModel, meta: Mapping[str, Any], tensors: Mapping[str, 
         saved = settings["aggregator"]
         raise CheckpointError(f"The checkpoint is of another model: its aggregator is {saved}.")
     with model.transaction():
-        model.reset()
+        if model.can_reset:
+            model.reset()
         model.configure(settings)
         model.resize(meta["num_nodes"])
         for name, own in model.state_dict().items():

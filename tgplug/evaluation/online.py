@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
@@ -11,11 +12,12 @@ from torch_geometric.data import TemporalData
 
 from tgplug._common import Progress, copied, require_count, silent
 from tgplug._defaults import EPOCHS
+from tgplug.adapters.step.model import StepModel
 from tgplug.core import TemporalModel
 from tgplug.errors import EventError, SettingError
 from tgplug.evaluation.ranking import rank_period
 from tgplug.graph import Events, as_events
-from tgplug.graph.events import split_periods
+from tgplug.graph.events import in_time_order, split_periods
 from tgplug.online import OnlineMetaWrapper, Preset
 from tgplug.online.settings import as_preset
 
@@ -97,10 +99,13 @@ def evaluate_online(
         (10, True)
     """
     preset = as_preset(strategy)
-    events = as_events(events)
+    events = _events_for(model, events)
     parts = split_for_protocol(events, periods, offline, validation)
+    loan = ExitStack()
 
     def fitted(count: int) -> OnlineMetaWrapper:
+        loan.close()
+        loan.enter_context(_lent(model))
         online = wrapped_copy(model, {**preset.settings, **settings})
         online.model.grow(max(events.num_nodes, online.model.num_nodes))
         history = Events.cat(parts[:count])
@@ -108,9 +113,10 @@ def evaluate_online(
 
     refit = fitted if preset.refits else None
     results = []
-    for result in rank_then_update(fitted(offline), parts, offline, validation, refit):
-        results.append(result)
-        progress("periods", result.period + 1 - offline, periods - offline)
+    with loan:
+        for result in rank_then_update(fitted(offline), parts, offline, validation, refit):
+            results.append(result)
+            progress("periods", result.period + 1 - offline, periods - offline)
     return OnlineResult(name=preset.name, periods=results)
 
 
@@ -129,8 +135,27 @@ def split_for_protocol(events: Events, periods: int, offline: int, validation: i
     return parts
 
 
+def _events_for(model: TemporalModel, events: TemporalData | Events) -> Events:
+    if isinstance(model, StepModel):
+        return in_time_order(model.received(events))
+    return as_events(events)
+
+
+@contextmanager
+def _lent(model: TemporalModel) -> Iterator[None]:
+    """A model from `from_step` cannot be copied, so it stands for its copy and is then put back."""
+    is_fitted = model.is_fitted
+    with model.transaction(commit=False) if isinstance(model, StepModel) else nullcontext():
+        try:
+            yield
+        finally:
+            model.is_fitted = is_fitted
+
+
 def wrapped_copy(model: TemporalModel, settings: Mapping[str, Any]) -> OnlineMetaWrapper:
     """A wrapper around a copy of `model`. The modules in `freeze` stand for their copies."""
+    if isinstance(model, StepModel):
+        return OnlineMetaWrapper(model, **settings)
     twin, freeze = copied((model, settings.get("freeze")))
     return OnlineMetaWrapper(twin, **{**settings, "freeze": freeze})
 
@@ -219,7 +244,7 @@ def tune_online(
         {'lr': 0.001, 'sigma': 0.3, 'restart': 'meta'}
     """
     require_count("validation", validation, least=2)
-    events = as_events(events)
+    events = _events_for(model, events)
     parts = split_periods(events, periods)
     first = periods - validation
     grid = [{"lr": a, "sigma": b, "restart": c} for a, b, c in product(lr, sigma, restart)]
@@ -228,15 +253,18 @@ def tune_online(
     fitted = wrapped_copy(model, settings)
     for choice in grid:
         replace(fitted.settings, **choice)  # type: ignore[arg-type]  # Refuse before the long fit.
-    fitted.model.grow(max(events.num_nodes, fitted.model.num_nodes))
-    fitted.fit(Events.cat(parts[:first]), periods=first, progress=progress, epochs=epochs)
     merits = []
-    for choice in grid:
-        online = copied(fitted)
-        for name, value in choice.items():
-            setattr(online, name, value)
-        results = list(rank_then_update(online, parts, first, validation))
-        means = OnlineResult(name="", periods=results).validation
-        merits.append(means.get("recall@20", 0) + means.get("ndcg@20", 0))
-        progress("settings", len(merits), len(grid))
+    with _lent(model):
+        fitted.model.grow(max(events.num_nodes, fitted.model.num_nodes))
+        fitted.fit(Events.cat(parts[:first]), periods=first, progress=progress, epochs=epochs)
+        for choice in grid:
+            is_step = isinstance(model, StepModel)
+            online = wrapped_copy(model, settings) if is_step else copied(fitted)
+            for name, value in choice.items():
+                setattr(online, name, value)
+            with _lent(model):
+                results = list(rank_then_update(online, parts, first, validation))
+            means = OnlineResult(name="", periods=results).validation
+            merits.append(means.get("recall@20", 0) + means.get("ndcg@20", 0))
+            progress("settings", len(merits), len(grid))
     return grid[merits.index(max(merits))]

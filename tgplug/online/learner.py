@@ -1,7 +1,10 @@
 """Moves a model's weights and history together, in `fit` and in each later period."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
+from torch_geometric.data import TemporalData
 
 from tgplug._common import Progress
 from tgplug.core import HistoryModel
@@ -11,10 +14,11 @@ from tgplug.graph.events import split_periods
 from tgplug.online.serving import with_cold_destinations
 from tgplug.online.settings import Settings
 from tgplug.online.train.fit import Fit
-from tgplug.online.train.objective import Objective
+from tgplug.online.train.step_objective import objective_for
 from tgplug.online.update.arrival import Arrival
 from tgplug.online.update.contest import Contest
 from tgplug.online.update.erase import erase_nodes
+from tgplug.online.update.labels import LateLabels
 from tgplug.online.update.merge import Merge
 from tgplug.online.update.meta import meta_train
 from tgplug.online.update.update import LearnerState, Update, UpdateReport
@@ -44,7 +48,7 @@ class Learner:
         parts = [part for part in split_periods(events, periods) if len(part)]
         model.grow(events.num_nodes)
         if trainable(model):
-            objective = Objective(
+            objective = objective_for(
                 model, settings, with_cold_destinations(model, events.dst.unique())
             )
             fit = Fit(objective, parts, epochs=epochs, fresh_ids=fresh_ids)
@@ -93,6 +97,24 @@ class Learner:
             self.state = before
             raise
         return report
+
+    def add_labels(self, settings: Settings, labelled: TemporalData | Events) -> UpdateReport:
+        """Learn from events of the past, each at its own state, or raise and change nothing."""
+        model = self.model
+        window, contest = self.state
+        report = UpdateReport()
+        with torch.inference_mode(False):
+            labels = LateLabels(model, window.of(model, settings.periods_kept), labelled)
+            with Trial(model).attempt(labels.recent.nodes, len(labels.recent), keep=True) as trial:
+                present = labels.present()
+                model.restore(present)
+                if len(labels.rows) and settings.steps != 0:
+                    update = Update(trial, settings, *labels.go_back())
+                    report, contest = update.learn(contest, self._fixed)
+                    model.restore(present)
+                    contest = contest.serve(trial)
+                self.state = LearnerState(window, contest)
+        return replace(report, **contest.standings.summary())
 
     def merge_of(self, settings: Settings, arrival: Arrival) -> Merge:
         return Merge(self.model, self.state.window.of(self.model, settings.periods_kept), arrival)

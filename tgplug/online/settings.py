@@ -12,6 +12,7 @@ from tgplug._common import (
     require_name,
     require_number,
 )
+from tgplug.adapters.step.model import StepModel
 from tgplug.core import HistoryModel
 from tgplug.core.callbacks import Callbacks
 from tgplug.errors import SettingError
@@ -56,6 +57,7 @@ class Settings:
     serve: str
     guard: Any
     late: str
+    label_delay: int
     max_history: int | None
     seed: int
     reducer: Reducer | None
@@ -69,7 +71,7 @@ class Settings:
         object.__setattr__(self, "callbacks", Callbacks(self.callbacks))
         for name in ("lr", "fit_lr"):
             require_number(name, getattr(self, name), zero=True)
-        for name in ("meta_steps", "seed"):
+        for name in ("meta_steps", "seed", "label_delay"):
             require_count(name, getattr(self, name), least=0)
         for name in ("support", "meta_tasks"):
             require_count(name, getattr(self, name))
@@ -116,7 +118,9 @@ class Settings:
     @property
     def periods_kept(self) -> int:
         """The periods that an update can go back over: its support set, and one to test on."""
-        return max(self.support + 1, _PERIODS_FOR_LATE_EVENTS if self.late == "merge" else 0)
+        for_labels = self.label_delay and self.label_delay + 1
+        for_events = _PERIODS_FOR_LATE_EVENTS if self.late == "merge" else 0
+        return max(self.support + 1 + for_labels, for_events)
 
     def rows_per_step(self, model: HistoryModel, *, few_steps: bool) -> int:
         """`batch_size`, whose default is larger where a few steps cannot average noise out."""
@@ -130,6 +134,9 @@ def with_defaults(
 ) -> Settings:
     """`options`, with the sampler's, the model's or the usual default where they are `None`."""
     given = {name: value for name, value in options.items() if value is not None}
+    if isinstance(model, StepModel):
+        for name in filter(given.get, ("loss", "negatives", "advance", "second_order")):
+            raise SettingError(f"{name} is no option for a model whose own step makes the loss.")
     own = {**model.default_settings, **getattr(sampler, "default_settings", {})}
     if options["loss"] not in (None, own.get("loss")):
         own.pop("advance", None)  # Shared negatives are affordable only at a shared time.

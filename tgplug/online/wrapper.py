@@ -16,10 +16,11 @@ from torch_geometric.data import TemporalData
 
 from tgplug._common import Progress, require_count, silent
 from tgplug._defaults import EPOCHS
+from tgplug.adapters.step.model import StepModel
 from tgplug.core import State, TemporalModel, unpack_model, with_history
 from tgplug.core.freezing import Freezable, weight_names
 from tgplug.core.history_model import query_nodes
-from tgplug.errors import SettingError
+from tgplug.errors import ModelError, SettingError
 from tgplug.graph import Events
 from tgplug.graph.history import incoming
 from tgplug.online import checkpoint as checkpoints
@@ -56,7 +57,7 @@ class OnlineMetaWrapper:
     rank whole periods with a softmax, as `fit` did.
 
     Args:
-        model: From `from_tgn`, `from_gnn` or `from_encoder`, or any other `TemporalModel`.
+        model: From `from_step`, `from_tgn` or another adapter, or any other `TemporalModel`.
         lr: The rate of the first update. Later ones tune it.
         steps: Optimiser steps per update. 0 keeps the weights as they are.
         sigma: σ of the PAC-Bayes term (Eq. 2). Smaller holds an update closer to its start;
@@ -87,6 +88,7 @@ class OnlineMetaWrapper:
             of your own can veto an update on held-out events.
         late: `"refuse"` events older than the history's newest, `"merge"` them at their own times,
             `"drop"` them, or `"clamp"` their time. All but the first also leave out repeated rows.
+        label_delay: How many later periods may have come when `learn` gets an event's label.
         max_history: Keep about this many of the newest events, and forget the rest.
         freeze: Modules, parameters or their names that never train. Time encoders are protected
             as well, unless this is `[]`.
@@ -137,6 +139,7 @@ class OnlineMetaWrapper:
         serve: str = "leader",
         guard: bool | Callable[..., str | None] = True,
         late: str = "refuse",
+        label_delay: int = 0,
         max_history: int | None = None,
         freeze: Freezable | Iterable[Freezable] | None = None,
         callbacks: Iterable[Any] = (),
@@ -270,11 +273,32 @@ class OnlineMetaWrapper:
         Raises:
             EventError: For events that cannot be used, or that are late.
         """
-        return self._take(settle(self.history_model, events, self.settings.late), x, learn=True)
+        return self._take(self._settled(events), x, learn=True)
 
     def observe(self, events: TemporalData | Events, *, x: Tensor | None = None) -> UpdateReport:
         """As `update`, but the weights stay as they are."""
-        return self._take(settle(self.history_model, events, self.settings.late), x, learn=False)
+        return self._take(self._settled(events), x, learn=False)
+
+    def learn(self, labelled: TemporalData | Events) -> UpdateReport:
+        """As `update`, for events that have moved the state already and now get their labels.
+
+        Each is learned from the state that it had, and the present state stays as it is. The model
+        must come from `from_step`.
+
+        Args:
+            labelled: `src`, `dst` and `t` of events within `label_delay`, with their `y`.
+
+        Returns:
+            What was learned, and whether it is now served.
+
+        Raises:
+            EventError: For an event that the history lacks, or that lies too far back.
+        """
+        began = time.perf_counter()
+        report = self._learner.add_labels(self.settings, labelled)
+        report = replace(report, seconds=time.perf_counter() - began)
+        self.settings.callbacks.tell("on_update_end", report)
+        return report
 
     def score(self, src: Any, dst: Any, t: Any = None, **attributes: Any) -> Tensor:
         """Logits shaped like `dst` ([B] or [B, K]); `t=None` is just after everything observed."""
@@ -340,6 +364,8 @@ class OnlineMetaWrapper:
         What they taught the shared weights and other nodes' embeddings stays.
         """
         nodes = query_nodes(nodes, "nodes", self.history_model.id_limit, torch.device("cpu"))
+        if isinstance(self.model, StepModel):
+            raise ModelError("Your own objects hold this model's state, so only you can erase it.")
         self._learner.erase(self.settings, nodes)
         if self.ids is not None:
             self.ids = self.ids.without(nodes[nodes < len(self.ids)])
@@ -394,8 +420,14 @@ class OnlineMetaWrapper:
         stored = checkpoints.unpack(meta, tensors)
         unpack_model(online.history_model, meta["model"], section("model", tensors))
         online._learner.state, online.ids, online.notes, model.is_fitted = stored
+        window = stored.learner.window
+        online.history_model.keep_way_back([*window.snapshots, window.waiting_snapshot])
         online.freeze = freeze
         return online
+
+    def _settled(self, events: TemporalData | Events) -> Arrival:
+        model = self.history_model
+        return settle(model, model.received(events), self.settings.late)
 
     def _take(self, arrival: Arrival, x: Tensor | None = None, *, learn: bool) -> UpdateReport:
         began = time.perf_counter()
@@ -422,6 +454,8 @@ class OnlineMetaWrapper:
             name: None if value is None else getattr(checked, name)
             for name, value in options.items()
         }
+        if isinstance(self.model, StepModel) and checked.batch_size:
+            self.model.batch_size = checked.batch_size
 
     def _settings(self, options: Mapping[str, Any], *, is_fitted: bool) -> Settings:
         sampler = named_sampler(options["negatives"])

@@ -14,7 +14,6 @@ from tgplug.core import EpochReport, HistoryModel, StepReport, TemporalModel
 from tgplug.core.freezing import frozen
 from tgplug.errors import CheckpointError, EventError, SettingError
 from tgplug.graph import Events
-from tgplug.online.train.loop import MaskedEvents
 from tgplug.online.train.objective import Objective
 from tgplug.online.train.processes import workers_for
 from tgplug.online.weights.descent import step_with
@@ -177,7 +176,7 @@ class Fit:
             self.adam.anneal(min(1.0, 2 - 2 * done / total))
             stream = seeded(model.device, self.settings.seed, "fit", done)
             with stream, learning(model, statistics=True):
-                parts, share = [MaskedEvents.whole(period)], 1 / len(self.periods)
+                parts, share = [self.objective.targets(period)], 1 / len(self.periods)
                 self.objective.train(parts, step, share_of_epoch=share)
             progress("training", done + 1, total)
         return float(torch.stack(seen).mean()) if seen else math.nan

@@ -156,6 +156,17 @@ class Objective:
     """Each known destination once, those of every batch among them. Negatives come from here."""
     workers: OneProcess = field(default_factory=OneProcess)
 
+    passes = 2
+    """Over a period, in an update whose number of steps is not set."""
+
+    @property
+    def guessing(self) -> float:
+        """About the loss of weights that know nothing."""
+        return math.log(len(self.destinations))
+
+    def targets(self, events: Events) -> MaskedEvents:
+        return MaskedEvents.whole(events)
+
     def __call__(self, score: Scorer, batch: Batch) -> Tensor:
         with safe_for_times(self.model.device), self.workers.scoring():
             scores = self.scores(score, batch, pairwise=self.settings.loss == "bce")
@@ -193,6 +204,37 @@ class Objective:
                     model.restore(start)
             goes_on = finish or index < len(periods) - 1
             self._train_stage(last, [period], step, share, goes_on, share_of_epoch)
+
+    def query(
+        self, periods: Sequence[MaskedEvents], use: Callable[[Tensor], None], count: int
+    ) -> None:
+        """`use` the losses of `count` batches, scored by the whole model and not by its stages."""
+        model = self.model
+        size = self.settings.rows_per_step(model, few_steps=True)
+
+        def score(batch: Batch) -> None:
+            use(self(partial(score_unchecked, model), batch))
+
+        visit_batches(model, periods, self.settings.advance, size, score, count, finish=False)
+
+    @torch.no_grad()
+    def held_out(self, period: Events, count: int) -> Tensor | None:
+        """The loss and the reciprocal rank [2, S] of the last `count` events of the next period."""
+        model = self.model
+        newest = MaskedEvents.whole(period[len(period) - count :])
+        queries = Queries(newest, model.read_times(None, 1), model.query_attributes)
+        if not len(queries):
+            return None
+        batch = queries.batch(torch.arange(len(queries), device=model.device), queries.links)
+        # The same negatives for both sets of weights.
+        stream = seeded(model.device, "guard", model.history.total)
+        with stream, mode(model, training=False), safe_for_times(model.device):
+            scores = self.scores(partial(score_unchecked, model), batch)
+        log_p = log_probabilities(scores)
+        own = log_p[scores.row, scores.column]
+        rank = (log_p[scores.row] >= own.unsqueeze(1)).sum(1).clamp(min=1)
+        evenly = scores._replace(weight=scores.weight.sign())
+        return torch.stack([evenly.mean_per_row(-own), evenly.mean_per_row(1 / rank)])
 
     @torch.no_grad()
     def test(self, events: Events, *, is_past: bool = False) -> Marks:

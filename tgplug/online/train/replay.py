@@ -73,12 +73,16 @@ def visit_replayed(
     A batch is a stretch of time, and a model that can look back scores it from that stretch's
     start. From any later time, it would find the answers in its own history.
     """
-    pick = ReservoirReplay() if isinstance(replay, str) else replay
+
+    def score(events: Events) -> Tensor:
+        parts = (events[i : i + _PAIRS_AT_ONCE] for i in range(0, len(events), _PAIRS_AT_ONCE))
+        return torch.cat([_present_scores(model, part) for part in parts])
+
     shares = even_shares(steps, len(periods))
     for index, (events, kept) in enumerate(periods):
         now = model.read_times(None, 1)
         if (share := next(shares)) and len(new := events[kept]):
-            picked = _picked(pick, model, new, share * size)
+            picked = picked_for_replay(replay, model.history.events, new, score, share * size)
             stretches = picked.t.argsort(stable=True).tensor_split(share)
             for number in torch.randperm(share, device="cpu").tolist():
                 batch = MaskedEvents.whole(picked[stretches[number]])
@@ -89,12 +93,10 @@ def visit_replayed(
             model.append(events)
 
 
-def _picked(replay: Replay, model: HistoryModel, new: Events, count: int) -> Events:
-    def score(events: Events) -> Tensor:
-        parts = (events[i : i + _PAIRS_AT_ONCE] for i in range(0, len(events), _PAIRS_AT_ONCE))
-        return torch.cat([_present_scores(model, part) for part in parts])
-
-    picked = replay(model.history.events, new, score, count)
+def picked_for_replay(
+    replay: Replay | str, past: Events, new: Events, score: Callable[[Events], Tensor], count: int
+) -> Events:
+    picked = (ReservoirReplay() if isinstance(replay, str) else replay)(past, new, score, count)
     if not isinstance(picked, Events) or len(picked) != count:
         raise SettingError(f"replay must return {count} of the events that it is given.")
     return picked

@@ -28,6 +28,7 @@ OVERLAYS = ("learner", "reference", "halfway")
 _MEMORY = 0.75  # How much of the earlier periods' evidence a new period leaves.
 _CLEAR = 1.5  # In standard errors.
 _SURE = 2.0
+_UNANIMOUS = 0.8  # A step that returns one loss gives only one mark for each batch.
 _PATIENCE = 3
 _TOLERATED_FALL = 0.03
 _TOLERATED_RISE = 0.25
@@ -65,6 +66,11 @@ class Lead(NamedTuple):
     def certainty(self) -> float:
         """The mean, in standard errors."""
         return self.total / math.sqrt(self.squares) if self.squares else 0.0
+
+    def shows(self, certainty: float) -> bool:
+        """Whether it lies beyond `certainty`, or as far that way as so few marks can."""
+        needed = min(abs(certainty), _UNANIMOUS * math.sqrt(self.sources))
+        return self.certainty * math.copysign(1, certainty) > needed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,8 +145,9 @@ class Contest:
         if not len(served.score):
             return self
         level = float(served.score.mean())
-        has_fallen = standings.level is not None and level < (1 - _UPHEAVAL) * standings.level
-        contest = self._noting(level=level, is_calm=standings.level is not None and not has_fallen)
+        before = standings.level
+        has_fallen = before is not None and before - level > _UPHEAVAL * abs(before)
+        contest = self._noting(level=level, is_calm=before is not None and not has_fallen)
         if has_fallen:  # A rate that calm times have worn down must not slow the recovery.
             contest = contest._noting(lr=max(standings.lr, min(standings.first_lr or 0, _BRISK)))
         elif self.halfway:
@@ -169,9 +176,13 @@ class Contest:
             return f"the learner has not yet beaten {rival} on a new period"
         is_trusted = standings.is_calm and standings.lead.certainty > _CLEAR
         is_trusted = is_trusted and standings.lr <= _FASTEST
-        scored = test if is_trusted else test_on_the_past
-        harm = _harm(scored(self.served), scored(trained.weights))
-        events = "this period" if is_trusted else "earlier events"
+        past = None if is_trusted else test_on_the_past(self.served)
+        if past is not None and len(past.score):
+            harm = _harm(past, test_on_the_past(trained.weights))
+            events = "earlier events"
+        else:
+            harm = _harm(test(self.served), test(trained.weights))
+            events = "this period"
         return (
             harm and f"on {events} {harm}, so the trained weights wait for the next period's test"
         )
@@ -207,11 +218,11 @@ class Contest:
 
     def _tuned(self, halfway: Marks, learner: Marks) -> Contest:
         """A higher rate if the last steps clearly beat shorter ones, a lower if they lost."""
-        by_loss = Lead().after(halfway.loss - learner.loss).certainty
+        by_loss = Lead().after(halfway.loss - learner.loss)
         by_score = Lead().after(learner.score - halfway.score).certainty
-        if by_loss > _SURE and by_score > 0:
+        if by_loss.shows(_SURE) and by_score > 0:
             return self._paced(_NUDGE)
-        return self._paced(1 / _NUDGE) if by_loss < -_CLEAR and by_score < 0 else self
+        return self._paced(1 / _NUDGE) if by_loss.shows(-_CLEAR) and by_score < 0 else self
 
     def _challenged(self, test: Test) -> Contest:
         standings = self.standings
@@ -260,7 +271,9 @@ def _harm(before: Marks, after: Marks) -> str | None:
         old = getattr(before, name)
         new = getattr(after, name)
         harm = Lead().after(worse * (new - old))
-        if harm.certainty > _CLEAR and harm.mean > tolerated * old.mean().abs():
+        if harm.certainty <= _CLEAR:  # It may then rest on one batch, so it must be large.
+            tolerated = max(tolerated, _UPHEAVAL)
+        if harm.shows(_CLEAR) and harm.mean > tolerated * old.mean().abs():
             return f"the {name} went from {old.mean():.3f} to {new.mean():.3f}"
     return None
 

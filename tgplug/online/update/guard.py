@@ -2,18 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tgplug._common import mode, require_number, safe_for_times, seeded
-from tgplug.core.history_model import score_unchecked
+from tgplug._common import require_number
 from tgplug.graph import Events
 from tgplug.online.settings import Settings
-from tgplug.online.train.loop import MaskedEvents, Queries
-from tgplug.online.train.objective import Objective, log_probabilities
+from tgplug.online.train.objective import Objective
 from tgplug.online.update.window import Window
 
 _SHARE, _MOST = 20, 128
@@ -27,7 +24,8 @@ class HoldoutMetrics(NamedTuple):
 
     Attributes:
         loss: The softmax loss of each source [B].
-        reciprocal_rank: The mean of 1 / rank over each source's destinations [B].
+        reciprocal_rank: The mean of 1 / rank over each source's destinations [B]. For a model
+            from `from_step`, they are its own loss and metric.
     """
 
     loss: Tensor
@@ -65,13 +63,13 @@ class Guard:
         for old, new in zip(served, trained, strict=True):
             if not new.loss.isfinite().all():
                 return "the trained weights give scores that are not finite"
-            if new.loss.mean() > GROSS * (old.loss.mean() + 1):
+            if new.loss.mean() > GROSS * (old.loss.mean().abs() + 1):
                 return f"the loss on held-out events rose to {new.loss.mean():.3g}"
             for name, before, after, worse in (
                 ("loss", old.loss, new.loss, 1),
                 ("mean reciprocal rank", old.reciprocal_rank, new.reciprocal_rank, -1),
             ):
-                if self._is_clear(worse * (after - before), scale=before.mean()):
+                if self._is_clear(worse * (after - before), scale=before.mean().abs()):
                     change = f"from {before.mean():.3g} to {after.mean():.3g}"
                     return f"the {name} on held-out events went {change}"
         return None
@@ -97,7 +95,6 @@ def held_out(events: int) -> int:
     return min(max(events // _SHARE, least), _MOST)
 
 
-@torch.no_grad()
 def evaluate_held_out(
     objective: Objective, window: Window, periods: Sequence[Events]
 ) -> list[HoldoutMetrics]:
@@ -109,20 +106,8 @@ def evaluate_held_out(
     for period, start in zip(periods[::-1], [None, *window.snapshots[::-1]], strict=True):
         if start is not None:
             model.restore(start)
-        newest = MaskedEvents.whole(period[len(period) - held_out(len(period)) :])
-        queries = Queries(newest, model.read_times(None, 1), model.query_attributes)
-        if not len(queries):
-            continue
-        batch = queries.batch(torch.arange(len(queries), device=model.device), queries.links)
-        # The same negatives for both sets of weights.
-        stream = seeded(model.device, "guard", model.history.total)
-        with stream, mode(model, training=False), safe_for_times(model.device):
-            scores = objective.scores(partial(score_unchecked, model), batch)
-        log_p = log_probabilities(scores)
-        own = log_p[scores.row, scores.column]
-        rank = (log_p[scores.row] >= own.unsqueeze(1)).sum(1).clamp(min=1)
-        evenly = scores._replace(weight=scores.weight.sign())
-        found.append(torch.stack([evenly.mean_per_row(-own), evenly.mean_per_row(1 / rank)]))
+        if (marks := objective.held_out(period, held_out(len(period)))) is not None:
+            found.append(marks)
     if not found:
         return []
     # The rule branches on many small comparisons, so they move to the host in one copy.

@@ -1,6 +1,5 @@
 """What a new period offers: a test of any weights, and training. Neither leaves a trace."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -15,7 +14,8 @@ from tgplug.graph import Events
 from tgplug.online.serving import with_cold_destinations
 from tgplug.online.settings import Settings
 from tgplug.online.train.loop import MaskedEvents, reduced
-from tgplug.online.train.objective import Marks, Objective
+from tgplug.online.train.objective import Marks
+from tgplug.online.train.step_objective import objective_for
 from tgplug.online.update.contest import Contest, Trained
 from tgplug.online.update.guard import GROSS, HoldoutMetrics, evaluate_held_out, guard_of, held_out
 from tgplug.online.update.window import Window
@@ -29,7 +29,6 @@ from tgplug.online.weights.parameters import (
     restart_rule,
 )
 
-_PASSES = 2
 _OUTER_SHARE_OF_STEPS = 0.4
 
 
@@ -59,7 +58,7 @@ class Lesson:
         new = period.dst.unique()
         unseen = new[index.before(new, None)[1] == 0]
         destinations = with_cold_destinations(model, torch.cat([index.nodes(), unseen]))
-        self.objective = Objective(model, settings, destinations)
+        self.objective = objective_for(model, settings, destinations)
         self._tested: dict[int | None, tuple[Overlay, Marks]] = {}
         """By identity, which holding each overlay keeps distinct."""
 
@@ -94,7 +93,7 @@ class Lesson:
         restart = restart_rule(settings)
         ids, shared = ids_and_shared(model, restart)
         steps = settings.steps or -(-kept // settings.rows_per_step(model, few_steps=True))
-        passes = 1 if settings.steps else _PASSES
+        passes = 1 if settings.steps else self.objective.passes
         outer_steps = int(steps * _OUTER_SHARE_OF_STEPS) if shared else 0
         phases: list[Adaptation] = []
         with self.trial.attempt() as training:
@@ -138,8 +137,8 @@ class Lesson:
             return None
         first = figures.losses[0]
         last = figures.losses[-1]
-        guessing = math.log(len(self.objective.destinations))
-        if last > GROSS * (max(first, guessing) + 1):  # A wreck can pass a small test by luck.
+        # A wreck can pass a small test by luck.
+        if last > GROSS * (max(first, self.objective.guessing) + 1):
             return f"the training loss rose from {first:.3g} to {last:.3g}"
         if (guard := guard_of(self.settings)) is None:
             return None
@@ -176,7 +175,7 @@ class Lesson:
 
     def _support(self) -> list[MaskedEvents]:
         """The support set, without what the guard holds out and what the reducer skips."""
-        support = [MaskedEvents.whole(period) for period in self.periods]
+        support = [self.objective.targets(period) for period in self.periods]
         for period, kept in support if guard_of(self.settings) else ():
             kept[len(period) - held_out(len(period)) :] = False
         lookback = self.support_window.lookback(self.model, self.period)

@@ -82,7 +82,11 @@ class Merge:
         """The newest period up to `period` to whose start the model can go back."""
         if period >= self._first_with_snapshot or self._has_only_history():
             return period
-        if self.model.history.forgotten or self.window.follows_unlogged_past:
+        if (
+            self.model.history.forgotten
+            or self.window.follows_unlogged_past
+            or not self.model.can_reset
+        ):
             reach = len(self.model.history) - self.cuts[self._first_with_snapshot]
             raise LateEventError(
                 f"The model's state can go back {reach:,} events, and some of these are older. It "

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -13,10 +13,9 @@ from tgplug._common import Progress, mode, seeded, without_cudnn
 from tgplug._distributed import is_mine, rank_and_size, summed
 from tgplug.core import HistoryModel
 from tgplug.core.freezing import frozen
-from tgplug.core.history_model import score_unchecked
 from tgplug.graph import Events
 from tgplug.online.train.fit import Adam
-from tgplug.online.train.loop import Batch, MaskedEvents, reduced, visit_batches
+from tgplug.online.train.loop import MaskedEvents, reduced
 from tgplug.online.train.objective import Objective
 from tgplug.online.train.processes import SharedBatches, workers_for
 from tgplug.online.update.window import LOOKBACK
@@ -111,16 +110,9 @@ class Task:
 
     def _query(self, use: Callable[[Tensor], None]) -> None:
         """`use` each loss, scored as it would be served: by the whole model, in eval mode."""
-        model = self.model
-        settings = self.objective.settings
-        size = settings.rows_per_step(model, few_steps=True)
-
-        def score(batch: Batch) -> None:
-            use(self.objective(partial(score_unchecked, model), batch) / _QUERY_BATCHES)
-
-        with mode(model, training=False):
-            visit_batches(
-                model, self.query, settings.advance, size, score, _QUERY_BATCHES, finish=False
+        with mode(self.model, training=False):
+            self.objective.query(
+                self.query, lambda loss: use(loss / _QUERY_BATCHES), _QUERY_BATCHES
             )
 
 
@@ -156,7 +148,7 @@ def meta_train(
         position = start
         if not by_task or is_mine(number % settings.meta_tasks):
             lookback = Events.cat(periods[max(start - LOOKBACK, 0) : start])
-            parts = [MaskedEvents.whole(period) for period in periods[start : start + reach]]
+            parts = [objective.targets(period) for period in periods[start : start + reach]]
             support = reduced(parts[: settings.support], lookback, settings.reducer)
             task = Task(objective, support, parts[settings.support :], never_adapted)
             with (

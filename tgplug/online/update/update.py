@@ -30,7 +30,7 @@ class UpdateReport:
             update trains on them.
         support: Events in the support set.
         kept: Those of them in the loss, after the guard's hold-out and the reducer.
-        losses: The link loss at each step, each on another batch. Empty if nothing could learn.
+        losses: The loss at each step, each on another batch. Empty if nothing could learn.
         kl: KL divergence of the trained weights from the ones the update started at (Eq. 2).
         accepted: Whether the trained weights are now served. The events are recorded either way.
         reason: Why they are not, if so.
@@ -38,7 +38,8 @@ class UpdateReport:
         serving: Whose weights are served now: the `"learner"`'s newest, `"earlier"` ones, or the
             `"reference"`, which are those of `fit` or those that the model came with.
         lead: How much better than the reference they scored on the last few periods, before
-            learning them, in mean reciprocal rank. `None` until that is measured.
+            learning them, in mean reciprocal rank, or in the metric or the loss of your own step.
+            `None` until that is measured.
         margin: Half the width of a 95% interval around `lead`.
         lr: The rate at which this update trained.
         seconds: Wall time of the call.
@@ -97,19 +98,8 @@ class Update:
         waits = learn and self._is_tiny()
         with self.trial.attempt(self.period.nodes if window.waiting else None, window.waiting):
             window.rewind_waiting(model)
-            with frozen(fixed.in_updates(self.settings, self.period) if learn else []):
-                if learn and not waits and trainable(model):
-                    lesson = Lesson(self.trial, self.settings, window, self.period)
-                    contest = contest.under(self.settings).judged(lesson.test)
-                    trained, figures = lesson.train(contest)
-                    reason = veto = lesson.veto(contest, trained, figures)
-                    if reason:
-                        contest = contest.after_failure()
-                    elif figures.losses:
-                        reason = contest.doubt(trained, lesson.test, lesson.test_on_the_past)
-                        contest = contest.with_learner(trained, is_served=reason is None)
-                    report = UpdateReport(**figures._asdict(), accepted=not reason, reason=reason)
-                    report = replace(report, discarded=bool(veto))
+            if learn and not waits:
+                report, contest = self.learn(contest, fixed)
             start = model.snapshot(self.period.nodes)
         contest = contest.serve(self.trial)
         model.append(self.new)
@@ -119,6 +109,23 @@ class Update:
             window = window.with_period(len(self.period), start, self.settings.periods_kept)
         report = replace(report, waiting=window.waiting, **contest.standings.summary())
         return report, LearnerState(window, contest)
+
+    def learn(self, contest: Contest, fixed: FixedWeights) -> tuple[UpdateReport, Contest]:
+        """Test and train on the period, at whose start the model stands. It leaves no trace."""
+        with frozen(fixed.in_updates(self.settings, self.period)):
+            if not trainable(self.model):
+                return UpdateReport(), contest
+            lesson = Lesson(self.trial, self.settings, self.window, self.period)
+            contest = contest.under(self.settings).judged(lesson.test)
+            trained, figures = lesson.train(contest)
+            reason = veto = lesson.veto(contest, trained, figures)
+            if reason:
+                contest = contest.after_failure()
+            elif figures.losses:
+                reason = contest.doubt(trained, lesson.test, lesson.test_on_the_past)
+                contest = contest.with_learner(trained, is_served=reason is None)
+        report = UpdateReport(**figures._asdict(), accepted=not reason, reason=reason)
+        return replace(report, discarded=bool(veto)), contest
 
     def _is_tiny(self) -> bool:
         tiny = min(_TINY, self.model.history.total * _TINY_SHARE_OF_HISTORY)

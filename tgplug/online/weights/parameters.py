@@ -242,10 +242,7 @@ class FixedWeights:
     def _time_encoders(self, coming: Events) -> list[str]:
         model, weights = self.model, trainable(self.model)
         if weights and tuple(weights) not in self._encoders:
-            sample = coming[:_SAMPLE]
-            with model.transaction(sample.nodes, commit=False):
-                model.append(sample)
-                found = time_encoder_weights(model)
+            found = time_encoder_weights(model, coming[:_SAMPLE])
             self._encoders[tuple(weights)] = [name for name, w in weights.items() if w in found]
         return self._encoders.get(tuple(weights), [])
 

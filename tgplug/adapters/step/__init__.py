@@ -1,0 +1,1 @@
+"""A user's own training step as a model, and the way back for the state that it changes."""

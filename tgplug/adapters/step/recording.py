@@ -1,0 +1,346 @@
+"""Watches a user's objects while their step runs, and notes how to undo what it changed.
+
+Small parts are copied first and compared afterwards. Large ones cost only what the step touches:
+a tensor's writes are intercepted, a dict is used through a stand-in, and an array is locked.
+"""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from operator import is_
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from tgplug.adapters.step.journal import Change
+from tgplug.adapters.step.parts import (
+    ABSENT,
+    JSON_TYPES,
+    LARGE,
+    Path,
+    contents,
+    get,
+    kind_of,
+    put,
+    refusal,
+    shown,
+    slots,
+)
+from tgplug.adapters.step.tables import Table, intercepted
+from tgplug.errors import ModelError
+
+_MANY = 64  # A dict with more entries is taken to have one for each node.
+_GUARDED = 1024  # So many tensors in its tuples are checked for writes, in each recording.
+_NUMBERS = {*JSON_TYPES, *np.sctypeDict.values()}
+_FLAT = {*_NUMBERS, Tensor}
+
+
+class Recording:
+    """Watches `roots` from now until `close`, but not the objects in `leaving`.
+
+    It locks the large arrays whose paths are `only_read`. If it is `strict`, it refuses a part
+    that it cannot watch.
+    """
+
+    def __init__(
+        self,
+        roots: dict[str, Any],
+        only_read: Container[Path] = (),
+        *,
+        leaving: Iterable[Any] = (),
+        strict: bool = True,
+    ) -> None:
+        self.only_read = only_read
+        self.strict = strict
+        self.seen = {id(part): part for part in leaving}
+        self.large: dict[Path, Any] = {}
+        self._watched: list[tuple[Path, Any, Any]] = []
+        """Each part with what it held, before the parts inside it."""
+        self._tables: list[Table] = []
+        self._locked: list[np.ndarray] = []
+        self._stand_ins: list[tuple[Any, _StandIn]] = []
+        self._copies: list[tuple[Path, Any, Any]] = []
+        try:
+            for name, root in roots.items():
+                self.watch(root, (name,))
+        except BaseException:
+            self.close()
+            raise
+
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        """The block that calls the step."""
+        parts = [part for _, part, _ in self._watched]
+        with intercepted(parts, self._tables), ExitStack() as stack:
+            if self._locked:
+                stack.enter_context(warnings.catch_warnings())
+                warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+            yield
+
+    def watch(self, part: Any, path: Path) -> Any:
+        """Start to watch `part`. Gives it back, or a copy of it if it had to be detached."""
+        kind = kind_of(part)
+        if kind in ("value", "fixed") or id(part) in self.seen:
+            return part
+        if kind == "tuple":
+            return _rebuilt(part, [self.watch(p, (*path, i)) for i, p in enumerate(part)])
+        self.seen[id(part)] = part
+        if kind in ("tensor", "array"):
+            return self._watch_table(_detached(part) if kind == "tensor" else part, path)
+        if kind == "unknown":
+            return self._refuse(part, path)
+        before = contents(part)
+        self._watched.append((path, part, before))
+        for key in before if kind in ("list", "dict", "object") else ():
+            if _can_stand_in(before, key):
+                inner = _StandIn(before[key], (*path, key), self)
+                self._stand_ins.append((part, inner))
+            else:
+                inner = self.watch(before[key], (*path, key))
+            if inner is not before[key]:
+                before[key] = inner
+                put(part, key, inner)
+        return part
+
+    def detach(self) -> None:
+        """Cut the autograd graphs off all that was stored."""
+        for path, part, before in self._watched:
+            if isinstance(part, Tensor):
+                _detached(part)
+            elif kind_of(part) in ("list", "dict", "object"):
+                for key, value in slots(part).items():
+                    if value is not before.get(key) or isinstance(value, Tensor):
+                        put(part, key, self.detached(value, (*path, key)))
+        for _, stand_in in self._stand_ins:
+            for key in stand_in.changed():
+                part = stand_in.real.get(key)
+                if not all(map(_is_detached, part if type(part) is list else [part])):
+                    stand_in.real[key] = self.detached(part, (*stand_in.path, key))
+
+    def detached(self, value: Any, path: Path, within: tuple[int, ...] = ()) -> Any:
+        """A newly stored `value` without autograd graphs. It is changed in place where possible."""
+        if type(value) is _StandIn:  # The step has moved the dict to another place.
+            return value.opened()
+        kind = kind_of(value)
+        if kind == "tensor":
+            return _detached(value)
+        if kind == "value" or id(value) in self.seen or id(value) in within:
+            return value
+        if kind == "tuple":
+            return _rebuilt(value, [self.detached(part, path, within) for part in value])
+        for key, part in slots(value).items() if kind in ("list", "dict", "object") else ():
+            if (inner := self.detached(part, (*path, key), (*within, id(value)))) is not part:
+                put(value, key, inner)
+        return self._refuse(value, path) if kind == "unknown" else value
+
+    def close(self) -> list[Change]:
+        """The changes that undo the recording, if they are applied in order."""
+        for array in sorted(self._locked, key=lambda array: array.base is not None):
+            array.flags.writeable = True
+        found = [_change(*watched) for watched in self._watched]
+        for holder, stand_in in self._stand_ins:
+            found.append(stand_in.change())
+            if get(holder, stand_in.path[-1]) is stand_in:
+                put(holder, stand_in.path[-1], stand_in.real)
+        found += [_changed_rows(*copy, is_exact=not self.strict) for copy in self._copies]
+        found += [change for table in self._tables for change in reversed(table.log)]
+        lost = [s.path for _, s in self._stand_ins if s.versions != _versions(s.uncopied)]
+        self._lost = lost + [table.path for table in self._tables if table.has_missed_a_write()]
+        # Until the next garbage collection, these would count as further owners of the dicts.
+        self._watched.clear()
+        self._stand_ins.clear()
+        self.seen.clear()
+        return sorted(filter(None, found), key=lambda change: len(change.path))
+
+    def require_complete(self) -> None:
+        if self._lost:
+            raise ModelError(
+                f"The step wrote into {shown(self._lost[0])} in a way that cannot be undone, so "
+                "restore your state. Store a new tensor there instead of changing one in place."
+            )
+
+    def _watch_table(self, table: Any, path: Path) -> Any:
+        is_large = table.nbytes >= LARGE
+        if is_large:
+            self.large[path] = table
+        if isinstance(table, Tensor):
+            data = table.detach()
+            self._watched.append((path, table, data))
+            if is_large and not data.is_inference():
+                self._tables.append(Table(data, path))
+            else:
+                self._copies.append((path, data, data.clone()))
+        elif table.flags.writeable and is_large and path in self.only_read:
+            table.flags.writeable = False
+            self._locked.append(table)
+        elif table.flags.writeable:
+            self._copies.append((path, table, table.copy()))
+        return table
+
+    def _refuse(self, part: Any, path: Path) -> Any:
+        if self.strict:
+            raise refusal(path, part)
+        return part
+
+
+def _can_stand_in(copy: dict[Any, Any], key: Any) -> bool:
+    """Only if the step has no other way to the dict: just its holder, our `copy` and this call."""
+    is_large = type(copy[key]) in (dict, defaultdict) and len(copy[key]) > _MANY
+    return is_large and key != "_modules" and sys.getrefcount(copy[key]) == 3
+
+
+def _detached(tensor: Tensor) -> Tensor:
+    if not tensor.requires_grad or (isinstance(tensor, nn.Parameter) and tensor.is_leaf):
+        return tensor
+    return tensor.detach_() if tensor._base is None else tensor.detach()
+
+
+def _is_detached(part: Any) -> bool:
+    """The quick answer for a number or a flat tuple, and else `False`."""
+    for item in part if type(part) is tuple else (part,):
+        if item.requires_grad if type(item) is Tensor else type(item) not in _NUMBERS:
+            return False
+    return True
+
+
+def _rebuilt(value: Any, parts: list[Any]) -> Any:
+    """The tuple `value` with these `parts`."""
+    return value if all(map(is_, parts, value)) else getattr(value, "_make", type(value))(parts)
+
+
+def _versions(tensors: list[Tensor]) -> list[int]:
+    return [tensor._version for tensor in tensors]
+
+
+def _change(path: Path, part: Any, before: Any) -> Change | None:
+    now = None if kind_of(part) == "sealed" else contents(part)
+    if isinstance(now, Tensor):  # For `tensor.data = ...`.
+        is_same = (now.data_ptr(), now.shape) == (before.data_ptr(), before.shape)
+        return None if is_same else Change(path, "whole", before)
+    if now is None:
+        return Change(path, "whole", before)
+    keys = [key for key in now | before if now.get(key, ABSENT) is not before.get(key, ABSENT)]
+    before = {key: v.real if type(v) is _StandIn else v for key, v in before.items()}
+    is_reordered = kind_of(part) == "dict" and list(now)[: len(before)] != list(before)
+    if is_reordered or (keys and kind_of(part) in ("list", "set")):
+        return Change(path, "whole", before)
+    return Change(path, "slots", {key: before.get(key, ABSENT) for key in keys}) if keys else None
+
+
+def _changed_rows(path: Path, now: Any, before: Any, *, is_exact: bool) -> Change | None:
+    """Of a tensor or an array. To compare on a GPU would make the host wait."""
+    if not is_exact and not getattr(now, "is_cpu", True):
+        return Change(path, "rows", before)
+    differs = (now != before) & ((now == now) | (before == before))  # A NaN equals itself.
+    if not differs.any() or not now.ndim:
+        return Change(path, "rows", before) if differs.any() else None
+    rows = differs.reshape(len(now), -1).any(1)
+    rows = rows.nonzero()[:, 0] if isinstance(rows, Tensor) else rows.nonzero()[0]
+    return Change(path, "rows", before[rows], rows)
+
+
+class _StandIn:
+    """Takes a large dict's place during a recording, and watches the entries that are used.
+
+    A step may read the mail of every node, so tuples and lists of them get a short way.
+    """
+
+    def __init__(self, real: dict[Any, Any], path: Path, recording: Recording) -> None:
+        self.real = real
+        self.path = path
+        self.recording = recording
+        self.before: dict[Any, Any] = {}
+        self.lists: dict[Any, tuple[Any, ...]] = {}
+        self.uncopied: list[Tensor] = []
+        self.versions: list[int] = []
+        self.order: list[Any] | None = None
+        """The keys that it had, once it was used in a way that may have changed any."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.real)
+
+    def __getitem__(self, key: Any) -> Any:
+        if key not in self.before:
+            part = self.real.get(key)
+            is_unguarded = type(part) is tuple and len(self.uncopied) > _GUARDED
+            if is_unguarded and _FLAT.issuperset(map(type, part)):  # type: ignore[arg-type]
+                return part
+            self._watch(key)
+        return self.real[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.before.setdefault(key, self.real.get(key, ABSENT))
+        self.real[key] = value
+
+    def __delitem__(self, key: Any) -> None:
+        self.pop(key)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.real)
+
+    def __len__(self) -> int:
+        return len(self.real)
+
+    def __contains__(self, key: Any) -> bool:
+        return key in self.real
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self[key] if key in self.real else default
+
+    def setdefault(self, key: Any, default: Any = None) -> Any:
+        self[key] = self.get(key, default)
+        return self.real[key]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.opened(), name)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.opened().__reduce_ex__(protocol)
+
+    def opened(self) -> dict[Any, Any]:
+        """The dict itself, once all of it is watched."""
+        if self.order is None:
+            self.order = [key for key in self.real if self.before.get(key) is not ABSENT]
+            for key in self.real.keys() - self.before.keys():
+                self._watch(key)
+        return self.real
+
+    def changed(self) -> set[Any]:
+        get = self.real.get
+        keys = {key for key, part in self.before.items() if get(key, ABSENT) is not part}
+        for key, items in self.lists.items():
+            now = self.before[key]
+            if len(now) != len(items) or (items and not all(map(is_, now, items))):
+                keys.add(key)
+        return keys if self.order is None else keys | (self.real.keys() - self.order)
+
+    def change(self) -> Change | None:
+        changed = self.changed()
+        is_whole = self.order is not None and list(self.real) != self.order
+        keys = self.order if is_whole else [key for key in self.before if key in changed]
+        old = {k: list(self.lists[k]) if k in self.lists else self.before[k] for k in keys or ()}
+        return Change(self.path, "whole" if is_whole else "slots", old) if old else None
+
+    def _watch(self, key: Any) -> None:
+        part = self.before[key] = self.real.get(key, ABSENT)
+        if type(part) is list and (not part or all(map(self._is_settled, part))):
+            self.lists[key] = tuple(part)
+        elif part is not ABSENT and not self._is_settled(part):
+            self.real[key] = self.before[key] = self.recording.watch(part, (*self.path, key))
+
+    def _is_settled(self, part: Any) -> bool:
+        """Whether it is a number, or a tuple of numbers and of tensors that should not change."""
+        if type(part) is not tuple:
+            return type(part) in _NUMBERS
+        if len(self.uncopied) > _GUARDED:
+            return _FLAT.issuperset(map(type, part))
+        owners = [item for item in part if type(item) is Tensor and item._base is None]
+        self.uncopied += (owners := [item for item in owners if not item.is_inference()])
+        self.versions += _versions(owners)
+        return _is_detached(part)
