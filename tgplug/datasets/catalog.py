@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,9 +12,9 @@ import pandas as pd
 from tgb.utils.info import DATA_URL_DICT
 
 from tgplug.datasets import class_sets, newsgroups
-from tgplug.datasets.class_sets import unix_seconds, yelp_file, yelp_review
+from tgplug.datasets.class_sets import OTGNET_SHAPES, unix_seconds, yelp_file, yelp_review
 from tgplug.datasets.files import Folders, Record, bundled, read_records
-from tgplug.datasets.interactions import Encoder, Recipe
+from tgplug.datasets.interactions import Encoder
 from tgplug.datasets.links import LinkDataset
 from tgplug.datasets.open_graph import OpenTemporalGraph
 from tgplug.datasets.synthetic import synthetic_open_graph
@@ -36,10 +35,6 @@ TWITTER_TOP_HASHTAGS = 20
 TWITTER_LEAST_EVENTS = 15
 
 
-def _collegemsg(folders: Folders) -> LinkDataset:
-    return _dataset("collegemsg", bundled("collegemsg/collegemsg.csv.gz"), ReadOptions())
-
-
 def _jodie(name: str, folders: Folders) -> LinkDataset:
     # The second place is where PyG's JODIEDataset keeps its download.
     places = (f"{name}.csv", f"{name}/raw/{name}.csv", f"{name}.csv.*")
@@ -52,7 +47,7 @@ def _jodie(name: str, folders: Folders) -> LinkDataset:
             f"{found[0].parent / places[1]}."
         )
     file = files[0] if files else folders.fetch(JODIE_URL.format(name))
-    return _dataset(name, file, ReadOptions(bipartite=True))
+    return _dataset(name, file, bipartite=True)
 
 
 def _is_otgnets(file: Path) -> bool:
@@ -89,7 +84,7 @@ def _yelp(folders: Folders) -> LinkDataset:
 def _twitter(folders: Folders) -> LinkDataset:
     what = "Twitter's table of user, hashtag and time, which was never published,"
     file = folders.require(what, "twitter.csv", "twitter.*")[0]
-    whole = _dataset("twitter", file, ReadOptions(bipartite=True, features=[]))
+    whole = _dataset("twitter", file, bipartite=True, features=[])
     src, dst, t = (whole.events[key].numpy() for key in ("src", "dst", "t"))
     kept = _ordinary(src, TWITTER_TOP_USERS) & _ordinary(dst, TWITTER_TOP_HASHTAGS)
     columns = {"user": whole.ids.decode(src[kept]), "item": whole.ids.decode(dst[kept])}
@@ -110,11 +105,11 @@ def _filtered(name: str, table: pd.DataFrame, rule: str) -> LinkDataset:
             f"No {name} event passes the paper's filter ({rule}). "
             "Use the whole dump, or read the file unfiltered with read_events."
         )
-    return _dataset(name, table, ReadOptions(time_format="number"))
+    return _dataset(name, table, time_format="number")
 
 
-def _dataset(name: str, source: Source, options: ReadOptions) -> LinkDataset:
-    reading = read_table(source, options)
+def _dataset(name: str, source: Source, **options: Any) -> LinkDataset:
+    reading = read_table(source, ReadOptions(**options))
     layout = {} if isinstance(source, pd.DataFrame) else reading.options
     return LinkDataset(name=name, events=reading.events, ids=reading.ids, read_options=layout)
 
@@ -124,14 +119,8 @@ def _otgnet(name: str, folders: Folders, **options: Any) -> OpenTemporalGraph:
     return class_sets.load_otgnet(folders.require(f"OTGNet's {name}.csv", *places)[0], **options)
 
 
-def _raw(
-    build: Callable[[Folders, Recipe], OpenTemporalGraph], recipe: Recipe
-) -> Callable[..., OpenTemporalGraph]:
-    return lambda folders, **options: build(folders, replace(recipe, **options))
-
-
 LINK_SETS: dict[str, Callable[[Folders], LinkDataset]] = {
-    "collegemsg": _collegemsg,
+    "collegemsg": lambda _: _dataset("collegemsg", bundled("collegemsg/collegemsg.csv.gz")),
     "wikipedia": partial(_jodie, "wikipedia"),
     "reddit": partial(_jodie, "reddit"),
     "twitter": _twitter,
@@ -139,34 +128,21 @@ LINK_SETS: dict[str, Callable[[Folders], LinkDataset]] = {
     **{name: partial(_tgb, name) for name in PARSERS},
 }
 
-_GIVEN_TASKS = ("seed", "classes_per_task")
+_GIVEN_TASKS = ("classes_per_task",)
 _GENERATED = (*_GIVEN_TASKS, "num_tasks")
 _LOG = (*_GENERATED, "start", "max_links")
 _LOG_WITH_TEXT = (*_LOG, "encoder")
-_TAOBAO = Recipe(num_tasks=3, classes_per_task=30, unit="D", length=2)
 # Each loader, and the options of `load` that it takes.
 CLASS_SETS: dict[str, tuple[Callable[..., OpenTemporalGraph], tuple[str, ...]]] = {
     "newsgroups": (newsgroups.from_folders, _GIVEN_TASKS),
     "pubmed": (class_sets.pubmed, _GIVEN_TASKS),
     "synthetic": (lambda _, **options: synthetic_open_graph(**options), _GENERATED),
-    "yelp-classes": (
-        _raw(class_sets.yelp, Recipe(num_tasks=6, classes_per_task=2, unit="Y")),
-        _LOG_WITH_TEXT,
-    ),
-    "reddit-classes": (
-        _raw(class_sets.reddit, Recipe(num_tasks=6, classes_per_task=3, unit="M")),
-        _LOG_WITH_TEXT,
-    ),
-    "taobao": (_raw(class_sets.theme_clicks, _TAOBAO), _LOG),
-    "taobao-userbehavior": (_raw(class_sets.user_behavior, _TAOBAO), _LOG),
-    "amazon": (
-        _raw(class_sets.amazon, Recipe(num_tasks=7, classes_per_task=2, unit="M", length=3)),
-        _LOG_WITH_TEXT,
-    ),
-    **{
-        f"otgnet-{name}": (partial(_otgnet, name), _GIVEN_TASKS)
-        for name in class_sets.OTGNET_SHAPES
-    },
+    "yelp-classes": (class_sets.yelp, _LOG_WITH_TEXT),
+    "reddit-classes": (class_sets.reddit, _LOG_WITH_TEXT),
+    "taobao": (class_sets.theme_clicks, _LOG),
+    "taobao-userbehavior": (class_sets.user_behavior, _LOG),
+    "amazon": (class_sets.amazon, _LOG_WITH_TEXT),
+    **{f"otgnet-{name}": (partial(_otgnet, name), _GIVEN_TASKS) for name in OTGNET_SHAPES},
 }
 
 
@@ -207,14 +183,7 @@ def load(
         >>> load("collegemsg")
         LinkDataset('collegemsg', events=59835, nodes=1899, bipartite=False)
     """
-    given = {
-        "classes_per_task": classes_per_task,
-        "num_tasks": num_tasks,
-        "start": start,
-        "max_links": max_links,
-        "encoder": encoder,
-    }
-    options = {option: value for option, value in given.items() if value is not None}
+    options = {k: v for k, v in locals().items() if k in _LOG_WITH_TEXT and v is not None}
     key = str(name).lower()
     folders = Folders(root)
     if key not in CLASS_SETS and not is_link_set(key):

@@ -9,18 +9,18 @@ from datetime import datetime, timezone
 from functools import partial
 from itertools import compress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import torch
 from numpy.typing import NDArray
-from torch_geometric.data import TemporalData
 
 from tgplug._common import require_count
 from tgplug.datasets.files import Folders, Record, bundled, read_records
-from tgplug.datasets.interactions import Interaction, Recipe, graph_of_log, graph_with_text
-from tgplug.datasets.open_graph import OpenTemporalGraph, build_open_graph
+from tgplug.datasets.interactions import Interaction, Recipe
+from tgplug.datasets.open_graph import OpenTemporalGraph, build_open_graph, sorted_events
 from tgplug.errors import DataError, SettingError
 from tgplug.io.parse import cells, column_names
 from tgplug.io.parse.columns import ColumnFinder
@@ -28,6 +28,8 @@ from tgplug.io.parse.formats import open_table
 from tgplug.io.parse.table import ReadOptions
 from tgplug.io.parse.times import parse_times
 
+_AMAZON = Recipe("amazon", num_tasks=7, classes_per_task=2, unit="M", length=3)
+_TAOBAO = Recipe("taobao", num_tasks=3, classes_per_task=30, unit="D", length=2)
 _THEME_CLICKS = ("theme_click_log.csv*", "taobao/theme_click_log.csv*")
 _USER_BEHAVIOR = ("UserBehavior.csv*", "taobao/UserBehavior.csv*")
 _CATEGORY = ("leafcateid", "category", "categoryid", "itemcategory", "cateid", "catid")
@@ -42,7 +44,8 @@ OTGNET_SHAPES = {
 }
 
 
-def yelp(folders: Folders, recipe: Recipe) -> OpenTemporalGraph:
+def yelp(folders: Folders, **options: Any) -> OpenTemporalGraph:
+    recipe = replace(Recipe("yelp-classes", num_tasks=6, classes_per_task=2, unit="Y"), **options)
     reviews = yelp_file(folders, "review")
     businesses = yelp_file(folders, "business")
     listed = dict(read_records([businesses], _yelp_categories))
@@ -52,11 +55,9 @@ def yelp(folders: Folders, recipe: Recipe) -> OpenTemporalGraph:
 
     def pick(review: Record) -> Interaction | None:
         user, item, t = yelp_review(review)
-        if item not in labels:
-            return None
-        return Interaction(user, item, t, labels[item], review.get("text", ""))
+        return (user, item, t, labels[item], review.get("text", "")) if item in labels else None
 
-    return graph_with_text("yelp-classes", partial(read_records, [reviews], pick), recipe)
+    return recipe.graph_with_text(partial(read_records, [reviews], pick))
 
 
 def yelp_file(folders: Folders, part: str) -> Path:
@@ -82,10 +83,11 @@ def _yelp_categories(business: Record) -> tuple[str, list[str]] | None:
     return (business["business_id"], list(filter(None, names))) if any(names) else None
 
 
-def reddit(folders: Folders, recipe: Recipe) -> OpenTemporalGraph:
+def reddit(folders: Folders, **options: Any) -> OpenTemporalGraph:
+    recipe = replace(Recipe("reddit-classes", num_tasks=6, classes_per_task=3, unit="M"), **options)
     what = "Pushshift's dump of Reddit comments (a file a month, such as RC_2017-01.zst)"
     files = folders.require(what, "reddit/RC_*", "RC_*")
-    return graph_with_text("reddit-classes", partial(read_records, files, _comment), recipe)
+    return recipe.graph_with_text(partial(read_records, files, _comment))
 
 
 def _comment(comment: Record) -> Interaction | None:
@@ -94,10 +96,11 @@ def _comment(comment: Record) -> Interaction | None:
         return None
     t = int(float(comment["created_utc"]))
     text = "" if comment.get("body") in (None, "[deleted]", "[removed]") else comment["body"]
-    return Interaction(comment["author"], comment["link_id"], t, comment["subreddit"], text)
+    return comment["author"], comment["link_id"], t, comment["subreddit"], text
 
 
-def amazon(folders: Folders, recipe: Recipe) -> OpenTemporalGraph:
+def amazon(folders: Folders, **options: Any) -> OpenTemporalGraph:
+    recipe = replace(_AMAZON, **options)
     what = "Amazon Reviews (such as Books.jsonl.gz, with meta_Books.jsonl.gz beside it)"
     files = folders.require(what, "amazon/*.json*", "[A-Z]*.json*")
     metadata = folders.find("amazon/meta_*.json*", "meta_*.json*")
@@ -112,7 +115,7 @@ def amazon(folders: Folders, recipe: Recipe) -> OpenTemporalGraph:
             fallback = None if department in described else department
             yield from read_records([file], partial(_amazon_review, labels, fallback))
 
-    return graph_with_text("amazon", interactions, recipe)
+    return recipe.graph_with_text(interactions)
 
 
 def _amazon_department(file: Path) -> str:
@@ -142,20 +145,22 @@ def _amazon_review(
         text = review.get("text", "")
         t = float(review["timestamp"]) / 1000
     label = labels.get(item, fallback)
-    return None if label is None else Interaction(user, item, t, label, text)
+    return None if label is None else (user, item, t, label, text)
 
 
-def theme_clicks(folders: Folders, recipe: Recipe) -> OpenTemporalGraph:
+def theme_clicks(folders: Folders, **options: Any) -> OpenTemporalGraph:
     """The papers' data: Tianchi's data set 9716, with its item embeddings if they are beside it."""
+    recipe = replace(_TAOBAO, **options)
     file = folders.require("Taobao's click log (Tianchi's data set 9716)", *_THEME_CLICKS)[0]
-    graph, items, _ = graph_of_log("taobao", _taobao_batches(file), recipe)
+    graph, items, _ = recipe.graph(_taobao_batches(file))
     embeddings = Folders(file.parent).find("item_embedding.csv*")
     return replace(graph, x=_taobao_embeddings(embeddings[0], items)) if embeddings else graph
 
 
-def user_behavior(folders: Folders, recipe: Recipe) -> OpenTemporalGraph:
+def user_behavior(folders: Folders, **options: Any) -> OpenTemporalGraph:
+    recipe = replace(_TAOBAO, name="taobao-userbehavior", **options)
     file = folders.require("Taobao's UserBehavior log", *_USER_BEHAVIOR)[0]
-    return graph_of_log("taobao-userbehavior", _taobao_batches(file), recipe)[0]
+    return recipe.graph(_taobao_batches(file))[0]
 
 
 def _taobao_embeddings(file: Path, items: list[str]) -> torch.Tensor:
@@ -187,9 +192,7 @@ def _taobao_batches(file: Path) -> Iterator[pd.DataFrame]:
             filled = (batch[["user", "item", "label"]] != "").to_numpy()
             blank = ~filled.any(axis=1) & ~times.valid
             whole = filled.all(axis=1) & times.valid
-            if broken := [line for line, _ in block.broken] + list(
-                compress(block.lines, ~whole & ~blank)
-            ):
+            if broken := [*dict(block.broken), *compress(block.lines, ~whole & ~blank)]:
                 raise DataError(
                     f"{file}: line {min(broken)} lacks a user, an item, a category or a time. "
                     "Correct or remove it."
@@ -216,10 +219,8 @@ def pubmed(folders: Folders, *, seed: int = 0, classes_per_task: int = 2) -> Ope
     edges = pd.read_csv(bundled("pubmed/pubmed-edges.csv.gz"))
     nodes = pd.read_csv(bundled("pubmed/pubmed-nodes.csv.gz"))
     src, dst = (pd.Index(nodes["id"]).get_indexer(edges[end]) for end in ("source", "target"))
-    events = TemporalData(*map(torch.tensor, (src, dst, edges["time"].to_numpy())))
-    return build_open_graph(
-        events, nodes["label"], tasks=classes_per_task, seed=seed, name="pubmed"
-    )
+    links = sorted_events(src, dst, edges["time"].to_numpy())
+    return build_open_graph(links, nodes["label"], tasks=classes_per_task, seed=seed, name="pubmed")
 
 
 def load_otgnet(
@@ -271,13 +272,8 @@ def load_otgnet(
         raise DataError(f"{file} gives node {ends[clash[0]]} two labels. A node has one class.")
     classes = np.unique(labels)
     task = classes // classes_per_task
-    events = TemporalData(
-        src=torch.from_numpy(number[0::2].copy()),
-        dst=torch.from_numpy(number[1::2].copy()),
-        t=torch.from_numpy(_seconds(table["ts"])),
-    )
     graph = build_open_graph(
-        events,
+        sorted_events(number[0::2], number[1::2], _seconds(table["ts"])),
         labels,
         x=_otgnet_features(file.with_name(f"{name}_node.npy"), n_id),
         tasks=[classes[task == k].tolist() for k in np.unique(task)[:num_tasks]],
@@ -317,7 +313,7 @@ def _seconds(ts: pd.Series) -> NDArray:
         dates = pd.to_datetime(digits, format="%Y%m%d%H%M%S", errors="coerce")
         if dates.notna().all():
             return dates.to_numpy().astype("datetime64[s]").astype(np.int64)
-    return ts.to_numpy(copy=True)
+    return ts.to_numpy()
 
 
 def _otgnet_features(file: Path, n_id: NDArray) -> NDArray | None:

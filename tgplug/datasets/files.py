@@ -25,6 +25,7 @@ Record = dict[str, Any]
 Arrays = dict[str, np.ndarray]
 
 SMALLEST_CACHED_BYTES = 1 << 20
+_EDGE_LIST = re.compile(r"(?<!_static)_edgelist")
 _FORMAT_ENDINGS = re.compile(r"(\.(jsonl?|ndjson|txt|csv))?(\.(gz|bz2|xz|zstd?|zip))?$")
 
 
@@ -63,22 +64,19 @@ class Folders:
 
     def fetch(self, url: str) -> Path:
         target = self.roots[-1] / url.rpartition("/")[2]
-        with _downloaded(url, target, f"put it at {target}") as draft:
-            return draft.replace(target)
+        with _downloaded(url, target, f"put it at {target}") as file:
+            return file.replace(target)
 
     def fetch_folder(self, url: str, name: str) -> Path:
         """Download a zip archive and unpack its files, flat, into the folder `name`."""
         target = self.roots[-1] / name
-        with _downloaded(url, target, f"unpack it into {target}") as draft:
-            with zipfile.ZipFile(draft) as archive:
-                members = [m for m in archive.namelist() if not m.startswith("__MACOSX")]
-                files = [Path(archive.extract(m, draft.parent / "unpacked")) for m in members]
-            target.mkdir(exist_ok=True)
-            # The edge list marks the folder as complete, so it goes last.
-            files.sort(key=lambda file: "edgelist" in file.name and "static" not in file.name)
-            for file in filter(Path.is_file, files):
-                file.replace(target / file.name)
-        return target
+        with _downloaded(url, target, f"unpack it into {target}") as file:
+            with zipfile.ZipFile(file) as archive, drafted(target) as draft:
+                for member in archive.infolist():
+                    if not member.is_dir() and not member.filename.startswith("__MACOSX"):
+                        member.filename = Path(member.filename).name
+                        archive.extract(member, draft)
+            return target
 
 
 @contextmanager
@@ -91,6 +89,17 @@ def _downloaded(url: str, target: Path, cure: str) -> Iterator[Path]:
             yield Path(pooch.retrieve(url, None, url.rpartition("/")[2], scratch))
     except (OSError, ValueError, zipfile.BadZipFile) as error:
         raise DataError(f"The download failed ({error}). Get {url} and {cure}.") from error
+
+
+@contextmanager
+def drafted(folder: Path) -> Iterator[Path]:
+    """A scratch folder whose files move into `folder` once the block has ended well."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        yield Path(scratch)
+        # An edge list marks a folder in TGB's layout as complete, so it goes last.
+        for file in sorted(Path(scratch).iterdir(), key=lambda f: bool(_EDGE_LIST.search(f.name))):
+            file.replace(folder / file.name)
 
 
 def read_records(files: Iterable[Path], pick: Callable[[Record], Row | None]) -> Iterator[Row]:
@@ -145,10 +154,6 @@ def cached(files: Sequence[Path], recipe: str, parse: Callable[[], Arrays]) -> A
         if saved["stamp"] == stamp:
             return {name: saved[name] for name in saved.files if name != "stamp"}
     arrays = parse()
-    with suppress(OSError):  # A cache that cannot be written only costs time.
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=entry.parent) as scratch:
-            draft = Path(scratch) / entry.name
-            np.savez(draft, stamp=stamp, **arrays)  # type: ignore[arg-type]
-            draft.replace(entry)
+    with suppress(OSError), drafted(entry.parent) as draft:  # Without a cache, only time is lost.
+        np.savez(draft / entry.name, stamp=stamp, **arrays)  # type: ignore[arg-type]
     return arrays

@@ -1,9 +1,9 @@
 """From a log of who touched what to a class-incremental graph of items, by N-ForGOT's recipe."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,7 @@ from torch_geometric.data import TemporalData
 from tgplug._common import require_count, require_number
 from tgplug.datasets.open_graph import (
     OpenTemporalGraph,
-    assemble,
+    build_open_graph,
     class_codes,
     node_numbers,
     sorted_events,
@@ -100,9 +100,12 @@ def build_from_interactions(
     links = co_interaction_graph(
         users[keep], items[keep], times[keep], window=window, max_links=max_links
     )
-    graph = assemble(name, links, codes, names, groups, node_task, x, seed)
+    # Class -1 is in no task, so its items are dropped.
+    y = np.where(node_task < 0, -1, codes)
+    graph = build_open_graph(links, y, x=x, tasks=list(map(list, groups)), seed=seed, name=name)
     event_period = np.searchsorted(edges, graph.events.t.numpy(), side="right") - 1
-    return replace(graph, event_task=torch.from_numpy(event_period))
+    class_names = tuple(str(names[code]) for code in np.concatenate(groups))
+    return replace(graph, class_names=class_names, event_task=torch.from_numpy(event_period))
 
 
 def co_interaction_graph(
@@ -169,18 +172,15 @@ def _times(t: NDArray) -> NDArray:
     return t.astype(np.float64 if t.dtype.kind == "f" else np.int64)
 
 
-class Interaction(NamedTuple):
-    user: str
-    item: str
-    t: float
-    label: str
-    text: str
+Interaction = tuple[str, str, float, str, str]
+"""A user, an item, a time, the item's class, and any text."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Recipe:
     """How a log is cut into tasks, each `length` calendar units (`"Y"`, `"M"` or `"D"`) long."""
 
+    name: str
     num_tasks: int
     classes_per_task: int
     unit: str
@@ -194,102 +194,82 @@ class Recipe:
         require_count("num_tasks", self.num_tasks)
         require_count("classes_per_task", self.classes_per_task)
 
+    def graph_with_text(self, log: Callable[[], Iterator[Interaction]]) -> OpenTemporalGraph:
+        """Stream `log()` twice: for the graph, then for the text of the items in it."""
+        graph, items, cuts = self.graph(_batched(log()))
+        # Only text from before the end of an item's own task, so that features hold no future.
+        ends = dict(zip(items, cuts[graph.node_task.numpy() + 1].tolist(), strict=True))
+        texts = dict.fromkeys(items, "")
+        for _, item, t, _, text in log():
+            if t < ends.get(item, -np.inf) and len(texts[item]) < TEXT_PER_ITEM:
+                texts[item] = f"{texts[item]} {text}".strip()[:TEXT_PER_ITEM]
+        return replace(graph, x=self._encode(list(texts.values())))
 
-def _batched(interactions: Iterator[Interaction]) -> Iterator[pd.DataFrame]:
-    while rows := [row[:-1] for row in islice(interactions, _BATCH_ROWS)]:
-        yield pd.DataFrame(rows, columns=Interaction._fields[:-1])
+    def graph(self, log: Iterable[pd.DataFrame]) -> tuple[OpenTemporalGraph, list[str], NDArray]:
+        """The graph, with random features; each node's id; and the times that cut the tasks."""
+        cuts = None if self.start is None else self._cuts(self._given_start())
+        numbers: dict[str, int] = {}
+        labels: list[str] = []
+        parts = []
+        for batch in log:
+            rows = batch if cuts is None else batch[batch["t"].between(cuts[0], cuts[-1], "left")]
+            firsts = rows.drop_duplicates("item")
+            listed = [numbers.setdefault(item, len(numbers)) for item in firsts["item"].tolist()]
+            known = np.array(listed, dtype=np.int64)
+            labels += firsts["label"][known >= len(labels)].tolist()
+            # Users are only compared, so a 64-bit hash stands in for a table of their names.
+            users = pd.util.hash_array(rows["user"].to_numpy(object))
+            items = known[pd.factorize(rows["item"])[0]]
+            parts.append((users, items, rows["t"].to_numpy(copy=True)))
+        if not numbers:
+            since = f" in the tasks from {self.start}. Choose another start" if self.start else ""
+            cure = since or ". Check them"
+            raise DataError(f"The {self.name} files hold no usable interaction{cure}.")
+        users, items, t = map(np.concatenate, zip(*parts, strict=True))
+        del parts
+        cuts = self._cuts(self._busiest_start(t)) if cuts is None else cuts
+        how = {key: getattr(self, key) for key in ("classes_per_task", "max_links", "seed", "name")}
+        try:
+            graph = build_from_interactions(users, items, t, labels, cuts=cuts, window=WEEK, **how)
+        except DataError as error:
+            raise DataError(f"{error} Here, set start=, num_tasks= or classes_per_task=.") from None
+        names = list(numbers)
+        return graph, [names[item] for item in graph.n_id.tolist()], cuts
 
+    def _given_start(self) -> int:
+        try:
+            return int(np.datetime64(str(self.start)).astype(f"M8[{self.unit}]").astype(np.int64))
+        except ValueError:
+            rule = "start must be a date like 2017-01-01"
+            raise SettingError(f"{rule}, not {self.start!r}.") from None
 
-def graph_with_text(
-    name: str, interactions: Callable[[], Iterator[Interaction]], recipe: Recipe
-) -> OpenTemporalGraph:
-    """Stream `interactions()` twice: for the graph, then for the text of the items in it."""
-    graph, items, cuts = graph_of_log(name, _batched(interactions()), recipe)
-    # Only text from before the end of an item's own task, so that features hold no future.
-    ends = dict(zip(items, cuts[graph.node_task.numpy() + 1].tolist(), strict=True))
-    texts = dict.fromkeys(items, "")
-    for row in interactions():
-        if row.t < ends.get(row.item, -np.inf) and len(texts[row.item]) < TEXT_PER_ITEM:
-            texts[row.item] = f"{texts[row.item]} {row.text}".strip()[:TEXT_PER_ITEM]
-    return replace(graph, x=_encode(texts, recipe))
+    def _busiest_start(self, t: NDArray) -> int:
+        """The first calendar unit of the span of tasks that holds the most interactions."""
+        dates = t.astype(np.int64).astype("M8[s]").astype(f"M8[{self.unit}]")
+        units, counts = np.unique(dates.astype(np.int64), return_counts=True)
+        before = np.concatenate([[0], counts.cumsum()])
+        ends = np.searchsorted(units, units + self.num_tasks * self.length)
+        return int(units[np.argmax(before[ends] - before[:-1])])
 
+    def _cuts(self, first_unit: int) -> NDArray:
+        units = first_unit + self.length * np.arange(self.num_tasks + 1)
+        return units.astype(f"M8[{self.unit}]").astype("M8[s]").astype(np.int64)
 
-def graph_of_log(
-    name: str, batches: Iterable[pd.DataFrame], recipe: Recipe
-) -> tuple[OpenTemporalGraph, list[str], np.ndarray]:
-    """The graph, with random features; the id of each node; and the times that cut the tasks."""
-    cuts = None if recipe.start is None else _cuts(_first_unit(recipe), recipe)
-    numbers: dict[str, int] = {}
-    labels: list[str] = []
-    parts = []
-    for batch in batches:
-        rows = batch if cuts is None else batch[batch["t"].between(cuts[0], cuts[-1], "left")]
-        firsts = rows.drop_duplicates("item")
-        known = []
-        for item, label in zip(firsts["item"].tolist(), firsts["label"].tolist(), strict=True):
-            known.append(numbers.setdefault(item, len(numbers)))
-            if len(labels) < len(numbers):
-                labels.append(label)
-        # Users are only compared, so a 64-bit hash stands in for a table of their names.
-        users = pd.util.hash_array(rows["user"].to_numpy(object))
-        items = np.array(known, dtype=np.int64)[pd.factorize(rows["item"])[0]]
-        parts.append((users, items, rows["t"].to_numpy(copy=True)))
-    if not numbers:
-        since = f" in the tasks from {recipe.start}. Choose another start" if recipe.start else ""
-        raise DataError(f"The {name} files hold no usable interaction{since or '. Check them'}.")
-    users, items, t = map(np.concatenate, zip(*parts, strict=True))
-    del parts
-    cuts = _cuts(_busiest_start(t, recipe), recipe) if cuts is None else cuts
-    try:
-        graph = build_from_interactions(
-            users,
-            items,
-            t,
-            labels,
-            cuts=cuts,
-            classes_per_task=recipe.classes_per_task,
-            window=WEEK,
-            max_links=recipe.max_links,
-            seed=recipe.seed,
-            name=name,
-        )
-    except DataError as error:
-        raise DataError(f"{error} Here, set start=, num_tasks= or classes_per_task=.") from None
-    names = list(numbers)
-    return graph, [names[item] for item in graph.n_id.tolist()], cuts
-
-
-def _first_unit(recipe: Recipe) -> int:
-    try:
-        return int(np.datetime64(str(recipe.start)).astype(f"M8[{recipe.unit}]").astype(np.int64))
-    except ValueError:
-        raise SettingError(f"start must be a date like 2017-01-01, not {recipe.start!r}.") from None
-
-
-def _busiest_start(t: np.ndarray, recipe: Recipe) -> int:
-    """The first calendar unit of the span of tasks that holds the most interactions."""
-    dates = t.astype(np.int64).astype("M8[s]").astype(f"M8[{recipe.unit}]")
-    units, counts = np.unique(dates.astype(np.int64), return_counts=True)
-    before = np.concatenate([[0], counts.cumsum()])
-    ends = np.searchsorted(units, units + recipe.num_tasks * recipe.length)
-    return int(units[np.argmax(before[ends] - before[:-1])])
+    def _encode(self, texts: list[str]) -> torch.Tensor:
+        rows = self.encoder(texts) if self.encoder else _tfidf(texts, self.seed)
+        dense = rows.toarray() if hasattr(rows, "toarray") else rows
+        x = torch.as_tensor(dense).detach().cpu().float()
+        if x.ndim != 2 or len(x) != len(texts) or not x.isfinite().all():
+            raise DataError(
+                f"The encoder must return one row of finite numbers for each of {len(texts)} "
+                f"texts, but its result has the shape {tuple(x.shape)} or holds NaN."
+            )
+        return x
 
 
-def _cuts(first_unit: int, recipe: Recipe) -> np.ndarray:
-    units = first_unit + recipe.length * np.arange(recipe.num_tasks + 1)
-    return units.astype(f"M8[{recipe.unit}]").astype("M8[s]").astype(np.int64)
-
-
-def _encode(texts: Mapping[str, str], recipe: Recipe) -> torch.Tensor:
-    listed = list(texts.values())
-    rows = recipe.encoder(listed) if recipe.encoder else _tfidf(listed, recipe.seed)
-    x = torch.as_tensor(rows.toarray() if hasattr(rows, "toarray") else rows).detach().cpu().float()
-    if x.ndim != 2 or len(x) != len(listed) or not x.isfinite().all():
-        raise DataError(
-            f"The encoder must return one row of finite numbers for each of {len(listed)} texts, "
-            f"but its result has the shape {tuple(x.shape)} or holds NaN."
-        )
-    return x
+def _batched(log: Iterator[Interaction]) -> Iterator[pd.DataFrame]:
+    while rows := [row[:-1] for row in islice(log, _BATCH_ROWS)]:
+        yield pd.DataFrame(rows, columns=["user", "item", "t", "label"])
 
 
 def _tfidf(texts: list[str], seed: int) -> Any:

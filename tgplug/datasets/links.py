@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 from torch_geometric.data import TemporalData
@@ -10,19 +10,8 @@ from torch_geometric.data import TemporalData
 from tgplug._common import require_choice
 from tgplug.io.id_map import IdMap
 
-
-class Affinities(NamedTuple):
-    """How much some nodes will interact with each destination, from one time on.
-
-    Attributes:
-        t: The time.
-        nodes: `[n]` node numbers.
-        y: `[n, C]` their affinities for the nodes `0 .. C - 1`.
-    """
-
-    t: int
-    nodes: Tensor
-    y: Tensor
+Affinities = tuple[int, Tensor, Tensor]
+"""A time, some nodes `[n]`, and from then on their affinities `[n, C]` for nodes `0 .. C - 1`."""
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -13,7 +13,7 @@ from torch_geometric.data import TemporalData
 
 from tgplug._common import require_choice, require_count, seeded
 from tgplug.errors import DataError, SettingError
-from tgplug.graph import Events, as_events
+from tgplug.graph import as_events
 
 SPLITS = ("train", "val", "test")
 RANDOM_FEATURES = 64
@@ -134,36 +134,21 @@ def build_open_graph(
     for task, group in enumerate(groups):
         task_of_class[group] = task
     node_task = np.where(codes < 0, 0, task_of_class[codes])
-    return assemble(name, rows, codes, names, groups, node_task, x, seed)
-
-
-def assemble(
-    name: str,
-    links: TemporalData | Events,
-    codes: NDArray,
-    names: list[Any],
-    groups: Sequence[NDArray],
-    node_task: NDArray,
-    x: ArrayLike | None,
-    seed: int,
-) -> OpenTemporalGraph:
-    """Drop the nodes whose task is -1, and renumber nodes and classes."""
-    src, dst, t = (column.numpy() for column in (links.src, links.dst, links.t))
     kept = node_task >= 0
     number = np.cumsum(kept) - 1
     inside = kept[src] & kept[dst]
-    events = sorted_events(number[src[inside]], number[dst[inside]], t[inside])
+    links = sorted_events(number[src[inside]], number[dst[inside]], rows.t.numpy()[inside])
     arrival = np.concatenate(groups)
     y = pd.Index(arrival).get_indexer(codes[kept]).astype(np.int64)
-    tasks = torch.from_numpy(node_task[kept])
+    arrives = torch.from_numpy(node_task[kept])
     return OpenTemporalGraph(
         name=name,
-        events=events,
+        events=links,
         x=_features(x, kept, seed),
         y=torch.from_numpy(y),
         class_names=tuple(str(names[code]) for code in arrival),
-        node_task=tasks,
-        event_task=torch.maximum(tasks[events.src], tasks[events.dst]),
+        node_task=arrives,
+        event_task=torch.maximum(arrives[links.src], arrives[links.dst]),
         split=torch.from_numpy(_split(y, seed)),
         n_id=torch.from_numpy(np.flatnonzero(kept)),
     )

@@ -5,18 +5,20 @@ import json
 import os
 import re
 import shutil
-import tempfile
 from contextlib import redirect_stderr
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import NDArray
 from tgb.linkproppred.negative_generator import NegativeEdgeGenerator
 from tgb.utils import info
 from torch_geometric.data import TemporalData
 
 from tgplug._common import require_choice, require_count
+from tgplug.datasets.files import drafted
 from tgplug.datasets.links import LinkDataset
 from tgplug.datasets.open_graph import OpenTemporalGraph
 from tgplug.datasets.tgb.folder import MANIFEST, NODE_FEATURES, PARSERS, TgbFolder
@@ -59,6 +61,7 @@ def export_tgb(
         SettingError: TGB cannot take the name.
 
     Example:
+        >>> import tempfile
         >>> from tgplug.datasets import synthetic_open_graph
         >>> graph = synthetic_open_graph(num_tasks=2, nodes_per_class=4)
         >>> with tempfile.TemporaryDirectory() as root:
@@ -72,7 +75,7 @@ def export_tgb(
         raise DataError("Wrap the events first: LinkDataset(name=..., events=events, ids=ids).")
     name = _tgb_name(name or f"my-{dataset.name.removeprefix('tgbl-')}")
     ids = dataset.ids if isinstance(dataset, LinkDataset) else None
-    events, nodes, names, ticks_per_unit = _as_tgb_wants(dataset.events, ids)
+    events, nodes, manifest = _as_tgb_wants(dataset.events, ids)
     masks = split_masks(events.t)
     if not (masks["val"].any() and masks["test"].any()):
         raise DataError(
@@ -80,13 +83,11 @@ def export_tgb(
             "Export more events, with more distinct times."
         )
     folder = Path(root).expanduser() / name.replace("-", "_")
-    folder.mkdir(parents=True, exist_ok=True)
+    how = {"num_neg_e": num_negatives, "strategy": strategy, "rnd_seed": seed % 2**32}
     # A fresh folder, since TGB's generator keeps any negatives that it finds.
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        draft = Path(scratch)
-        _write_negatives(draft, name, events, masks, num_negatives, strategy, seed)
+    with drafted(folder) as draft:
+        _write_negatives(draft, name, events, **how)
         _edge_list(events).to_csv(draft / f"{name}_edgelist.csv", index=False)
-        manifest = {"ticks_per_time_unit": ticks_per_unit, "ids": names}
         (draft / MANIFEST).write_text(json.dumps(manifest), "utf-8")
         if dataset.x is not None:
             np.save(draft / NODE_FEATURES, dataset.x.detach().cpu().numpy()[nodes])
@@ -94,8 +95,6 @@ def export_tgb(
         for stale in (f"{name}_edgelist.csv", NODE_FEATURES, f"ml_{name}.pkl"):
             (folder / stale).unlink(missing_ok=True)
         shutil.rmtree(folder / _STAND_IN.replace("-", "_"), ignore_errors=True)
-        for file in sorted(draft.iterdir(), key=lambda file: file.suffix == ".csv"):
-            file.replace(folder / file.name)
     return folder
 
 
@@ -109,10 +108,8 @@ def _tgb_name(wanted: str) -> str:
     return name
 
 
-def _as_tgb_wants(
-    events: TemporalData, ids: IdMap | None
-) -> tuple[TemporalData, np.ndarray, list[list[str]], int | None]:
-    """Events with whole times and gapless nodes; their old numbers, their ids, the time scale."""
+def _as_tgb_wants(events: TemporalData, ids: IdMap | None) -> tuple[TemporalData, NDArray, Any]:
+    """Events with whole times and gapless nodes; their old numbers; their ids and time scale."""
     src, dst, t = (events[key].cpu().numpy() for key in ("src", "dst", "t"))
     if not len(t) or not np.isfinite(t).all() or (t[1:] < t[:-1]).any():
         raise DataError("Only events with finite times, in time order, can be exported. Sort them.")
@@ -128,7 +125,7 @@ def _as_tgb_wants(
     if "msg" in events:
         fields["msg"] = events.msg.detach().cpu().float().reshape(len(t), -1).numpy()
     tensors = {key: torch.from_numpy(value) for key, value in fields.items()}
-    return TemporalData(**tensors), nodes, names, ticks_per_unit
+    return TemporalData(**tensors), nodes, {"ticks_per_time_unit": ticks_per_unit, "ids": names}
 
 
 def _whole_times(t: np.ndarray) -> tuple[np.ndarray, int | None]:
@@ -156,28 +153,14 @@ def _edge_list(events: TemporalData) -> pd.DataFrame:
     return table.join(pd.DataFrame(msg).add_prefix("feature_"))
 
 
-def _write_negatives(
-    folder: Path,
-    name: str,
-    events: TemporalData,
-    masks: dict[str, torch.Tensor],
-    count: int,
-    strategy: str,
-    seed: int,
-) -> None:
+def _write_negatives(folder: Path, name: str, events: TemporalData, **how: Any) -> None:
+    masks = split_masks(events.t)
+    how |= {"first_dst_id": int(events.dst.min()), "last_dst_id": int(events.dst.max())}
     # The generator reseeds NumPy's global stream and draws progress bars.
     state = np.random.get_state()
     try:
         with redirect_stderr(io.StringIO()):
-            generator = NegativeEdgeGenerator(
-                name,
-                first_dst_id=int(events.dst.min()),
-                last_dst_id=int(events.dst.max()),
-                num_neg_e=count,
-                strategy=strategy,
-                rnd_seed=seed % 2**32,
-                historical_data=events[masks["train"]],
-            )
+            generator = NegativeEdgeGenerator(name, historical_data=events[masks["train"]], **how)
             for split in ("val", "test"):
                 generator.generate_negative_samples(events[masks[split]], split, str(folder))
     finally:
@@ -201,6 +184,7 @@ def tgb_arguments(folder: str | os.PathLike[str]) -> dict[str, str]:
         DataError: The folder is not in TGB's layout, or py-tgb cannot reach it.
 
     Example:
+        >>> import tempfile
         >>> from tgb.linkproppred.dataset_pyg import PyGLinkPropPredDataset
         >>> from tgplug.datasets import export_tgb, synthetic_open_graph
         >>> graph = synthetic_open_graph(num_tasks=2, nodes_per_class=4)
@@ -209,11 +193,11 @@ def tgb_arguments(folder: str | os.PathLike[str]) -> dict[str, str]:
         ...     PyGLinkPropPredDataset(**arguments, download=False).eval_metric
         'mrr'
     """
-    files = TgbFolder.at(folder)
+    files = TgbFolder(folder)
     if files.name in PARSERS:
         return _arguments(files.name, files.path)
     copy = files.path / _STAND_IN.replace("-", "_")
-    if not copy.is_dir():
+    if not (copy / f"{_STAND_IN}_edgelist.csv").is_file():
         events = load_tgb(files.path).events
         table = _edge_list(events)
         # The parser adds this number to the destinations, and passes over a column of labels.
@@ -221,12 +205,10 @@ def tgb_arguments(folder: str | os.PathLike[str]) -> dict[str, str]:
         table.insert(3, "label", 0)
         if "msg" not in events:
             table["feature_0"] = 0.0  # TGB's models need at least one.
-        with tempfile.TemporaryDirectory(dir=files.path) as scratch:
-            (draft := Path(scratch) / copy.name).mkdir()
+        with drafted(copy) as draft:
             table.to_csv(draft / f"{_STAND_IN}_edgelist.csv", index=False)
             for split in ("val", "test"):
                 shutil.copyfile(files.negatives(split), draft / f"{_STAND_IN}_{split}_ns.pkl")
-            draft.replace(copy)
     return _arguments(_STAND_IN, copy)
 
 

@@ -10,7 +10,6 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import redirect_stderr
-from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, cast
@@ -61,18 +60,11 @@ _LABEL_ROWS_AT_ONCE = 1 << 20
 _Parsed = tuple[pd.DataFrame, np.ndarray, IdMap, Arrays]
 
 
-@dataclass(frozen=True)
 class TgbFolder:
-    """One version of one data set."""
+    """One data set, in the version that py-tgb pins or else, with a warning, the highest."""
 
-    path: Path
-    name: str
-    edge_list: Path
-
-    @classmethod
-    def at(cls, folder: str | os.PathLike[str]) -> "TgbFolder":
-        """The version that py-tgb pins or else, with a warning, the highest."""
-        path = Path(folder).expanduser()
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.path = path = Path(folder).expanduser()
         matches = (_EDGE_LIST.fullmatch(file.name) for file in sorted(path.glob(EDGE_LISTS)))
         found = [match for match in matches if match]
         if len(names := {match[1] for match in found}) != 1:
@@ -80,7 +72,9 @@ class TgbFolder:
                 f"{path} holds the edge lists of {len(names)} TGB data sets. Name the folder that "
                 "holds one NAME_edgelist.csv and its other files, such as datasets/tgbl_wiki."
             )
-        name = names.pop()
+        self.name = name = names.pop()
+        self.task = name[:4]
+        """`"tgbl"`, `"tkgl"`, `"thgl"` or `"tgbn"`."""
         versions = {int(match[2] or 1): match[0] for match in found}
         pinned = DATA_VERSION_DICT.get(name, max(versions))
         if pinned not in versions:
@@ -89,16 +83,8 @@ class TgbFolder:
                 f"{pinned}, so the figures will match no leaderboard. Put version {pinned} there.",
                 stacklevel=3,
             )
-        return cls(path, name, path / versions.get(pinned, versions[max(versions)]))
-
-    @property
-    def task(self) -> str:
-        """`"tgbl"`, `"tkgl"`, `"thgl"` or `"tgbn"`."""
-        return self.name[:4]
-
-    @property
-    def version_suffix(self) -> str:
-        return self.edge_list.stem.rpartition("_edgelist")[2]
+        self.edge_list = path / versions.get(pinned, versions[max(versions)])
+        self._version = self.edge_list.stem.rpartition("_edgelist")[2]
 
     @property
     def node_file(self) -> Path | None:
@@ -106,12 +92,12 @@ class TgbFolder:
         if self.task in ("thgl", "tgbn"):
             kind = "nodetype" if self.task == "thgl" else "node_labels"
             return self.path / f"{self.name}_{kind}.csv"
-        flights = f"airport_node_feat{self.version_suffix}.csv"
+        flights = f"airport_node_feat{self._version}.csv"
         features = self.path / (flights if self.name == "tgbl-flight" else NODE_FEATURES)
         return features if features.is_file() else None
 
     def negatives(self, split: str) -> Path:
-        return self.path / f"{self.name}_{split}_ns{self.version_suffix}.pkl"
+        return self.path / f"{self.name}_{split}_ns{self._version}.pkl"
 
 
 def parse(folder: TgbFolder) -> Arrays:

@@ -51,7 +51,7 @@ def load_tgb(folder: str | os.PathLike[str]) -> LinkDataset:
         ...     len(toy.negatives("test")) == int(toy.test_mask.sum())
         True
     """
-    files = TgbFolder.at(folder)
+    files = TgbFolder(folder)
     if files.node_file and not files.node_file.is_file():
         raise DataError(f"{files.node_file} is missing. Take it from the same download.")
     try:
@@ -103,4 +103,4 @@ def _affinities(
         nodes, row = labels["node"][start:stop].long().unique(return_inverse=True)
         y = torch.zeros(len(nodes), int(labels["width"]))
         y[row, labels["destination"][start:stop].long()] = labels["affinity"][start:stop]
-        yield Affinities(time, nodes, y)
+        yield time, nodes, y

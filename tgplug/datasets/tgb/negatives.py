@@ -62,12 +62,8 @@ def read_negatives(
     if not file.is_file():
         raise DataError(f"{file}, with the official {split} negatives, is missing. {_CURE}")
     fields = ("src", "dst", "t") if folder.task == "tgbl" else ("t", "src", "edge_type")
-
-    def matched() -> Arrays:
-        wanted = torch.stack([events[field][masks[split]] for field in fields], dim=1)
-        return _match(file, wanted.numpy(), num_nodes)
-
-    arrays = cached([file, folder.edge_list], RECIPE, matched)
+    wanted = torch.stack([events[field][masks[split]] for field in fields], dim=1).numpy()
+    arrays = cached([file, folder.edge_list], RECIPE, partial(_match, file, wanted, num_nodes))
     if DATA_NS_STRATEGY_DICT.get(folder.name) == "time-filtered":
         # These files list each query's true answers, and every other node is a negative.
         return Negatives(**arrays, all_but=np.arange(num_nodes))
@@ -194,9 +190,11 @@ def read_pickled_dict(path: Path, new_sink: Callable[[], Sink]) -> Sink:
     Arrays come flat, as objects that `np.asarray` accepts.
     """
     try:
-        with suppress(_Forgotten):
-            return _fill(new_sink(), path, _ShortMemo())
-        return _fill(new_sink(), path, {})
+        for memo in (_ShortMemo(), {}):
+            sink = new_sink()
+            with suppress(_Forgotten), path.open("rb") as stream:
+                _Unpickler(stream, sink, memo).load()
+                break
     except DataError:
         raise
     except Exception as error:  # a damaged pickle can raise nearly anything
@@ -204,9 +202,4 @@ def read_pickled_dict(path: Path, new_sink: Callable[[], Sink]) -> Sink:
             f"{path} is not a pickle of arrays and plain containers: {error}. "
             "Nothing in it was run. Get the file again from its publisher."
         ) from error
-
-
-def _fill(sink: Sink, path: Path, memo: dict[int, Any]) -> Sink:
-    with path.open("rb") as stream:
-        _Unpickler(stream, sink, memo).load()
     return sink
