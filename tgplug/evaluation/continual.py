@@ -144,8 +144,7 @@ def evaluate_continual(
     seconds = 0.0
     progress(learner.strategy, 0, count)
     for task in range(count):
-        train = _nodes(graph, task, "train")
-        val = _nodes(graph, task, "val")
+        train, val = (where_set(graph.mask(task, part)) for part in ("train", "val"))
         events = graph.task_events(task)
         started = time.perf_counter()
         with warnings.catch_warnings():
@@ -155,7 +154,7 @@ def evaluate_continual(
         answers = [_answers(learner, graph, earlier, split) for earlier in range(task + 1)]
         scores[:, task, : task + 1] = np.transpose([[_mean(row) for row in a[1:]] for a in answers])
         if task:
-            shifts.append(_shift(learner, _nodes(graph, task - 1, "train"), train))
+            shifts.append(_shift(learner, where_set(graph.mask(task - 1, "train")), train))
         progress(learner.strategy, task + 1, count)
     accuracy, task_aware = 100 * scores
     y, right, _ = np.concatenate(answers, axis=1)
@@ -169,7 +168,7 @@ def _answers(
     learner: ContinualClassifier, graph: OpenTemporalGraph, task: int, split: str
 ) -> NDArray:
     """[3, N] each node's class, and whether it is found among all classes and among its task's."""
-    nodes = _nodes(graph, task, split)
+    nodes = where_set(graph.mask(task, split))
     classes = np.array(learner.classes)
     y = graph.y[nodes].numpy()
     scores = learner.logits(nodes).double().cpu().numpy()
@@ -184,9 +183,8 @@ def _shift(learner: ContinualClassifier, earlier: Tensor, later: Tensor) -> floa
     with reading(model):
         for nodes in (earlier, later):
             few = nodes[:: -(-len(nodes) // SHIFT_NODES)].to(model.device)
-            samples.append(
-                subtree_features(model, few, None, model.layers(few, model.history.now()))
-            )
+            layers = model.layers(few, model.history.now())
+            samples.append(subtree_features(model, few, None, layers))
         return sum(float(quadratic_mmd(x, y)) for x, y in zip(*samples, strict=True))
 
 
@@ -205,10 +203,6 @@ def _summary(matrix: NDArray) -> dict[str, float]:
 def _mean(values: NDArray) -> float:
     known = values[~np.isnan(values)]
     return float(known.mean()) if len(known) else np.nan
-
-
-def _nodes(graph: OpenTemporalGraph, task: int, split: str) -> Tensor:
-    return where_set(graph.mask(task, split))
 
 
 def _array(input_dict: Mapping[str, Any], key: str) -> NDArray:

@@ -7,6 +7,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -205,17 +206,21 @@ def evaluate_links(
     for seed in seeds:
         online = _wrapped(model, {**preset.settings, **settings, "seed": seed}, split)
         if type(online.model) is EdgeBank:
-            found = {name: _edgebank_figures(split, test_batch_size, progress)}
+            found = {name: _edgebank_figures(split, progress)}
         else:
             online.model.grow(max(events.num_nodes, online.model.num_nodes))
-            _fit(online, split, min(periods, len(split.train)), epochs, progress)
-            found = {name: _figures(online, split, test_batch_size, None, progress)}
+            count = min(periods, len(split.train))
+            online.fit(split.train, periods=count, epochs=epochs, progress=progress)
+            # The held-out nodes' events join the history after training, as in DyGLib.
+            online.meta_steps = 0
+            online.fit(split.past, periods=count, epochs=0)
+            found = {name: _figures(online, split, None, progress)}
             if update_every is not None:
-                updated = _figures(online, split, test_batch_size, update_every, progress)
-                found[f"{name}, updated online"] = updated
+                found[f"{name}, updated online"] = _figures(online, split, update_every, progress)
         for label, figures in found.items():
             for trial, (ap, auc) in zip(split.trials, figures.tolist(), strict=True):
-                runs.append({"name": label, "seed": seed, **trial.about, "ap": ap, "auc": auc})
+                about = {key: getattr(trial, key) for key in ("split", "setting", "negatives")}
+                runs.append({"name": label, "seed": seed, **about, "ap": ap, "auc": auc})
         progress("seeds", seeds.index(seed) + 1, len(seeds))
     return LinkResult(runs)
 
@@ -244,11 +249,8 @@ def _wrapped(
         made = made.model
     online = wrapped_copy(made, {**_TRAINING, **settings})
     reached = online.history_model.last_time
-    if (
-        reached is not None
-        and reached >= split.stream.t[0].item()
-        and trainable(online.history_model)
-    ):
+    has_seen_more = reached is not None and reached >= split.stream.t[0].item()
+    if has_seen_more and trainable(online.history_model):
         warnings.warn(
             "The model has observed events beyond the training split. If it was trained on them, "
             "the figures are too good. Pass an untrained model.",
@@ -257,21 +259,8 @@ def _wrapped(
     return online
 
 
-def _fit(
-    online: OnlineMetaWrapper, split: LinkSplit, periods: int, epochs: int, progress: Progress
-) -> None:
-    """Train without the held-out nodes, whose events then join the history, as in DyGLib."""
-    online.fit(split.train, periods=periods, epochs=epochs, progress=progress)
-    online.meta_steps = 0
-    online.fit(split.past, periods=periods, epochs=0)
-
-
 def _figures(
-    online: OnlineMetaWrapper,
-    split: LinkSplit,
-    batch_size: int,
-    update_every: int | None,
-    progress: Progress,
+    online: OnlineMetaWrapper, split: LinkSplit, update_every: int | None, progress: Progress
 ) -> Tensor:
     """AP and AUC [trials, 2]. Without `update_every`, the wrapper stays as it is."""
     model = online.history_model
@@ -280,7 +269,7 @@ def _figures(
     def chunks() -> Iterator[Events]:
         for period in split_chunks(stream, update_every or len(stream)):
             with model.transaction(period.nodes, commit=False):
-                for chunk in split_chunks(period, batch_size):
+                for chunk in split_chunks(period, split.batch_size):
                     # A model that looks back hides each link's future by itself.
                     if model.looks_back:
                         model.append(chunk)
@@ -293,45 +282,44 @@ def _figures(
     def score(src: Tensor, dst: Tensor, links: Events) -> Tensor:
         return online.score(src, dst, links.t, **links.picked(model.query_attributes)).unsqueeze(1)
 
-    return measure(split, chunks(), score, batch_size, progress).squeeze(2)
+    return split.measure(chunks(), score, progress).squeeze(2)
 
 
-def _edgebank_figures(split: LinkSplit, batch_size: int, progress: Progress) -> Tensor:
+def _edgebank_figures(split: LinkSplit, progress: Progress) -> Tensor:
     """In each trial, those of the memory with the best AP. That flatters it, as DyGLib does."""
-    banks = _EdgeBanks(split.train, split.stream)
-    figures = measure(split, banks.chunks(batch_size), banks.score, batch_size, progress)
+    events = Events.cat([split.train, split.stream])
+    t = (events.t - events.t[0]).double()
+    pairs, pair = pair_key(events.src, events.dst).unique(return_inverse=True)
+    # All four memories follow from each pair's count, and its first and last time.
+    first = reduce_by(pair, t, len(pairs), "amin")
+    count, last = t.new_zeros(2, len(pairs))
+    seen = 0
+
+    def chunks() -> Iterator[Events]:
+        nonlocal seen
+        parts = [split.train, *split_chunks(split.stream, split.batch_size)]
+        for past, chunk in pairwise(parts):
+            new = slice(seen, seen + len(past))
+            seen = new.stop
+            count.index_add_(0, pair[new], torch.ones_like(t[new]))
+            last.scatter_reduce_(0, pair[new], t[new], "amax")
+            yield chunk
+
+    def score(src: Tensor, dst: Tensor, links: Events) -> Tensor:
+        """[B, 4]: 1 where a memory holds the pair from `src` [B] to `dst` [B], else 0."""
+        place, found = find(pairs, pair_key(src, dst))
+        distinct = (count > 0).sum()
+        mean_gap = ((last - first) / (count - 1)).where(count > 1, 0).sum() / distinct
+        memories = [
+            count[place] > 0,  # Every pair.
+            last[place] >= t[int((1 - _EDGEBANK_WINDOW) * (seen - 1))],  # The newest events' pairs.
+            last[place] >= t[seen - 1] - mean_gap,  # Those within the mean time between repeats.
+            count[place] >= seen / distinct,  # Those that are more frequent than the mean.
+        ]
+        return (torch.stack(memories, dim=1) & (found & memories[0]).unsqueeze(1)).double()
+
+    figures = split.measure(chunks(), score, progress)
     return figures.take_along_dim(figures[:, :1].argmax(2, keepdim=True), dim=2).squeeze(2)
-
-
-def measure(
-    split: LinkSplit,
-    chunks: Iterable[Events],
-    score: PairScorer,
-    batch_size: int,
-    progress: Progress,
-) -> Tensor:
-    """AP and AUC [trials, 2, M], as means over batches.
-
-    `chunks` are the parts of the split's stream. Each is scored before the next is asked for.
-    """
-    stream = split.stream
-    rows = [torch.arange(len(stream)), *(trial.rows for trial in split.trials)]
-    pairs = torch.cat([pair_key(stream.src, stream.dst), *(t.rivals for t in split.trials)])
-    row, order = torch.cat(rows).sort(stable=True)
-    found = []
-    done = 0
-    for chunk in chunks:
-        first, end = torch.searchsorted(row, torch.tensor([done, done + len(chunk)])).tolist()
-        for block in torch.arange(first, end).split(_PAIRS_AT_ONCE):
-            found.append(score(*split_key(pairs[order[block]]), stream[row[block]]))
-        done += len(chunk)
-        progress("scoring", done, len(stream))
-    true, *false = torch.cat(found).cpu().double()[order.argsort()].split(list(map(len, rows)))
-    figures = []
-    for trial, rivals in zip(split.trials, false, strict=True):
-        batches = true[trial.rows].split(batch_size), rivals.split(batch_size)
-        figures.append(torch.stack(list(map(precision_and_auc, *batches))).mean(0))
-    return torch.stack(figures)
 
 
 def precision_and_auc(true: Tensor, false: Tensor) -> Tensor:
@@ -348,49 +336,6 @@ def precision_and_auc(true: Tensor, false: Tensor) -> Tensor:
     return torch.stack([precision.mean(1), (below + not_above).mean(1) / (2 * false.size(1))])
 
 
-class _EdgeBanks:
-    """EdgeBank's four memories, from each pair's count and its first and last time."""
-
-    def __init__(self, past: Events, stream: Events) -> None:
-        self.stream = stream
-        self.seen = 0
-        events = Events.cat([past, stream])
-        self.t = (events.t - events.t[0]).double()
-        self.pairs, self.pair = pair_key(events.src, events.dst).unique(return_inverse=True)
-        self.count, self.last = self.t.new_zeros(2, len(self.pairs))
-        self.first = self.last.scatter_reduce(0, self.pair, self.t, "amin", include_self=False)
-        self._advance(len(past))
-
-    def chunks(self, batch_size: int) -> Iterator[Events]:
-        """The stream, of which each chunk is remembered once the next is asked for."""
-        for chunk in split_chunks(self.stream, batch_size):
-            yield chunk
-            self._advance(len(chunk))
-
-    def score(self, src: Tensor, dst: Tensor, links: Events) -> Tensor:
-        """[B, 4]: 1 where a memory holds the pair from `src` [B] to `dst` [B], else 0."""
-        place, found = find(self.pairs, pair_key(src, dst))
-        count = self.count[place]
-        last = self.last[place]
-        now = self.t[self.seen - 1]
-        window_start = self.t[int((1 - _EDGEBANK_WINDOW) * (self.seen - 1))]
-        distinct = (self.count > 0).sum()
-        gaps = ((self.last - self.first) / (self.count - 1)).where(self.count > 1, 0)
-        memories = [
-            count > 0,  # Every pair.
-            last >= window_start,  # Those of the newest events.
-            last >= now - gaps.sum() / distinct,  # Those within the mean time between repeats.
-            count >= self.seen / distinct,  # Those that are more frequent than the mean.
-        ]
-        return (torch.stack(memories, dim=1) & (found & (count > 0)).unsqueeze(1)).double()
-
-    def _advance(self, count: int) -> None:
-        pair, t = (column[self.seen : self.seen + count] for column in (self.pair, self.t))
-        self.count.index_add_(0, pair, torch.ones_like(t))
-        self.last.scatter_reduce_(0, pair, t, "amax")
-        self.seen += count
-
-
 class Trial(NamedTuple):
     """One figure's links: `rows` [P] of the stream, and the `pair_key` [P] of each one's rival."""
 
@@ -399,10 +344,6 @@ class Trial(NamedTuple):
     negatives: str
     rows: Tensor
     rivals: Tensor
-
-    @property
-    def about(self) -> dict[str, str]:
-        return {"split": self.split, "setting": self.setting, "negatives": self.negatives}
 
 
 @dataclass(frozen=True)
@@ -416,6 +357,7 @@ class LinkSplit:
     stream: Events
     """The validation events, then the test events."""
     trials: list[Trial]
+    batch_size: int
 
     @staticmethod
     def of(events: Events, *, held_out: float, batch_size: int) -> LinkSplit:
@@ -424,7 +366,10 @@ class LinkSplit:
             raise SettingError(f"held_out must be a share from 0 to below 1, not {held_out!r}.")
         past, validation, test = tgb_split(events)
         stream = events[len(past) :]
-        hidden = _held_out_nodes(events, stream, held_out)
+        # A share of all nodes, drawn from those that are active after training.
+        active = stream.nodes.unique().tolist()
+        count = min(int(held_out * len(events.nodes.unique())), len(active))
+        hidden = torch.tensor(random.Random(_HELD_OUT_SEED).sample(active, count), dtype=torch.long)
         train = past[~(torch.isin(past.src, hidden) | torch.isin(past.dst, hidden))]
         if not len(train):
             raise EventError(
@@ -434,31 +379,46 @@ class LinkSplit:
         is_new = ~(torch.isin(stream.src, train.nodes) & torch.isin(stream.dst, train.nodes))
         is_target = MaskedEvents.whole(stream).kept
         is_test = stream.t >= test.t[0]
+        known = {"validation": past.t[-1], "test": validation.t[-1]}
         trials = []
-        for split, inside, known_until in (
-            ("validation", ~is_test, past.t[-1]),
-            ("test", is_test, validation.t[-1]),
-        ):
+        for split, inside in (("validation", ~is_test), ("test", is_test)):
             # Among new nodes, the negatives come from the links under test and from no others.
             pools = {"transductive": events, "inductive": stream[inside & is_new]}
             for setting, counts in zip(pools, (inside, inside & is_new), strict=True):
                 if not len(rows := where_set(counts & is_target)):
                     continue
-                pool = _Pool(pools[setting], known_until)
+                pool = _Pool(pools[setting], known[split])
                 for kind in NEGATIVES:
                     with seeded(torch.device("cpu"), "rivals", split, setting, kind):
                         rivals = pool.rivals(kind, stream[rows], batch_size)
                         trials.append(Trial(split, setting, kind, rows, torch.cat(list(rivals))))
         if not any(trial.split == "test" for trial in trials):
             raise EventError("No test event has a weight above 0, so there is no link to predict.")
-        return LinkSplit(past, train, stream, trials)
+        return LinkSplit(past, train, stream, trials, batch_size)
 
+    def measure(self, chunks: Iterable[Events], score: PairScorer, progress: Progress) -> Tensor:
+        """AP and AUC [trials, 2, M], as means over batches.
 
-def _held_out_nodes(events: Events, stream: Events, share: float) -> Tensor:
-    """A `share` of all nodes, drawn from those that are active after training."""
-    active = stream.nodes.unique().tolist()
-    count = min(int(share * len(events.nodes.unique())), len(active))
-    return torch.tensor(random.Random(_HELD_OUT_SEED).sample(active, count), dtype=torch.long)
+        `chunks` are the parts of the stream. Each is scored before the next is asked for.
+        """
+        stream = self.stream
+        rows = [torch.arange(len(stream)), *(trial.rows for trial in self.trials)]
+        pairs = torch.cat([pair_key(stream.src, stream.dst), *(t.rivals for t in self.trials)])
+        row, order = torch.cat(rows).sort(stable=True)
+        found = []
+        done = 0
+        for chunk in chunks:
+            first, end = torch.searchsorted(row, torch.tensor([done, done + len(chunk)])).tolist()
+            for block in torch.arange(first, end).split(_PAIRS_AT_ONCE):
+                found.append(score(*split_key(pairs[order[block]]), stream[row[block]]))
+            done += len(chunk)
+            progress("scoring", done, len(stream))
+        true, *false = torch.cat(found).cpu().double()[order.argsort()].split(list(map(len, rows)))
+        figures = []
+        for trial, rivals in zip(self.trials, false, strict=True):
+            batches = true[trial.rows].split(self.batch_size), rivals.split(self.batch_size)
+            figures.append(torch.stack(list(map(precision_and_auc, *batches))).mean(0))
+        return torch.stack(figures)
 
 
 class _Pool:

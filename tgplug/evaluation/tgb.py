@@ -16,6 +16,7 @@ from tgplug._common import Progress, mode, require_count, seeded, silent
 from tgplug._distributed import is_mine, summed
 from tgplug.core import HistoryModel, TemporalModel, with_history
 from tgplug.core.history_model import pairs_at_once, query_ids
+from tgplug.datasets.links import Affinities
 from tgplug.datasets.tgb.load import split_masks
 from tgplug.datasets.tgb.negatives import Negatives
 from tgplug.errors import EventError, SettingError
@@ -24,7 +25,6 @@ from tgplug.graph.ragged import pair_key, spread, where_set
 from tgplug.online import OnlineMetaWrapper
 
 _HITS_AT = 10
-Label = tuple[int, Tensor, Tensor]
 _NDCG_AT = 10
 
 
@@ -234,7 +234,7 @@ def _ranks(model: HistoryModel, events: Events, rivals: _Listed | _All, first: i
 def evaluate_affinity(
     model: TemporalModel | OnlineMetaWrapper,
     events: TemporalData | Events,
-    labels: Iterable[Label],
+    labels: Iterable[Affinities],
     *,
     update_every: int | None = None,
     progress: Progress = silent,
@@ -291,7 +291,9 @@ def evaluate_affinity(
     return {"ndcg": fmean(figures)}
 
 
-def last_label_ndcg(earlier: Iterable[Label], labels: Iterable[Label], num_nodes: int) -> float:
+def last_label_ndcg(
+    earlier: Iterable[Affinities], labels: Iterable[Affinities], num_nodes: int
+) -> float:
     """The `ndcg` of the rule that repeats each node's previous label: TGB's persistent forecast.
 
     Example:
