@@ -8,6 +8,7 @@ import os
 import warnings
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -22,8 +23,9 @@ from tgplug.errors import EventError
 from tgplug.graph.ragged import where_set
 
 WEIGHT = "weight"
+_NEEDED = ("src", "dst", "t")
 # `TemporalDataLoader` adds the last two to its batches. They describe no event.
-_NOT_ATTRIBUTES = ("src", "dst", "t", "msg", "n_id", "neg_dst")
+_NOT_ATTRIBUTES = (*_NEEDED, "msg", "n_id", "neg_dst")
 
 
 @dataclass(frozen=True)
@@ -80,9 +82,8 @@ class Events:
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> Events:
         attributes = {name: change(values) for name, values in self.attributes.items()}
-        return Events(
-            change(self.src), change(self.dst), change(self.t), change(self.msg), attributes
-        )
+        src, dst, t, msg = map(change, (self.src, self.dst, self.t, self.msg))
+        return Events(src, dst, t, msg, attributes)
 
     def fingerprint(self, *, attributes: bool = False) -> str:
         """Equal for equal events, wherever they were read from."""
@@ -99,9 +100,13 @@ class Events:
     def cat(parts: Sequence[Events]) -> Events:
         fields = zip(*((part.src, part.dst, part.t, part.msg) for part in parts), strict=True)
         src, dst, t, msg = (torch.cat(field) for field in fields)
-        return Events(
-            src, dst, t, msg, _joined([p.attributes for p in parts], list(map(len, parts)))
-        )
+        attributes = {}
+        for name, like in {k: v for part in parts for k, v in part.attributes.items()}.items():
+            attributes[name] = torch.cat([part._or_blank(name, like) for part in parts])
+        return Events(src, dst, t, msg, attributes)
+
+    def _or_blank(self, name: str, like: Tensor) -> Tensor:
+        return self.attributes[name] if name in self.attributes else blank(name, like, len(self))
 
 
 def as_events(data: TemporalData | Events) -> Events:
@@ -114,7 +119,7 @@ def checked_rows(data: TemporalData | Events) -> Events:
     if isinstance(data, Events):
         return data
     _refuse_unread(data)
-    for field in ("src", "dst", "t"):
+    for field in _NEEDED:
         if getattr(data, field, None) is None:
             raise EventError(
                 f"The events ({type(data).__name__}) have no `{field}`. "
@@ -232,24 +237,12 @@ def _refuse_unread(data: Any) -> None:
         )
     # By name, so as not to import pandas. A frame with numeric `src`, `dst` and `t` will do.
     is_frame = type(data).__name__ == "DataFrame"
-    if isinstance(data, str | os.PathLike) or (is_frame and not _is_numbered(data)):
+    numbered = (name in data and np.asarray(data[name]).dtype.kind in "iuf" for name in _NEEDED)
+    if isinstance(data, str | os.PathLike) or (is_frame and not all(numbered)):
         raise EventError(
             f"The events are a {'DataFrame' if is_frame else 'path'}. Read it first: "
             "`events, ids = tgplug.io.read_events(...)`, with `ids=` if there is a history."
         )
-
-
-def _is_numbered(frame: Any) -> bool:
-    names = ("src", "dst", "t")
-    return all(name in frame and np.asarray(frame[name]).dtype.kind in "iuf" for name in names)
-
-
-def _is_text(values: Any) -> bool:
-    try:
-        cells = np.array(values, dtype=object).flat
-    except (TypeError, ValueError):
-        return False
-    return any(isinstance(cell, str | bytes) for cell in cells)
 
 
 def as_tensor(values: Any, field: str, cure_for_text: str) -> Tensor:
@@ -259,7 +252,10 @@ def as_tensor(values: Any, field: str, cure_for_text: str) -> Tensor:
         # Through NumPy, which keeps Python floats at 64 bits where torch would round them.
         return torch.from_numpy(np.array(values))
     except (TypeError, ValueError) as error:
-        if _is_text(values):
+        cells: Any = ()
+        with suppress(TypeError, ValueError):
+            cells = np.array(values, dtype=object).flat
+        if any(isinstance(cell, str | bytes) for cell in cells):
             raise EventError(f"`{field}` holds text, not numbers. {cure_for_text}") from None
         raise EventError(f"`{field}` must be numbers, not {type(values).__name__}.") from error
 
@@ -267,20 +263,6 @@ def as_tensor(values: Any, field: str, cure_for_text: str) -> Tensor:
 def blank(name: str, like: Tensor, count: int) -> Tensor:
     """The attribute of `count` events that came without it: a weight of 1, anything else 0."""
     return like.new_full((count, *like.shape[1:]), int(name == WEIGHT))
-
-
-def _joined(parts: Sequence[Mapping[str, Tensor]], sizes: Sequence[int]) -> dict[str, Tensor]:
-    """The attributes of consecutive groups of events, with blanks where a group lacks one."""
-    kinds = {name: values for part in parts for name, values in part.items()}
-    return {
-        name: torch.cat(
-            [
-                part[name] if name in part else blank(name, like, size)
-                for part, size in zip(parts, sizes, strict=True)
-            ]
-        )
-        for name, like in kinds.items()
-    }
 
 
 def require_alike(name: str, new: Tensor, old: Tensor) -> None:

@@ -129,12 +129,14 @@ class NodeIndex:
                 count = self.search(start, count, bound)
                 size = None
         taken = count.clamp(max=limit)
-        return self._entries(start + count - taken, taken, size)
+        row, places = spread(start + count - taken, taken, size)
+        return row, self.at(places)
 
     def between(self, nodes: Tensor, first: Tensor, bound: Tensor) -> tuple[Tensor, Tensor]:
         """The entries with `first <= e_id < bound`: row in `nodes` [M], entry [M]."""
         start, counts = self.before(nodes, torch.stack([first, bound]))
-        return self._entries(start[0] + counts[0], counts[1] - counts[0])
+        row, places = spread(start[0] + counts[0], counts[1] - counts[0])
+        return row, self.at(places)
 
     def _fill(self, nodes: Tensor, count: Tensor, entries: Tensor) -> None:
         """The first `append`, which is all of loading. The sorted entries are the pool already."""
@@ -144,12 +146,6 @@ class NodeIndex:
             column.resize(last + 2)
             column.data[nodes] = values
         self._pool.append(entries)
-
-    def _entries(
-        self, first: Tensor, count: Tensor, size: int | None = None
-    ) -> tuple[Tensor, Tensor]:
-        row, places = spread(first, count, size)
-        return row, self.at(places)
 
     def search(self, start: Tensor, count: Tensor, bound: Tensor | int) -> Tensor:
         """How many of each slab's `count` entries have `e_id < bound`, by bisection."""
@@ -272,9 +268,7 @@ class History:
     def other_end(self, entries: Tensor) -> Tensor:
         """The node across the event from each index entry."""
         e_id = entries >> 1
-        return torch.where(
-            (entries & 1).bool(), gather(self["src"], e_id), gather(self["dst"], e_id)
-        )
+        return gather(self["src"], e_id).where((entries & 1).bool(), gather(self["dst"], e_id))
 
     def neighbors(self, nodes: Tensor, t: Tensor | None, k: int) -> Neighbors:
         """The `k` newest events of `nodes` [B], in either direction, strictly before `t` [B]."""
