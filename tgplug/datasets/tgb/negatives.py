@@ -190,7 +190,7 @@ def read_pickled_dict(path: Path, new_sink: Callable[[], Sink]) -> Sink:
     Arrays come flat, as objects that `np.asarray` accepts.
     """
     try:
-        for memo in (_ShortMemo(), {}):
+        for memo in (_ShortMemo(), dict[int, Any]()):
             sink = new_sink()
             with suppress(_Forgotten), path.open("rb") as stream:
                 _Unpickler(stream, sink, memo).load()
