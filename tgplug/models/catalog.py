@@ -1,96 +1,25 @@
 """Built-in models by name."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch_geometric.data import TemporalData
-from torch_geometric.nn.models.tgn import IdentityMessage, LastAggregator, TGNMemory
 
 from tgplug._common import require_choice, require_count, seeded
 from tgplug.adapters import from_gnn, from_tgn
-from tgplug.adapters.encoder_model import EncoderModel
-from tgplug.adapters.message_passing import MessagePassingModel
 from tgplug.core import TemporalModel
 from tgplug.core.features import FeatureScale
 from tgplug.core.history_model import refuse_large_ids
 from tgplug.errors import SettingError
 from tgplug.graph import Clock, Events, as_events
+from tgplug.models import encoders
 from tgplug.models.attributes import DescribedFeatures, NodeAttributes
-from tgplug.models.encoders import (
-    TIME_DIM,
-    AttentiveLayer,
-    GapEncoder,
-    MemoryEncoder,
-    TemporalEncoder,
-    transformer_layer,
-)
 from tgplug.models.heuristics import EdgeBank, Popularity, Recency
 
-
-@dataclass(frozen=True)
-class _Shape:
-    num_nodes: int
-    msg_dim: int
-    x: Tensor | None
-    dim: int
-    num_layers: int
-    num_neighbors: int
-    clock: Clock
-    refresh: int
-
-    def ids(self) -> nn.Embedding:
-        table = nn.Embedding(self.num_nodes, self.dim)
-        nn.init.normal_(table.weight, std=0.1)
-        return table
-
-
-def _stateless(layer: Callable[[int, int], nn.Module], shape: _Shape) -> TemporalModel:
-    project = nn.Identity() if shape.x is None else nn.Linear(shape.x.size(1), shape.dim)
-    convs = [layer(shape.dim, TIME_DIM + shape.msg_dim) for _ in range(shape.num_layers)]
-    return from_gnn(
-        TemporalEncoder(project, convs),
-        x=shape.ids() if shape.x is None else shape.x,
-        num_layers=shape.num_layers,
-        num_neighbors=shape.num_neighbors,
-        layers=convs,
-        refresh=shape.refresh,
-        time_origin=shape.clock.origin,
-        time_unit=shape.clock.unit,
-    )
-
-
-def _attentive(shape: _Shape) -> TemporalModel:
-    model = _stateless(AttentiveLayer, shape)
-    # On validation periods this is as accurate as the usual 20 steps of 0.001, at half the cost.
-    model.default_settings = {"steps": 10, "lr": 3e-3}  # type: ignore[assignment]
-    return model
-
-
-def _tgn(shape: _Shape) -> TemporalModel:
-    message = IdentityMessage(shape.msg_dim, shape.dim, TIME_DIM)
-    # One node, since the adapter keeps the real memory and PyG would build a dict entry for each.
-    memory = TGNMemory(1, shape.msg_dim, shape.dim, TIME_DIM, message, LastAggregator())
-    memory.time_enc = GapEncoder()
-    width = shape.dim + (shape.dim if shape.x is None else shape.x.size(1))
-    model = from_tgn(
-        memory,
-        MemoryEncoder(width, shape.dim, shape.msg_dim),
-        x=shape.ids() if shape.x is None else shape.x,
-        time_origin=shape.clock.origin,
-        time_unit=shape.clock.unit,
-    )
-    model.num_neighbors = shape.num_neighbors  # type: ignore[assignment]
-    return model
-
-
-LEARNED: dict[str, Callable[[_Shape], TemporalModel]] = {
-    "attentive": _attentive,
-    "tgat": partial(_stateless, lambda dim, edge_dim: transformer_layer(dim, dim, edge_dim)),
-    "tgn": _tgn,
-}
+LEARNED = ("attentive", "tgat", "tgn")
 HEURISTICS: dict[str, Callable[..., TemporalModel]] = {
     "edgebank": lambda size, by_last_time=False: EdgeBank(size),
     "recency": Recency,
@@ -153,22 +82,33 @@ def build_model(
     size = max(num_nodes or 1, events.num_nodes)
     if name in HEURISTICS:
         return HEURISTICS[name](size, by_last_time=by_last_time)
+    if x is not None and attributes is not None:
+        raise SettingError("Give x or attributes, not both. Attributes may hold the numbers of x.")
     clock = Clock.fitted(events.t)
+    msg_dim = events.msg.size(1)
+    x_dim = None if x is None else x.size(1)
     cpu = torch.device("cpu")
     with seeded(cpu, seed, "build"), cpu:
-        shape = _Shape(size, events.msg.size(1), x, dim, num_layers, num_neighbors, clock, refresh)
-        model = LEARNED[name](shape)
-        assert isinstance(model, MessagePassingModel)
-        model.feature_scale = FeatureScale.of(events.msg)
-        model.default_settings = {"loss": "softmax", "advance": "period", **model.default_settings}
+        if name == "tgn":
+            memory = encoders.tgn_memory(dim, msg_dim)
+            gnn: Any = encoders.MemoryEncoder(dim, msg_dim, dim if x_dim is None else x_dim)
+            adapt = partial(from_tgn, memory, gnn)
+        else:
+            layer = encoders.AttentiveLayer if name == "attentive" else encoders.transformer_layer
+            gnn = encoders.TemporalEncoder(layer, num_layers, dim, msg_dim, x_dim)
+            adapt = partial(from_gnn, gnn, num_layers=num_layers, layers=gnn.convs, refresh=refresh)
+        inputs: Any = x
+        if x is None:
+            inputs = nn.Embedding(size, dim)
+            nn.init.normal_(inputs.weight, std=0.1)
+        model: Any = adapt(x=inputs, time_origin=clock.origin, time_unit=clock.unit)
         if attributes is not None:
-            _describe(model, attributes)
+            model.features = DescribedFeatures(inputs, attributes)
+            attributes.attach(model)
+        model.num_neighbors = int(num_neighbors)
+        model.feature_scale = FeatureScale.of(events.msg)
+    model.default_settings = {"loss": "softmax", "advance": "period"}
+    if name == "attentive":
+        # On validation periods this does as well as the usual 20 steps of 0.001, at half the cost.
+        model.default_settings |= {"steps": 10, "lr": 3e-3}
     return model
-
-
-def _describe(model: TemporalModel, attributes: NodeAttributes) -> None:
-    assert isinstance(model, EncoderModel) and model.features is not None
-    if model.features.table is None:
-        raise SettingError("Give x or attributes, not both. Attributes may hold the numbers of x.")
-    model.features = DescribedFeatures(model.features.table, attributes)
-    attributes.attach(model)

@@ -1,12 +1,17 @@
 """The networks of the built-in models. They use the adapters as a user's own would."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import leaky_relu
 from torch_geometric.nn import TransformerConv
+from torch_geometric.nn.models.tgn import IdentityMessage, LastAggregator, TGNMemory
 from torch_geometric.utils import softmax
 
 TIME_DIM = 16
+Layer = Callable[[int, int], nn.Module]
+"""Makes an attention layer from the widths of nodes and of edges."""
 
 
 class GapEncoder(nn.Module):
@@ -17,11 +22,11 @@ class GapEncoder(nn.Module):
     """
 
     frequency: Tensor
+    out_channels = TIME_DIM
 
-    def __init__(self, out_channels: int = TIME_DIM) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.out_channels = out_channels
-        self.register_buffer("frequency", torch.logspace(-1, 0.3, out_channels // 2))
+        self.register_buffer("frequency", torch.logspace(-1, 0.3, TIME_DIM // 2))
 
     def forward(self, gap: Tensor) -> Tensor:
         angle = gap.abs().log1p().unsqueeze(1) * self.frequency
@@ -64,11 +69,11 @@ class AttentiveLayer(nn.Module):
 class TemporalEncoder(nn.Module):
     """A stack of attention layers with no last ReLU, called as `from_gnn` calls a `gnn`."""
 
-    def __init__(self, project: nn.Module, convs: list[nn.Module]) -> None:
+    def __init__(self, layer: Layer, depth: int, dim: int, msg_dim: int, x_dim: int | None) -> None:
         super().__init__()
-        self.project = project
+        self.project = nn.Identity() if x_dim is None else nn.Linear(x_dim, dim)
         self.gaps = GapEncoder()
-        self.convs = nn.ModuleList(convs)
+        self.convs = nn.ModuleList(layer(dim, TIME_DIM + msg_dim) for _ in range(depth))
 
     def forward(
         self,
@@ -91,10 +96,10 @@ class TemporalEncoder(nn.Module):
 class MemoryEncoder(nn.Module):
     """One attention layer over a TGN's memory, called as `from_tgn` calls a `gnn`."""
 
-    def __init__(self, in_channels: int, dim: int, msg_dim: int) -> None:
+    def __init__(self, dim: int, msg_dim: int, x_dim: int) -> None:
         super().__init__()
         self.gaps = GapEncoder()
-        self.conv = transformer_layer(in_channels, dim, TIME_DIM + msg_dim)
+        self.conv = transformer_layer(dim, TIME_DIM + msg_dim, x_dim)
 
     def forward(
         self, z: Tensor, last_update: Tensor, edge_index: Tensor, t: Tensor, msg: Tensor
@@ -103,5 +108,13 @@ class MemoryEncoder(nn.Module):
         return self.conv(z, edge_index, torch.cat([self.gaps(gap), msg], dim=1))
 
 
-def transformer_layer(in_channels: int, dim: int, edge_dim: int) -> nn.Module:
-    return TransformerConv(in_channels, dim // 2, heads=2, dropout=0.1, edge_dim=edge_dim)
+def transformer_layer(dim: int, edge_dim: int, x_dim: int = 0) -> nn.Module:
+    return TransformerConv(dim + x_dim, dim // 2, heads=2, dropout=0.1, edge_dim=edge_dim)
+
+
+def tgn_memory(dim: int, msg_dim: int) -> nn.Module:
+    message = IdentityMessage(msg_dim, dim, TIME_DIM)
+    # One node, since the adapter keeps the real memory and PyG would build a dict entry for each.
+    memory = TGNMemory(1, msg_dim, dim, TIME_DIM, message, LastAggregator())
+    memory.time_enc = GapEncoder()
+    return memory
