@@ -24,7 +24,7 @@ from tgplug.graph import as_events
 from tgplug.graph.grid import Grid
 from tgplug.models import build_model
 from tgplug.models.prior.first import FirstScorer
-from tgplug.models.prior.partners import partners_of
+from tgplug.models.prior.partners import Partners
 from tgplug.models.prior.signals import Moment
 
 
@@ -51,12 +51,12 @@ def test_partners_and_walks_on_a_hand_worked_case():
     events = events_of([0, 1, 0, 0, 0, 2, 3, 3], [10, 10, 11, 11, 11, 12, 12, 11])
     prior = alone(events).model
     prior.observe(events)
-    src, moment = torch.tensor([0]), Moment.at(prior.history, torch.tensor([8]))
-    partners = partners_of(moment, src)
+    src, moment = torch.tensor([0]), Moment(prior.history, torch.tensor([8]))
+    partners = Partners(moment, src)
     assert (partners.node.tolist(), partners.events.tolist()) == ([10, 11], [1, 3])
     assert (partners.rank.tolist(), partners.last.tolist()) == ([1, 0], [0, 4])
     grid = Grid(torch.arange(13)[None], 13)
-    peers, similar, near = prior.scorer.walks(moment, src, partners, grid)
+    peers, similar, near = prior.scorer.walks(partners, grid)
     assert peers.cells.tolist() == [1, 3]  # By 0-10-1 and 0-11-3.
     assert sorted(similar.cells.tolist()) == [10, 11, 12]
     assert near.cells[near.mass[0] > 0].tolist() == [12]  # 3 went there just before 11.

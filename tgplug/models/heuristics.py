@@ -9,9 +9,9 @@ from tgplug.core import HistoryModel
 from tgplug.core.history_model import Ranking
 from tgplug.graph import Events, History
 from tgplug.graph.grid import Grid
-from tgplug.graph.history import SOURCE, incoming
+from tgplug.graph.history import SOURCE
 from tgplug.graph.ragged import pair_key, rank_in_group, reduce_by, running_sum, where_set
-from tgplug.models.prior.signals import wanted_incoming
+from tgplug.models.prior.signals import INDEXES
 
 DECAY_PER_PERIOD = 0.8
 
@@ -50,8 +50,8 @@ class Popularity(HistoryModel):
     def __init__(self, num_nodes: int, *, by_last_time: bool = False) -> None:
         super().__init__(num_nodes)
         self.by_last_time = by_last_time
-        self.history.add_index("incoming", incoming)
-        self.history.add_index("wanted incoming", wanted_incoming)
+        for name in ("incoming", "wanted incoming"):
+            self.history.add_index(name, INDEXES[name])
 
     def score_rows(self, src: Tensor, dst: Tensor, t: Tensor) -> Tensor:
         return self._for_sources(self._for_anyone(dst, t), src, Grid(dst, self.num_nodes), t)

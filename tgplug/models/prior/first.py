@@ -1,11 +1,11 @@
 """The first release's scorer, which a `RecencyPrior` takes on to load weights stored with it.
 
-Stored priors depend on every number here, so nothing in this file may change its results.
+Stored priors depend on every number here, and on `Partners`, so no result may change.
 """
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from tgplug.core.history_model import Ranking
 from tgplug.graph import History
 from tgplug.graph.grid import Grid
-from tgplug.graph.history import SOURCE
-from tgplug.graph.ragged import find, pair_key, rank_in_group, reduce_by, split_key
+from tgplug.graph.ragged import find, pair_key, reduce_by, split_key
 from tgplug.models.prior.layers import mlp
+from tgplug.models.prior.partners import HABIT_DIM, HALF_LIVES, Partners
+from tgplug.models.prior.signals import Moment
 
 _HIDDEN = 64
 _RANK = 16
@@ -30,12 +31,10 @@ _NTH = {
 }
 # How many of a node's newest partners a walk follows, at each of its three hops.
 _FAN_OUT = (16, 32, 4)
-_HALF_LIVES = (2.0, 8.0, 32.0)
 _NEVER = 2.0
 
 NODE_DIM = sum(len(nth) + 1 for nth in _NTH.values()) + 2
-PAIR_DIM = 11 + len(_HALF_LIVES)
-HABIT_DIM = 3
+PAIR_DIM = 11 + len(HALF_LIVES)
 WALK_DIM = 4
 
 
@@ -52,54 +51,27 @@ class FirstScorer(nn.Module):
         self.pair = mlp(PAIR_DIM + 2 * NODE_DIM + HABIT_DIM, _HIDDEN, _HIDDEN, 1)
 
     def prepare(self, history: History, grid: Grid, t: Tensor, attributes: object) -> Ranking:
-        return partial(self, history, grid=grid, t=t)
+        return partial(self, Moment(history, t), grid)
 
-    def forward(self, history: History, own: Tensor, src: Tensor, grid: Grid, t: Tensor) -> Tensor:
-        dst = grid.dst
+    def forward(self, moment: Moment, grid: Grid, own: Tensor, src: Tensor) -> Tensor:
+        history = moment.history
         dtype = self.trust.dtype
-        bound = history.bound(t)
-        own_bound = bound.expand(len(src))
-        pairs = pair_features(history, src, own_bound)
-        source = torch.cat([node_features(history, src, own_bound), pairs.habits], dim=1)
-        source = source.to(dtype)
-        target = self.target(node_features(history, dst, bound.unsqueeze(1)).to(dtype))
+        bound = moment.bound.expand(len(src))
+        pairs = Partners(moment, src, WINDOW)
+        source = torch.cat([node_features(history, src, bound), pairs.habits], dim=1).to(dtype)
+        target = self.target(node_features(history, grid.dst, moment.bound[:, None]).to(dtype))
         weight = self.source(source)
         if len(target) == 1:
             logits = weight @ target[0].T
         else:
             logits = (target @ weight.unsqueeze(2)).squeeze(2)
 
-        partner = node_features(history, pairs.node, own_bound[pairs.row])
-        inputs = torch.cat([pairs.features, partner, source[pairs.row]], dim=1).to(dtype)
-        bonus = self.pair(inputs).squeeze(1).to(logits.dtype)
-        reach = walk_features(history, src, own_bound, pairs)
-        nearness = (self.walk(source).index_select(0, reach.row) * reach.features).sum(1)
-        return (
-            self.trust * own
-            + logits
-            + grid.lay_out(bonus, pairs.row, pairs.node, len(src))
-            + grid.lay_out(nearness, reach.row, reach.node, len(src))
-        )
-
-
-class Pairs(NamedTuple):
-    """The P pairs in the windows of B sources."""
-
-    row: Tensor
-    node: Tensor
-    features: Tensor
-    """[P, PAIR_DIM]"""
-    habits: Tensor
-    """[B, HABIT_DIM]: how varied each source's partners are, and how often it is the sender."""
-
-
-class Reach(NamedTuple):
-    """The P nodes that are no partner of a source, but a short walk away from it."""
-
-    row: Tensor
-    node: Tensor
-    features: Tensor
-    """[P, WALK_DIM]"""
+        inputs = torch.cat([pair_features(pairs, bound[pairs.row]), source[pairs.row]], dim=1)
+        bonus = self.pair(inputs.to(dtype)).squeeze(1).to(logits.dtype)
+        row, node, reach = walk_features(pairs, bound)
+        nearness = (self.walk(source).index_select(0, row) * reach).sum(1)
+        logits = self.trust * own + logits + grid.lay_out(bonus, pairs.row, pairs.node, len(src))
+        return logits + grid.lay_out(nearness, row, node, len(src))
 
 
 def node_features(history: History, nodes: Tensor, bound: Tensor) -> Tensor:
@@ -116,56 +88,31 @@ def node_features(history: History, nodes: Tensor, bound: Tensor) -> Tensor:
     return torch.cat(columns, dim=-1)
 
 
-def pair_features(history: History, src: Tensor, bound: Tensor) -> Pairs:
-    """Each partner of `src` [B], in either direction, after the first `bound` [B] events."""
-    row, entries = history.index().newest(src, bound, WINDOW)
-    length = torch.bincount(row, minlength=len(src))
-    back = length[row] - 1 - rank_in_group(row)
-    keys, pair = pair_key(row, history.other_end(entries)).unique(return_inverse=True)
-    owner, node = split_key(keys)
-    e_id = entries >> 1
-    sent = entries & 1 == SOURCE
-    now = bound[owner]
-
-    def per_pair(values: Tensor, how: str) -> Tensor:
-        return reduce_by(pair, values, len(keys), how)
-
-    last = per_pair(e_id, "amax")
-    count = torch.bincount(pair, minlength=len(keys))
-    sent_count = per_pair(sent.long(), "sum")
-    last_back = per_pair(back, "amin")
-    rank = torch.empty_like(owner)
-    rank[pair_key(owner, last_back).argsort()] = rank_in_group(owner)
+def pair_features(pairs: Partners, bound: Tensor) -> Tensor:
+    """[P, PAIR_DIM + NODE_DIM] of each pair and its partner, after the first `bound` [P] events."""
+    history = pairs.moment.history
     features = [
-        _age(now, per_pair(e_id.where(sent, -1), "amax")),
-        _age(now, per_pair(e_id.where(~sent, -1), "amax")),
-        _age(now, per_pair(e_id, "amin")),
-        _elapsed(history, now, last),
-        2 * _squash(sent_count),
-        2 * _squash(count - sent_count),
-        2 * _squash(rank),
-        2 * _squash(last_back),
-        count / length[owner],
-        (rank == 0).float(),
-        (per_pair(entries, "amax") & 1).float(),
-        *(per_pair(0.5 ** (back / life), "sum") / life for life in _HALF_LIVES),
+        *(_age(bound, e_id) for e_id in (pairs.last_sent, pairs.last_received, pairs.first)),
+        _elapsed(history, bound, pairs.last),
+        *(2 * _squash(count) for count in pairs.counts),
+        pairs.share,
+        (pairs.rank == 0).float(),
+        (pairs.last_received >= pairs.last_sent).float(),
+        *(pairs.per_pair(0.5 ** (pairs.back / life)) / life for life in HALF_LIVES),
     ]
-    habits = [
-        torch.bincount(owner, minlength=len(src)) / length.clamp(min=1),
-        torch.bincount(owner[last_back < 8], minlength=len(src)) / length.clamp(1, 8),
-        torch.bincount(row[sent], minlength=len(src)) / length.clamp(min=1),
-    ]
-    return Pairs(owner, node, torch.stack(features, dim=1), torch.stack(habits, dim=1))
+    return torch.column_stack([*features, node_features(history, pairs.node, bound)])
 
 
-def walk_features(history: History, src: Tensor, bound: Tensor, partners: Pairs) -> Reach:
-    """How much of a short walk from `src` [B] ends at each node, after two hops and after three.
+def walk_features(partners: Partners, bound: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The rows [P] and nodes [P] that are no partner of a source, but a short walk away from it.
 
+    With them comes how much of the walk ends there [P, WALK_DIM], after two hops and after three.
     Two hops find friends of friends. Three find what others who visited the same items visited.
     """
+    history = partners.moment.history
+    src = partners.src
+    node = previous = src
     row = torch.arange(len(src), device=src.device)
-    node = src
-    previous = src
     mass = torch.ones_like(src, dtype=torch.float32)
     hops = []
     for fan_out in _FAN_OUT:
@@ -186,7 +133,7 @@ def walk_features(history: History, src: Tensor, bound: Tensor, partners: Pairs)
     total = torch.stack([reduce_by(at, mass, len(ends), "sum") for at, mass in parts], dim=1)
     is_new = ~find(pair_key(partners.row, partners.node), ends)[1]
     features = torch.cat([(3 * total).log1p(), (30 * total).log1p() / 2], dim=1)
-    return Reach(*split_key(ends[is_new]), features[is_new])
+    return *split_key(ends[is_new]), features[is_new]
 
 
 def _squash(count: Tensor) -> Tensor:

@@ -1,7 +1,5 @@
 """How well a candidate's attributes match those of the source's latest partners."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor, nn
 
@@ -9,28 +7,22 @@ from tgplug.graph.ragged import find, pair_key, split_key, where_set
 from tgplug.models.attributes import NodeAttributes, column_of, sum_of_rows
 from tgplug.models.prior.layers import PowerLaws, count_by, mlp, pick, sum_by
 from tgplug.models.prior.partners import Partners
-from tgplug.models.prior.signals import Moment, log_count
+from tgplug.models.prior.signals import log_count
 from tgplug.models.prior.walks import PARTNERS
 
 _COLUMNS = 16
 _CONTEXT = 8
 
 
-class Described(NamedTuple):
+class Described:
     """The tokens of N candidates: the distinct ones, and each candidate's places among those."""
 
-    tokens: Tensor
-    holders: Tensor
-    """How many nodes have each of `tokens`."""
-    owner: Tensor
-    places: Tensor
-    offsets: Tensor
-
-    @staticmethod
-    def of(attributes: NodeAttributes, nodes: Tensor) -> "Described":
-        owner, tokens, offsets = attributes.tokens_of(nodes)
-        tokens, places = tokens.unique(return_inverse=True)
-        return Described(tokens, attributes.holders(tokens), owner, places, offsets)
+    def __init__(self, attributes: NodeAttributes, nodes: Tensor) -> None:
+        self.attributes = attributes
+        self.owner, tokens, self.offsets = attributes.tokens_of(nodes)
+        self.tokens, self.places = tokens.unique(return_inverse=True)
+        self.holders = attributes.holders(self.tokens)
+        """How many nodes have each of `tokens`."""
 
 
 class Overlap(nn.Module):
@@ -48,25 +40,19 @@ class Overlap(nn.Module):
         self.worth = mlp(5 + _CONTEXT, 16, 1)
 
     def forward(
-        self,
-        attributes: NodeAttributes,
-        moment: Moment,
-        source: Tensor,
-        partners: Partners,
-        candidates: Described,
-        width: int,
+        self, partners: Partners, source: Tensor, candidates: Described, width: int
     ) -> Tensor:
         """[B, `width`], for candidates that all rows share, or for `width` of each row's own."""
         rows = len(source)
         chosen = where_set(partners.rank < PARTNERS)
         row = partners.row[chosen]
-        age = moment[partners.row[chosen]].age(partners.last[chosen])
+        age = partners.moment[row].age(partners.last[chosen])
         mass = self.recency(rank=log_count(partners.rank[chosen]), age=age - 8)
         if partners.weight is not None:
             mass = mass * partners.weight[chosen]
         siblings = log_count(count_by(row, rows))
 
-        partner, tokens, _ = attributes.tokens_of(partners.node[chosen])
+        partner, tokens, _ = candidates.attributes.tokens_of(partners.node[chosen])
         place, is_asked = find(candidates.tokens, tokens)
         asked = where_set(is_asked)
         keys, group = pair_key(row[partner[asked]], place[asked]).unique(return_inverse=True)
@@ -78,9 +64,8 @@ class Overlap(nn.Module):
         worth = self.worth(torch.cat([met.T, sizes.T, context], dim=1).to(source.dtype)).squeeze(1)
 
         if len(candidates.offsets) == width:
-            profile = worth.new_zeros(len(candidates.tokens) + 1, rows).index_put(
-                (place, row), worth
-            )
+            profile = worth.new_zeros(len(candidates.tokens) + 1, rows)
+            profile[place, row] = worth
             return sum_of_rows(profile, candidates.places, candidates.owner, candidates.offsets).T
         at, found = find(keys, pair_key(candidates.owner // width, candidates.places))
         matched = torch.cat([worth, worth.new_zeros(1)])[at.where(found, -1)]

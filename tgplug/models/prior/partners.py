@@ -1,7 +1,5 @@
 """What a source has had to do with each of its partners, in either direction."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
@@ -12,77 +10,72 @@ from tgplug.models.prior.signals import Moment, log_count, scaled
 
 WINDOW = 1024
 """How many of a source's newest events its partners are read from."""
-_HALF_LIVES = (2.0, 8.0, 32.0)
+HALF_LIVES = (2.0, 8.0, 32.0)
 _NEVER = 3.0
-PAIR_DIM = 12 + len(_HALF_LIVES)
+PAIR_DIM = 12 + len(HALF_LIVES)
 HABIT_DIM = 3
 
 
-class Partners(NamedTuple):
-    """The P partners of B sources, sorted by `row` and `node`."""
+class Partners:
+    """The P partners in the `window` newest events of `src` [B], sorted by `row` and `node`.
 
-    row: Tensor
-    node: Tensor
-    rank: Tensor
-    """0 for a source's latest partner."""
-    last: Tensor
-    """The `e_id` of the pair's newest event."""
-    events: Tensor
-    only_received: Tensor
-    weight: Tensor | None
-    """The pair's mean weight, as a multiple of the usual one."""
-    signals: Tensor
-    """[P, PAIR_DIM]; the last is about the weights."""
-    habits: Tensor
-    """[B, HABIT_DIM]: how varied each source's partners are, and how often it is the sender."""
+    Attributes:
+        rank: 0 for a source's latest partner.
+        last: The `e_id` of the pair's newest event. `last_sent` and `last_received` may be -1.
+        back: For each event in the windows, how many of its source's came later.
+        weight: The pair's mean weight, as a multiple of the usual one.
+        habits: [B, HABIT_DIM] how varied each source's partners are, and how often it sends.
+    """
 
+    def __init__(self, moment: Moment, src: Tensor, window: int = WINDOW) -> None:
+        self.moment = moment
+        self.src = src
+        row, entries = moment.history.index().newest(src, moment.cut, window)
+        length = count_by(row, len(src))
+        self.back = gather(length.cumsum(0) - 1, row) - torch.arange(len(row), device=row.device)
+        other = moment.history.other_end(entries)
+        keys, self._pair = pair_key(row, other).unique(return_inverse=True)
+        self.row, self.node = split_key(keys)
+        e_id = entries >> 1
+        is_sent = entries & 1 == SOURCE
+        self.events = count_by(self._pair, len(keys))
+        self.share = self.events / length[self.row]
+        self.sent = self.per_pair(is_sent.long())
+        self.first = self.per_pair(e_id, "amin")
+        self.last_sent = self.per_pair(e_id.where(is_sent, -1), "amax")
+        self.last_received = self.per_pair(e_id.where(~is_sent, -1), "amax")
+        self.last = self.last_sent.maximum(self.last_received)
+        last_back = self.per_pair(self.back, "amin")
+        self.rank = torch.empty_like(self.row)
+        self.rank[pair_key(self.row, last_back).argsort()] = rank_in_group(self.row)
+        self.counts = self.sent, self.events - self.sent, self.rank, last_back
+        weight = moment[row].weight(e_id)
+        self.weight = None if weight is None else self.per_pair(weight) / self.events
+        habits = [
+            reduce_by(self.row, values.float(), len(src), "sum") / length.clamp(1, most)
+            for values, most in ((self.events > 0, window), (last_back < 8, 8), (self.sent, window))
+        ]
+        self.habits = torch.stack(habits, dim=1)
 
-def partners_of(moment: Moment, src: Tensor) -> Partners:
-    history = moment.history
-    row, entries = history.index().newest(src, moment.cut, WINDOW)
-    length = count_by(row, len(src))
-    back = gather(length.cumsum(0) - 1, row) - torch.arange(len(row), device=row.device)
-    keys, pair = pair_key(row, history.other_end(entries)).unique(return_inverse=True)
-    owner, node = split_key(keys)
-    e_id = entries >> 1
-    sent = entries & 1 == SOURCE
-    now = moment[owner]
+    def per_pair(self, values: Tensor, how: str = "sum") -> Tensor:
+        """[P] from a value for each event in the windows."""
+        return reduce_by(self._pair, values, len(self.row), how)
 
-    def per_pair(values: Tensor, how: str = "sum") -> Tensor:
-        return reduce_by(pair, values, len(keys), how)
-
-    def per_source(values: Tensor) -> Tensor:
-        return reduce_by(owner, values.float(), len(src), "sum")
-
-    def age(e_id: Tensor) -> Tensor:
-        return scaled(now.age(e_id)).where(e_id >= 0, _NEVER)
-
-    count = count_by(pair, len(keys))
-    sent_count = per_pair(sent.long())
-    last_sent, last_received = (per_pair(e_id.where(way, -1), "amax") for way in (sent, ~sent))
-    last = last_sent.maximum(last_received)
-    last_back = per_pair(back, "amin")
-    rank = torch.empty_like(owner)
-    rank[pair_key(owner, last_back).argsort()] = rank_in_group(owner)
-    weight = moment[row].weight(e_id)
-    weight = None if weight is None else per_pair(weight) / count
-    shares = [
-        count / length[owner],
-        (rank == 0).float(),
-        (last_received > last_sent).float(),
-        *(log_count(n) / 4 for n in (sent_count, count - sent_count, rank, last_back)),
-        *(per_pair((back / -life).exp2()) / life for life in _HALF_LIVES),
-    ]
-    signals = [
-        *map(age, (last_sent, last_received, per_pair(e_id, "amin"))),
-        scaled(now.elapsed(last)),
-        *(2 * torch.stack(shares) - 1),
-        torch.zeros_like(shares[0]) if weight is None else weight - 1,
-    ]
-    habits = [
-        per_source(count > 0) / length.clamp(min=1),
-        per_source(last_back < 8) / length.clamp(1, 8),
-        per_source(sent_count) / length.clamp(min=1),
-    ]
-    about = torch.stack(signals, dim=1), 2 * torch.stack(habits, dim=1) - 1
-    return Partners(owner, node, rank, last, count, sent_count == 0, weight, *about)
+    def signals(self) -> Tensor:
+        """[P, PAIR_DIM]; the last is about the weights."""
+        now = self.moment[self.row]
+        moments = self.last_sent, self.last_received, self.first
+        shares = [
+            self.share,
+            (self.rank == 0).float(),
+            (self.last_received > self.last_sent).float(),
+            *(log_count(count) / 4 for count in self.counts),
+            *(self.per_pair((self.back / -life).exp2()) / life for life in HALF_LIVES),
+        ]
+        signals = [
+            *(scaled(now.age(e_id)).where(e_id >= 0, _NEVER) for e_id in moments),
+            scaled(now.elapsed(self.last)),
+            *(2 * torch.stack(shares) - 1),
+            torch.zeros_like(self.share) if self.weight is None else self.weight - 1,
+        ]
+        return torch.stack(signals, dim=1)

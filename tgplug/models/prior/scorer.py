@@ -16,7 +16,7 @@ from tgplug.graph.ragged import gather, where_each
 from tgplug.models.attributes import NodeAttributes
 from tgplug.models.prior.layers import mlp, sum_by
 from tgplug.models.prior.overlap import Described, Overlap
-from tgplug.models.prior.partners import HABIT_DIM, PAIR_DIM, Partners, partners_of
+from tgplug.models.prior.partners import HABIT_DIM, PAIR_DIM, Partners
 from tgplug.models.prior.signals import NODE_DIM, Moment, node_signals
 from tgplug.models.prior.walks import WALK_DIM, Walks
 
@@ -41,7 +41,6 @@ class Candidates(NamedTuple):
     """[B or 1, K, _RANK]"""
     hidden: Tensor
     """[B or 1, K, _NARROW]: their share of the first layer of the network for reached nodes."""
-    attributes: NodeAttributes | None
     described: Described | None
 
 
@@ -74,79 +73,71 @@ class Scorer(nn.Module):
     ) -> Ranking:
         """A function from the model's own logits [B, K] and `src` [B] to those with the prior."""
         with full_precision(t.device):  # Masses and ages overflow half precision.
-            moment = Moment.at(history, t)
+            moment = Moment(history, t)
             signals = self._inputs(node_signals(moment, grid.dst.T).transpose(0, 1))
-            described = None if attributes is None else Described.of(attributes, grid.dst.flatten())
+            described = None if attributes is None else Described(attributes, grid.dst.flatten())
             networks = self.target(signals), self.reached_target(signals)
-        return partial(self, Candidates(moment, grid, signals, *networks, attributes, described))
+        return partial(self, Candidates(moment, grid, signals, *networks, described))
 
     def forward(self, candidates: Candidates, own: Tensor, src: Tensor) -> Tensor:
+        moment, grid, _, appeal, _, described = candidates
         with full_precision(src.device):
-            return self._logits(candidates, own.to(self.trust.dtype), src)
-
-    def _logits(self, candidates: Candidates, own: Tensor, src: Tensor) -> Tensor:
-        moment, grid, _, appeal, _, attributes, described = candidates
-        partners = partners_of(moment, src)
-        source = self._inputs(torch.cat([partners.habits, node_signals(moment, src)], dim=1))
-        taste, trust = self.source(source).split([_RANK, 1], dim=1)
-        logits = (self.trust * trust * own).contiguous()
-        if len(appeal) == 1:
-            logits.addmm_(taste, appeal[0].T)
-        else:
-            logits += (appeal @ taste.unsqueeze(2)).squeeze(2)
-        overlap = None
-        if self.overlap is not None and attributes is not None and described is not None:
-            overlap = self.overlap(attributes, moment, source, partners, described, grid.width)
-            logits += overlap
-        return grid.add(logits, *self._connected(own, overlap, src, source, partners, candidates))
+            own = own.to(self.trust.dtype)
+            partners = Partners(moment, src)
+            habits = 2 * partners.habits - 1
+            source = self._inputs(torch.cat([habits, node_signals(moment, src)], dim=1))
+            taste, trust = self.source(source).split([_RANK, 1], dim=1)
+            logits = (self.trust * trust * own).contiguous()
+            if len(appeal) == 1:
+                logits.addmm_(taste, appeal[0].T)
+            else:
+                logits += (appeal @ taste.unsqueeze(2)).squeeze(2)
+            overlap = None
+            if self.overlap is not None and described is not None:
+                overlap = self.overlap(partners, source, described, grid.width)
+                logits += overlap
+            return grid.add(logits, *self._connected(candidates, partners, source, own, overlap))
 
     def _inputs(self, signals: Tensor) -> Tensor:
         signals = signals.to(self.trust.dtype)
         return torch.cat([signals[..., :-1], self.heed_weights * signals[..., -1:]], dim=-1)
 
     def _connected(
-        self,
-        own: Tensor,
-        overlap: Tensor | None,
-        src: Tensor,
-        source: Tensor,
-        partners: Partners,
-        candidates: Candidates,
+        self, dst: Candidates, partners: Partners, source: Tensor, own: Tensor, match: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """The cells of partners, of reached nodes and of the sources, and what to add there."""
-        grid = candidates.grid
+        grid = dst.grid
+        src = partners.src
         size = own.numel()
-        arrivals = self.walks(candidates.moment, src, partners, grid)
+        arrivals = self.walks(partners, grid)
         partner_cells = grid.cells(partners.row, partners.node)
         own_cells = grid.cells(torch.arange(len(src), device=src.device), src)
         is_connected = torch.zeros(size + 1, dtype=torch.bool, device=src.device)
         for some in (own_cells, partner_cells, *(walk.cells for walk in arrivals)):
             is_connected.index_fill_(0, some, True)  # The spare last place takes each -1.
         listed, cells = where_each(partner_cells >= 0, is_connected[:size])
-        slot = cells.new_empty(size).index_copy_(
-            0, cells, torch.arange(len(cells), device=src.device)
-        )
+        slot = cells.new_empty(size)
+        slot.index_copy_(0, cells, torch.arange(len(cells), device=src.device))
 
         row = cells // grid.width
         column = cells - row * grid.width
         masses = [sum_by(gather(slot, walk.cells), walk.mass, len(cells)) for walk in arrivals]
         logit = (gather(own.flatten(), cells) / 3).nan_to_num(0).clamp(-8, 8)
-        match = torch.zeros_like(logit) if overlap is None else overlap[row, column]
-        others = [
-            signal.to(source.dtype) for signal in (logit, match, cells == gather(own_cells, row))
-        ]
+        match = torch.zeros_like(logit) if match is None else match[row, column]
+        is_source = cells == gather(own_cells, row)
+        others = [signal.to(source.dtype) for signal in (logit, match, is_source)]
         signals = torch.cat([torch.cat(masses).log1p(), torch.stack(others)]).T
 
-        target = column if len(candidates.signals) == 1 else cells
-        hidden = candidates.hidden.flatten(0, 1).index_select(0, target)
+        target = column if len(dst.signals) == 1 else cells
+        hidden = dst.hidden.flatten(0, 1).index_select(0, target)
         hidden += self.reached_source(source).index_select(0, row)
         hidden.addmm_(signals, self.reached_cell.weight.T)
         values = silu(hidden) @ self.reached[:_NARROW] + signals @ self.reached[_NARROW:]
 
         at = gather(slot, partner_cells[listed])
         inputs = [
-            self._inputs(partners.signals[listed]),
-            candidates.signals.flatten(0, 1).index_select(0, target[at]),
+            self._inputs(partners.signals()[listed]),
+            dst.signals.flatten(0, 1).index_select(0, target[at]),
             source.index_select(0, row[at]),
             signals.index_select(0, at),
         ]

@@ -4,9 +4,9 @@ It keeps indexes that each pick some ends of some events. A `Moment` is what a q
 them, and `node_signals` says from that how busy a node is, at many scales of time.
 """
 
-from __future__ import annotations
-
-from dataclasses import dataclass
+from collections.abc import Callable
+from copy import copy
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -16,7 +16,6 @@ from tgplug.graph.history import NodeIndex, Selector, both_ends, incoming
 from tgplug.graph.ragged import sort_by
 
 _FRESH_WINDOW = 32
-_EARLY = 16
 _SAMPLED_WEIGHTS = 64
 _HEAVIEST = 4.0
 # The age of a node's n-th newest event measures its rate, at a scale that grows with n.
@@ -50,37 +49,8 @@ def fresh(history: History, first: int) -> Tensor:
     return _wanted(history, first, ~met[len(earlier) :: 2].unsqueeze(1).expand(-1, 2))
 
 
-def debut(history: History, first: int) -> Tensor:
-    """The destination of each source's very first event, if that is wanted."""
-    return _among_first(history, first, 1)
-
-
-def early(history: History, first: int) -> Tensor:
-    """The destinations of the wanted ones among each source's first 16 events."""
-    return _among_first(history, first, _EARLY)
-
-
-def wanted(history: History, first: int) -> Tensor | None:
-    """Both ends of the events with a weight above 0. Without weights, "all" serves."""
-    return None if history.weight is None else _wanted(history, first, both_ends(history, first))
-
-
-def wanted_incoming(history: History, first: int) -> Tensor | None:
-    """Their destinations. Without weights, "incoming" serves."""
-    return None if history.weight is None else _wanted(history, first, incoming(history, first))
-
-
-INDEXES: dict[str, Selector] = {
-    "incoming": incoming,
-    "fresh": fresh,
-    "debut": debut,
-    "early": early,
-    "wanted all": wanted,
-    "wanted incoming": wanted_incoming,
-}
-
-
-def _among_first(history: History, first: int, count: int) -> Tensor:
+def among_first(count: int, history: History, first: int) -> Tensor:
+    """The destinations of the wanted ones among each source's first `count` events."""
     index = history.index()
     src = history["src"][first:]
     by_node = len(index.counts) < len(src)  # As in loading: one look-up a node is then cheaper.
@@ -92,6 +62,21 @@ def _among_first(history: History, first: int, count: int) -> Tensor:
     return _wanted(history, first, incoming(history, first) & is_among.unsqueeze(1))
 
 
+def with_weight(ends: Callable[..., Tensor], history: History, first: int) -> Tensor | None:
+    """The `ends` of the events with a weight above 0. Without weights, their own index serves."""
+    return None if history.weight is None else _wanted(history, first, ends(history, first))
+
+
+INDEXES: dict[str, Selector] = {
+    "incoming": incoming,
+    "fresh": fresh,
+    "debut": partial(among_first, 1),
+    "early": partial(among_first, 16),
+    "wanted all": partial(with_weight, both_ends),
+    "wanted incoming": partial(with_weight, incoming),
+}
+
+
 def _wanted(history: History, first: int, ends: Tensor) -> Tensor:
     weight = history.weight
     return ends if weight is None else ends & (weight[first:] > 0).unsqueeze(1)
@@ -101,45 +86,38 @@ def log_count(count: Tensor) -> Tensor:
     return count.float().log1p()
 
 
-@dataclass(frozen=True)
 class Moment:
-    """The state of `history` as R rows see it. If R is 1, all rows share it."""
+    """The state of `history` as R rows see it at the times `t` [R]. If R is 1, all rows share it.
 
-    history: History
-    bound: Tensor
-    """[R]: how many events are visible."""
-    sees_all: bool
-    t: Tensor
-    """[R]: the time of the query."""
-    pace: Tensor
-    """[R]: events per unit of time, so that no signal depends on that unit."""
-    usual_weight: Tensor | None
+    Attributes:
+        bound: [R] how many events are visible.
+        cut: `bound` as an index takes it.
+        pace: [R] events per unit of time, so that no signal depends on that unit.
+    """
 
-    @staticmethod
-    def at(history: History, t: Tensor) -> Moment:
-        bound = history.bound(t)
-        times = _times(history)
-        newest = times[(bound - 1).clamp(min=0)]
-        pace = (bound / (newest - times[0]).double()).nan_to_num(0, 0)
-        sees_all = bool((bound == len(history)).all())
+    def __init__(self, history: History, t: Tensor) -> None:
+        self.history = history
+        self.t = t
+        self.bound = history.bound(t)
+        self.cut = None if (self.bound == len(history)).all() else self.bound
+        # With one time to spare in an empty history, for the reads whose result is masked.
+        self._times = history["t"] if len(history) else history["t"].new_zeros(1)
+        span = self._times[(self.bound - 1).clamp(min=0)] - self._times[0]
+        self.pace = (self.bound / span.double()).nan_to_num(0, 0)
         weight = history.weight if len(history) else None
-        usual = None if weight is None else _usual_weight(weight, bound)
-        return Moment(history, bound, sees_all, t, pace, usual)
+        self.usual_weight = None if weight is None else _usual_weight(weight, self.bound)
 
-    def __getitem__(self, row: Tensor) -> Moment:
+    def __getitem__(self, row: Tensor) -> "Moment":
         """As each of `row` [P] sees it."""
         if len(self.bound) == 1:
             return self
-        usual = None if self.usual_weight is None else self.usual_weight[row]
-        bound = self.bound[row]
-        t = self.t[row]
-        pace = self.pace[row]
-        return Moment(self.history, bound, self.sees_all, t, pace, usual)
-
-    @property
-    def cut(self) -> Tensor | None:
-        """`bound` as an index takes it."""
-        return None if self.sees_all else self.bound
+        seen = copy(self)
+        seen.t = self.t[row]
+        seen.bound = self.bound[row]
+        seen.cut = None if self.cut is None else seen.bound
+        seen.pace = self.pace[row]
+        seen.usual_weight = None if self.usual_weight is None else self.usual_weight[row]
+        return seen
 
     def wanted(self, name: str) -> NodeIndex:
         """The index `name`, without the events whose weight is 0 or less."""
@@ -152,7 +130,7 @@ class Moment:
 
     def elapsed(self, e_id: Tensor) -> Tensor:
         """The logarithm of the time from `e_id` [..., R] to the query, in mean gaps."""
-        gaps = (self.t - _times(self.history)[e_id]).double() * self.pace
+        gaps = (self.t - self._times[e_id]).double() * self.pace
         # Beyond twice the history's length, training has seen nothing.
         return log_count(gaps.clamp(min=0).minimum(2 * self.bound))
 
@@ -161,11 +139,6 @@ class Moment:
         if self.usual_weight is None or self.history.weight is None:
             return None
         return (self.history.weight[e_id].float() / self.usual_weight).clamp(0, _HEAVIEST)
-
-
-def _times(history: History) -> Tensor:
-    """With one time to spare in an empty history, for the reads whose result is masked."""
-    return history["t"] if len(history) else history["t"].new_zeros(1)
 
 
 def _usual_weight(weight: Tensor, bound: Tensor) -> Tensor:

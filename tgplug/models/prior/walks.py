@@ -93,16 +93,15 @@ class Walks(nn.Module):
             onward=[0.5, 0, 0.5, 0],
         )
 
-    def forward(
-        self, moment: Moment, src: Tensor, partners: Partners, grid: Grid
-    ) -> list[Arrivals]:
+    def forward(self, partners: Partners, grid: Grid) -> list[Arrivals]:
         """The walks that end at a peer, at a peer's latest partners, and next to a meeting."""
-        met = self._meetings(moment, src, partners)
+        moment = partners.moment
+        met = self._meetings(moment, partners.src, partners)
         keys, peer_of = pair_key(met.row, met.peer).unique(return_inverse=True)
         row, peer = split_key(keys)
         likeness = sum_by(peer_of, met.mass, len(keys))
         cells = grid.cells(row, peer)
-        order, is_close = _closest(row, peer_of, met, len(src))
+        order, is_close = _closest(row, peer_of, met, len(partners.src))
         listed, close, recent = where_each(cells >= 0, is_close, met.is_recent)
         closest = order[close]
         last_met = reduce_by(peer_of, met.e_id, len(keys), "amax")[closest]
@@ -128,7 +127,7 @@ class Walks(nn.Module):
             age=now.age(last) - _USUAL_AGE,
             degree=degree - _USUAL_DEGREE,
             count=log_count(partners.events[chosen]),
-            received=partners.only_received[chosen],
+            received=partners.sent[chosen] == 0,
         )
         siblings = count_by(row, len(src))[row]
         taken = count.minimum((_MEETINGS // siblings).clamp(max=_MEETINGS_OF_ONE))
