@@ -1,6 +1,7 @@
 """The adapter for models that sample their own neighbours."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -96,9 +97,8 @@ class _Run:
         known = {"history": model.history, "x": model.features}
         keywords = {name: known[name] for name in self.wanted}
         chunks = zip(*(column.contiguous().split(_ROWS_AT_ONCE) for column in columns), strict=True)
-        if self.call is None:
-            return [model.gnn(*chunk, **keywords) for chunk in chunks]
-        return [self.call(model.gnn, *chunk, **keywords) for chunk in chunks]
+        run = model.gnn if self.call is None else partial(self.call, model.gnn)
+        return [run(*chunk, **keywords) for chunk in chunks]
 
 
 class NodeModel(EncoderModel):

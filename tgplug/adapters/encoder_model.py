@@ -3,8 +3,9 @@
 import inspect
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -33,11 +34,6 @@ _GPU_TILE = 1 << 26
 _FEW_TIMES = 4
 
 
-class _DecoderTraits(NamedTuple):
-    ends_in_sigmoid: bool
-    broadcasts: bool
-
-
 class Decoder(nn.Module):
     """Logits [B, K] from `z_src` [B, D] and `z_dst` [B or 1, K, D]; a dot product by default.
 
@@ -51,7 +47,7 @@ class Decoder(nn.Module):
         self.link_pred = link_pred
         owner = getattr(link_pred, "__self__", None)
         self.owner = owner if isinstance(owner, nn.Module) else None  # Of a bound method.
-        self._traits: _DecoderTraits | None = None
+        self._traits: tuple[bool, bool] | None = None
         self._wanted = {} if link_pred is None else further_arguments(link_pred, after=2)
         self.attributes = tuple(
             name for name, needed in self._wanted.items() if needed or name == "edge_type"
@@ -78,11 +74,10 @@ class Decoder(nn.Module):
 
     def _logits(self, z_src: Tensor, z_dst: Tensor, query: State) -> Tensor:
         self._traits = self._traits or self._try_out(z_src, query)
-        if not self._traits.ends_in_sigmoid:
-            return self._all_pairs(z_src, z_dst, query, broadcast=self._traits.broadcasts)
-        with _SigmoidWatcher() as watcher:
-            out = self._all_pairs(z_src, z_dst, query, broadcast=self._traits.broadcasts)
-        return watcher.inputs[-1].reshape(out.shape)
+        ends_in_sigmoid, broadcasts = self._traits
+        with _SigmoidWatcher() if ends_in_sigmoid else nullcontext() as watcher:
+            out = self._all_pairs(z_src, z_dst, query, broadcast=broadcasts)
+        return out if watcher is None else watcher.inputs[-1].reshape(out.shape)
 
     def _all_pairs(self, z_src: Tensor, z_dst: Tensor, query: State, *, broadcast: bool) -> Tensor:
         assert self.link_pred is not None
@@ -101,7 +96,7 @@ class Decoder(nn.Module):
         return out.reshape(shape)
 
     @torch.no_grad()
-    def _try_out(self, like: Tensor, query: State) -> _DecoderTraits:
+    def _try_out(self, like: Tensor, query: State) -> tuple[bool, bool]:
         with seeded(like.device, "decoder"), mode(self, training=False):
             z = torch.randn(8, like.size(1), dtype=like.dtype, device="cpu").to(like.device)
             z_src = z[:3]
@@ -114,8 +109,8 @@ class Decoder(nn.Module):
             try:
                 wide = self._all_pairs(z_src, z_dst, query, broadcast=True)
             except Exception:  # Whatever it raises, it wants one row per pair.
-                return _DecoderTraits(squashed, broadcasts=False)
-            return _DecoderTraits(squashed, torch.allclose(wide, flat, rtol=1e-4, atol=1e-6))
+                return squashed, False
+            return squashed, torch.allclose(wide, flat, rtol=1e-4, atol=1e-6)
 
 
 class _SigmoidWatcher(TorchFunctionMode):
@@ -252,6 +247,7 @@ def further_arguments(function: Callable[..., Any], *, after: int) -> dict[str, 
         return {}
     return {
         argument.name: argument.default is argument.empty
-        for argument in list(found.parameters.values())[after:]
-        if argument.kind not in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD)
+        for place, argument in enumerate(found.parameters.values())
+        if argument.kind is argument.KEYWORD_ONLY
+        or (place >= after and argument.kind < argument.VAR_POSITIONAL)
     }

@@ -1,7 +1,7 @@
 """The adapter for stateless message-passing models, such as a TGAT."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor, nn
@@ -12,9 +12,8 @@ from tgplug.adapters.encoder_model import LinkPredictor
 from tgplug.adapters.message_passing import Call, MessagePassingModel
 from tgplug.core.contract import TemporalModel
 from tgplug.core.features import NodeFeatures
-from tgplug.errors import EventError, ModelError
+from tgplug.errors import ModelError
 from tgplug.graph.clock import Clock
-from tgplug.graph.events import Events
 from tgplug.graph.subgraph import sample_subgraph
 
 
@@ -89,9 +88,6 @@ class GNNModel(MessagePassingModel):
     num_neighbors: int
     layer_names: list[str]
     refresh: int
-    _msg_width: int | None = None
-    _misfit_width: int | None = None
-    """What trial runs found that `gnn` takes and refuses, so that no later pass tries again."""
 
     def _canonical_times(self, t: Tensor) -> Tensor:
         if self.refresh == 1 or not len(self.history):
@@ -108,50 +104,19 @@ class GNNModel(MessagePassingModel):
         x = self.features(graph.n_id).to(self.dtype)
         rel_t = self.clock.gap(graph.t, self.history["t"][graph.e_id]).to(self.dtype)
         msg = self.edge_features(graph.e_id)
-        with self._layer_outputs() as inner:
+        inner: list[Tensor] = []
+        with ExitStack() as hooks:
+            for layer in map(self.gnn.get_submodule, self.layer_names):
+                hooks.enter_context(layer.register_forward_hook(lambda *io: inner.append(io[2])))
             z = self._run_gnn(graph, msg, x=x, rel_t=rel_t, num_roots=len(nodes))
         if inner and inner[-1] is z:
             inner.pop()
         return [depth[: len(nodes)] for depth in (x, *inner, z)]
 
-    @contextmanager
-    def _layer_outputs(self) -> Iterator[list[Tensor]]:
-        outputs: list[Tensor] = []
-        with ExitStack() as hooks:
-            for name in self.layer_names:
-                layer = self.gnn.get_submodule(name)
-                hooks.enter_context(layer.register_forward_hook(lambda *io: outputs.append(io[2])))
-            yield outputs
-
-    def _try_out(self, events: Events) -> None:
-        self._misfit_width = None
-        if msg_width := events.msg.size(1):
-            if refusal := self._refusal_of(msg_width):
-                cause = f"gnn failed on them: {refusal}"
-                raise EventError(f"`msg` has {msg_width} features from row 0 on, and {cause}")
-            self._msg_width = msg_width
-        super()._try_out(events)
-
-    def _takes_msg(self, width: int) -> bool:
-        if width not in (self._msg_width, self._misfit_width):
-            if self._refusal_of(width):
-                self._misfit_width = width
-            else:
-                self._msg_width = width
-        return self._msg_width == width
-
-    def _blank_width(self) -> int:
-        # Found on first use, since `validate` sees neither a loaded history nor an empty one.
-        if self._msg_width is None:
-            weights = (p for p in self.gnn.parameters() if not nn.parameter.is_lazy(p))
-            widest = max((p.size(-1) for p in weights if p.dim()), default=0)
-            # If none fits, the real call shows the user their own error.
-            self._msg_width = next((w for w in range(widest + 1) if not self._refusal_of(w)), 0)
-        return self._msg_width
-
-    def _refusal_of(self, msg_width: int) -> Exception | None:
+    def _refusal_of(self, msg_width: int) -> str | None:
         x = self._like.new_zeros(2, self.features.weight.size(1))
-        return self._gnn_refusal(msg_width, x=x, rel_t=x.new_ones(1))
+        error = self._gnn_refusal(msg_width, x=x, rel_t=x.new_ones(1))
+        return None if error is None else f"gnn failed on them: {error}"
 
 
 def _name_within(gnn: nn.Module, layer: str | nn.Module) -> str:

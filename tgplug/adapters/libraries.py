@@ -7,6 +7,7 @@ import copy
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -70,8 +71,8 @@ def from_dyglib(
         )
     if hasattr(backbone, "memory_bank") or hasattr(backbone, "walk_length"):
         raise ModelError(f"{name} has a memory or takes walks. Pass your loop to tgplug.from_step.")
-    by_node = hasattr(backbone, _BY_NODE)
-    takes = inspect.signature(getattr(backbone, _BY_NODE if by_node else _BY_PAIR)).parameters
+    method = _BY_NODE if hasattr(backbone, _BY_NODE) else _BY_PAIR
+    takes = inspect.signature(getattr(backbone, method)).parameters
     sampler = getattr(backbone, "neighbor_sampler", None)
     strategy = getattr(sampler, "sample_neighbor_strategy", "recent")
     if strategy != "recent" and "num_neighbors" in takes:  # DyGFormer never samples.
@@ -85,9 +86,9 @@ def from_dyglib(
             options.setdefault(argument, getattr(backbone, own))
     if unknown := options.keys() - takes.keys():
         raise ModelError(f"{name} takes no option `{unknown.pop()}`.")
-    run = _DyGLibRun(options)
-    call: Callable[..., Any] = run.nodes if by_node else run.pairs
-    model = from_encoder(backbone, head, call=call, pairs=not by_node, x=parts.node_raw_features)
+    call = partial(_run, method, options)
+    x = parts.node_raw_features
+    model = from_encoder(backbone, head, call=call, pairs=method == _BY_PAIR, x=x)
     table = parts.edge_raw_features
     used = max(where_set(table.any(0)).tolist(), default=-1) + 1
     with_history(model).add_state("features", _EdgeWidth(table.size(1), used))
@@ -96,25 +97,11 @@ def from_dyglib(
     return model
 
 
-@dataclass(frozen=True)
-class _DyGLibRun:
-    """Runs a backbone on tgplug's history. Inside, ids are one higher, since 0 means padding."""
+def _run(method: str, options: Any, backbone: Any, *query: Tensor, history: History, x: Any) -> Any:
+    """Asks a shallow copy of `backbone`, with the same weights, whose graph is `history`.
 
-    options: dict[str, Any]
-
-    def nodes(self, backbone: Any, nodes: Tensor, t: Tensor, history: History, x: Any) -> Tensor:
-        compute = getattr(_on(backbone, history, x), _BY_NODE)
-        return compute(_array(nodes + 1), _array(t.double()), **self.options)
-
-    def pairs(
-        self, backbone: Any, src: Tensor, dst: Tensor, t: Tensor, history: History, x: Any
-    ) -> tuple[Tensor, Tensor]:
-        compute = getattr(_on(backbone, history, x), _BY_PAIR)
-        return compute(_array(src + 1), _array(dst + 1), _array(t.double()), **self.options)
-
-
-def _on(backbone: Any, history: History, x: NodeFeatures) -> Any:
-    """A shallow copy of `backbone`, with the same weights, whose graph is `history`."""
+    Inside, ids are one higher, since 0 means padding.
+    """
     like = x.weight
     no_node = backbone.node_raw_features[0].to(like)
     no_edge = backbone.edge_raw_features[0].to(like)
@@ -130,7 +117,8 @@ def _on(backbone: Any, history: History, x: NodeFeatures) -> Any:
         node_raw_features=_Table(no_node, x, (len(like) + 1, len(no_node))),
         edge_raw_features=_Table(no_edge, edge_features, (len(history) + 1, len(no_edge))),
     )
-    return view
+    ends = (_array(nodes + 1) for nodes in query[:-1])
+    return getattr(view, method)(*ends, _array(query[-1].double()), **options)
 
 
 @dataclass(frozen=True)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from tgplug.adapters.message_passing import MessagePassingModel
 from tgplug.errors import ModelError
-from tgplug.graph.clock import Clock
 from tgplug.graph.history import DESTINATION, SOURCE, History
 from tgplug.graph.ragged import Column, find, reduce_by, where_each
 
@@ -125,42 +125,30 @@ class MemoryUpdater(nn.Module):
         self.keeps_last = getattr(forward, "__qualname__", "") == "LastAggregator.forward"
 
     def forward(
-        self,
-        nodes: Tensor,
-        state: MemoryTable,
-        history: History,
-        clock: Clock,
-        raw_messages: Callable[[Tensor], Tensor],
-        *,
-        hide: bool,
+        self, nodes: Tensor, table: MemoryTable, model: MessagePassingModel, hide: bool
     ) -> Rows:
         """The rows of `nodes` [n] once their pending messages are applied.
 
         With `hide`, the events at the newest observed time are left out.
         """
-        rows = state.read(nodes, hide_newest=hide)
+        history = model.history
+        rows = table.read(nodes, hide_newest=hide)
         ranges = (rows.pending - history.forgotten).clamp(min=0)
         waiting = _last_waiting(ranges, history) if self.keeps_last else None
-        messages = []
-        receivers = []
-        times = []
+        sent = []
         for role, module in ((SOURCE, self.msg_s_module), (DESTINATION, self.msg_d_module)):
             row, e_id = waiting[role] if waiting else _waiting(nodes, ranges, role, history)
-            sender = state.read(history.other_end(2 * e_id + role), hide_newest=hide).memory
+            sender = table.read(history.other_end(2 * e_id + role), hide_newest=hide).memory
             t = history["t"][e_id]
-            age = self.time_enc(clock.gap(t, rows.last_update[row]).to(sender.dtype))
-            raw = raw_messages(e_id)
-            messages.append(module(rows.memory[row], sender, raw.to(sender.dtype), age))
-            receivers.append(row)
-            times.append(t)
-        message = torch.cat(messages)
-        row = torch.cat(receivers)
-        t = torch.cat(times)
+            age = self.time_enc(model.clock.gap(t, rows.last_update[row]).to(sender.dtype))
+            raw = model.edge_features(e_id)
+            sent.append((module(rows.memory[row], sender, raw.to(sender.dtype), age), row, t))
+        message, row, t = map(torch.cat, zip(*sent, strict=True))
         if self.keeps_last:
             merged = message.new_zeros(len(nodes), message.size(1)).index_copy(0, row, message)
         else:
-            merged = self.aggr_module(message, row, clock.elapsed(t), len(nodes))
-        last_update = reduce_by(row, t, len(nodes), "amax", empty=clock.origin_like(t))
+            merged = self.aggr_module(message, row, model.clock.elapsed(t), len(nodes))
+        last_update = reduce_by(row, t, len(nodes), "amax", empty=model.clock.origin_like(t))
         updated = Rows(self.cell(merged, rows.memory), last_update, rows.pending)
         # These nodes' last messages are in their memory already: the events were forgotten, or
         # the memory was taken over from a trained TGN (-1).

@@ -77,8 +77,14 @@ def from_tgn(
         torch.Size([2, 8])
     """
     model = TGNModel(memory, gnn, link_pred, x, call=call, clock=Clock.of(time_origin, time_unit))
-    if call is None:
-        _refuse_reversed_edges(memory, gnn, history)
+    # TGM's modules are PyG's in all but name, so only that tells which loop trained them.
+    is_from_tgm = call is None and type(gnn).__module__.startswith("tgm.")
+    if is_from_tgm and (history is not None or memory.memory.any()):
+        raise ModelError(
+            "TGM's example sends messages from a batch's nodes to their neighbours, and from_tgn "
+            "sends them the other way. If such a loop trained this model, pass the loop to "
+            "tgplug.from_step. If not, pass call=lambda gnn, *inputs: gnn(*inputs)."
+        )
     if neighbor_loader is not None:
         if not isinstance(getattr(neighbor_loader, "size", None), int):
             raise ModelError("neighbor_loader must have a `size`, as LastNeighborLoader has.")
@@ -110,6 +116,7 @@ class TGNModel(MessagePassingModel):
         if self.num_nodes < size:
             raise EventError(f"`x` has {self.num_nodes} rows, but the memory has {size} nodes.")
         self.updater = updater
+        self._msg_width = updater.msg_dim
         self.state = TGNState(self)
         self.add_state("", self.state)  # Without a name, as in checkpoints of format 1.
         self._adds_features = x is not None and self._must_add()
@@ -170,17 +177,9 @@ class TGNModel(MessagePassingModel):
         )
         return [z[: len(nodes)], out[: len(nodes)]]
 
-    def _takes_msg(self, width: int) -> bool:
-        return width == self.updater.msg_dim
-
-    def _blank_width(self) -> int:
-        return self.updater.msg_dim
-
-    def _try_out(self, events: Events) -> None:
-        if (msg_width := events.msg.size(1)) not in (0, self.updater.msg_dim):
-            expected = f"the memory takes {self.updater.msg_dim}"
-            raise EventError(f"`msg` has {msg_width} features from row 0 on; {expected}.")
-        super()._try_out(events)
+    def _refusal_of(self, msg_width: int) -> str | None:
+        expected = self.updater.msg_dim
+        return None if msg_width == expected else f"the memory takes {expected}."
 
     def settings(self) -> dict[str, Any]:
         # An aggregator has no weights by which a checkpoint of another model would be noticed.
@@ -199,10 +198,7 @@ class TGNState(TemporalState):
 
     def updated(self, nodes: Tensor, *, hide: bool = False) -> Rows:
         """The rows of `nodes` with their pending messages applied; see `MemoryUpdater`."""
-        model = self.model
-        return model.updater(
-            nodes, self.table, model.history, model.clock, model.edge_features, hide=hide
-        )
+        return self.model.updater(nodes, self.table, self.model, hide)
 
     def follow_history(self) -> None:
         """A history that was taken over says which events its loader still listed."""
@@ -286,16 +282,6 @@ def _with_messages(pending: Tensor, nodes: Tensor, chunk: Events, first: int) ->
     stop = reduce_by(slot, number + 1, 2 * len(nodes), "amax")
     fresh = torch.stack([start, stop], dim=1).view(-1, 2, 2)
     return torch.where(fresh[:, :, 1:] > 0, fresh, pending)
-
-
-def _refuse_reversed_edges(memory: Any, gnn: nn.Module, history: TemporalData | None) -> None:
-    """TGM's modules are PyG's in all but name, so only that tells which loop trained them."""
-    if type(gnn).__module__.startswith("tgm.") and (history is not None or memory.memory.any()):
-        raise ModelError(
-            "TGM's example sends messages from a batch's nodes to their neighbours, and from_tgn "
-            "sends them the other way. If such a loop trained this model, pass the loop to "
-            "tgplug.from_step. If not, pass call=lambda gnn, *inputs: gnn(*inputs)."
-        )
 
 
 @torch.no_grad()
