@@ -79,7 +79,7 @@ def test_a_tgns_memory_is_copied_mid_loop_left_alone_and_brought_along():
     step(slice(40, 60))(memory)
     ticr.observe(step(slice(40, 60)))
     memory.eval()
-    assert torch.equal(ticr._borrowed.teacher.model.last_update, memory.last_update)
+    assert torch.equal(ticr._teacher.model.last_update, memory.last_update)
 
 
 def test_ltdo_is_the_mmd_summed_over_depths_against_a_detached_cache():

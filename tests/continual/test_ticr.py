@@ -118,7 +118,7 @@ def test_the_teacher_embeds_a_node_once_between_events(make):
     model, head, ticr = second_task(make)
     drift(model)
     calls = []
-    ticr._borrowed.teacher.model.gnn.register_forward_hook(lambda *_: calls.append(1))
+    ticr._teacher.model.gnn.register_forward_hook(lambda *_: calls.append(1))
     penalty(model, head, ticr, nodes_of(1)[5:20])
     first = penalty(model, head, ticr)
     assert penalty(model, head, ticr) == first and len(calls) == 2
@@ -154,9 +154,7 @@ def test_the_teacher_gets_the_features_of_new_nodes(make):
     model.grow(80, GRAPH.x[40:80])
     for observer in (model, ticr):
         observer.observe(GRAPH.task_events(1))
-    torch.testing.assert_close(
-        ticr._borrowed.teacher(nodes_of(1), None)[0], model.embed(nodes_of(1))
-    )
+    torch.testing.assert_close(ticr._teacher(nodes_of(1), None)[0], model.embed(nodes_of(1)))
 
 
 @each_model

@@ -4,7 +4,6 @@ It compares the temporal Weisfeiler-Leman subtrees (Eq. 5–6) of two tasks' nod
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
@@ -65,14 +64,6 @@ def subtree_features(
     return features
 
 
-@dataclass(frozen=True)
-class _Borrowed:
-    """Kept out of the module tree, so that `parameters()` and `state_dict()` skip them."""
-
-    model: HistoryModel | None
-    time_encoder: TimeEncoder
-
-
 class LTDOLoss(ResizableBuffers):
     """A penalty on the shift between this task's subtree features and the last task's.
 
@@ -130,7 +121,8 @@ class LTDOLoss(ResizableBuffers):
         if model is None and (reembed or time_encoder is not None):
             raise SettingError("reembed and time_encoder need a model: LTDOLoss(model, ...).")
         history_model = None if model is None else with_history(model)
-        self._borrowed = _Borrowed(history_model, time_encoder or encode_gaps)
+        # In a tuple, so that `parameters()` and `state_dict()` skip them.
+        self._borrowed = history_model, time_encoder or encode_gaps
         device = "cpu" if history_model is None else history_model.device
         self.register_buffer("cache", torch.zeros(0, 0, device=device))
         self.register_buffer("cached_nodes", torch.zeros(0, dtype=torch.long, device=device))
@@ -159,14 +151,13 @@ class LTDOLoss(ResizableBuffers):
         Raises:
             EventError: If the features are not shaped as the last task's were.
         """
+        current = []
         if layers is None:
             layers = current = _depths(nodes)
         elif isinstance(layers, Tensor) or {len(depth) for depth in layers} != {len(nodes)}:
             raise EventError(
                 f"layers must be the list from model.layers(nodes, t), of {len(nodes)} rows each."
             )
-        else:
-            current = []
         rows = len(layers[0])
         kept = len(self.cached_nodes) or len(self.cache)
         size = min(rows, kept)
@@ -199,23 +190,19 @@ class LTDOLoss(ResizableBuffers):
         Raises:
             EventError: If there is no row to keep.
         """
-        model = self._borrowed.model
-        no_nodes = self.cached_nodes.new_zeros(0)
+        model, _ = self._borrowed
+        kept = self.cached_nodes.new_zeros(0)
         if model is None or (_is_features(nodes) and not self.reembed):
-            picked = [evenly_spaced(depth.detach(), self.cache_size) for depth in _depths(nodes)]
-            self.cache = torch.cat(picked, dim=1)
-            self.cached_nodes = no_nodes
+            depths = [evenly_spaced(depth.detach(), self.cache_size) for depth in _depths(nodes)]
         else:
             nodes = query_nodes(nodes, "nodes", model.num_nodes, model.device)
             t = model.read_times(t, len(nodes)).expand(len(nodes))
             nodes, t = (evenly_spaced(column, self.cache_size) for column in (nodes, t))
-            if self.reembed:
-                self.cache = self.cache.new_zeros(0, 0)
-                self.cached_nodes = nodes
-            else:
-                with reading(model):
-                    self.cache = self._embedded(nodes, t)
-                    self.cached_nodes = no_nodes
+            kept = nodes if self.reembed else kept
+            with reading(model):
+                depths = [self.cache.new_zeros(0, 0)] if self.reembed else self._features(nodes, t)
+        self.cache = torch.cat(depths, dim=1)
+        self.cached_nodes = kept
         self._calls = 0
 
     def get_extra_state(self) -> Tensor:
@@ -224,29 +211,21 @@ class LTDOLoss(ResizableBuffers):
     def set_extra_state(self, state: Tensor) -> None:
         self._calls = int(state)
 
-    @property
-    def _model(self) -> HistoryModel:
-        if self._borrowed.model is None:
+    def _features(self, nodes: Any, t: Any, layers: Sequence[Tensor] = ()) -> list[Tensor]:
+        """The subtree features of `nodes`. Without their `layers`, the model is run for them."""
+        model, encode = self._borrowed
+        if model is None:
             raise ModelError("This LTDOLoss has no model, so give it features alone: ltdo([x, z]).")
-        return self._borrowed.model
-
-    def _embedded(self, nodes: Tensor, t: Any) -> Tensor:
-        return torch.cat(self._features(nodes, t, self._model.layers(nodes, t)), dim=1)
-
-    def _features(self, nodes: Any, t: Any, layers: Sequence[Tensor]) -> list[Tensor]:
-        model = self._model
+        layers = layers or model.layers(nodes, t)
+        nodes = query_nodes(nodes, "nodes", model.id_limit, model.device)
+        t = model.read_times(t, len(nodes))
         return subtree_features(
-            model,
-            query_nodes(nodes, "nodes", model.id_limit, model.device),
-            model.read_times(t, len(nodes)),
-            layers,
-            num_neighbors=self.num_neighbors,
-            time_encoder=self._borrowed.time_encoder,
+            model, nodes, t, layers, num_neighbors=self.num_neighbors, time_encoder=encode
         )
 
     def _kept(self, rows: Tensor, widths: list[int]) -> Sequence[Tensor]:
         if len(self.cached_nodes):
-            features = self._embedded(self.cached_nodes[rows], None)
+            features = torch.cat(self._features(self.cached_nodes[rows], None), dim=1)
         else:
             features = self.cache.index_select(0, rows)
         if features.size(1) != sum(widths):

@@ -6,7 +6,6 @@ First come the terms of Eq. 1–4 on plain tensors, then the regulariser, then i
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -114,15 +113,6 @@ def _at_least_float32(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
-@dataclass
-class _Borrowed:
-    """Kept out of the module tree, so that `parameters()` and `train()` reach none of them."""
-
-    student: Any
-    head: nn.Module
-    teacher: _Teacher | None = None
-
-
 class TICRRegularizer(ResizableBuffers):
     """A penalty that keeps a model's old decision boundaries and its distances between classes.
 
@@ -173,7 +163,9 @@ class TICRRegularizer(ResizableBuffers):
         require_number("connectivity", connectivity, zero=True)
         self.temperature = temperature
         self.connectivity = connectivity
-        self._borrowed = _Borrowed(_module(model, "model"), _module(head, "head"))
+        # Neither is in the module tree, so `parameters()` and `train()` do not reach them.
+        self._student = _module(model, "model"), _module(head, "head")
+        self._teacher: _Teacher | None = None
         device = float_like(model, head).device
         self.register_buffer("prototypes", torch.zeros(0, 0, device=device))
         for name in ("counts", "old_classes"):
@@ -198,23 +190,18 @@ class TICRRegularizer(ResizableBuffers):
             EventError: If the labels or the logits do not fit the batch and the old classes.
             ModelError: If the teacher and the model have observed different events.
         """
-        rows = len(z if callable(nodes) else nodes)
-        given = labels
-        labels = _class_numbers(labels, rows, z.device)
-        self._require_columns(logits, given)
-        teacher = self._borrowed.teacher
-        if teacher is None:
+        y = _class_numbers(labels, len(z if callable(nodes) else nodes), z.device)
+        self._require_columns(logits, labels)
+        if self._teacher is None:
             return z[:0].sum()
-        teacher.follow(self._borrowed.student)
-        teacher.require_in_step(self._borrowed.student)
         if self.prototypes.device != z.device:
             self.to(z.device)
-        teacher_z, teacher_logits = teacher(nodes, t)
+        teacher_z, teacher_logits = self._teacher(nodes, t)
         old = self.old_classes
         boundaries = boundary_loss(
             logits.index_select(1, old), teacher_logits[:, old], temperature=self.temperature
         )
-        new = labels.masked_fill(torch.isin(labels, old), -1)
+        new = y.masked_fill(torch.isin(y, old), -1)
         distances = connectivity_loss(z, teacher_z, new, self.prototypes[old])
         return boundaries + self.connectivity * distances
 
@@ -235,17 +222,15 @@ class TICRRegularizer(ResizableBuffers):
             EventError: If there is no label, or one beyond the head.
             ModelError: If the head does not fit, or the function ignores its argument.
         """
-        student = self._borrowed.student
-        head = self._borrowed.head if head is None else _module(head, "head")
+        student = self._student[0]
+        head = self._student[1] if head is None else _module(head, "head")
         if callable(nodes):
-            teacher = _frozen_copy(student, head)
-            z = teacher.embed_alone(nodes, student)
-        elif isinstance(student, TemporalModel):
-            model = with_history(student)
-            z = embeddings(model, query_nodes(nodes, "nodes", model.num_nodes, model.device), t)
-            teacher = _frozen_copy(student, head)
+            teacher = _Teacher(student, head)
+            z = teacher.embed_alone(nodes)
         else:
-            raise _needs_function(student)
+            model = _temporal(student)
+            z = embeddings(model, query_nodes(nodes, "nodes", model.num_nodes, model.device), t)
+            teacher = _Teacher(student, head)  # After that call, which may fill lazy layers.
         labels = _class_numbers(labels, len(z), z.device)
         if not (labelled := labels >= 0).any():
             raise EventError("The task has no labelled node, so it has no prototype.")
@@ -262,12 +247,11 @@ class TICRRegularizer(ResizableBuffers):
                 f"labels has class {int(labels.max())}, but the head has {width} columns. "
                 "If you replaced the head, pass the new one as head=."
             )
-        merged = merge_prototypes(
-            self.prototypes.to(z.device), self.counts.to(z.device), z, labels[labelled]
-        )
-        self.old_classes = where_set(merged[1])
-        self.prototypes, self.counts = merged
-        self._borrowed = _Borrowed(self._borrowed.student, head, teacher)
+        earlier = self.prototypes.to(z.device), self.counts.to(z.device)
+        self.prototypes, self.counts = merge_prototypes(*earlier, z, labels[labelled])
+        self.old_classes = where_set(self.counts)
+        self._student = student, head
+        self._teacher = teacher
 
     def observe(self, events: TemporalData | Callable[[Any], object]) -> None:
         """Bring the teacher's temporal state along. Before the first `end_task` it does nothing.
@@ -276,8 +260,8 @@ class TICRRegularizer(ResizableBuffers):
             events: Those that a `TemporalModel` has just observed; or a function that changes the
                 encoder's state, such as `lambda tgn: tgn.memory.update_state(src, dst, t, msg)`.
         """
-        if teacher := self._borrowed.teacher:
-            teacher.follow(self._borrowed.student)
+        if teacher := self._teacher:
+            teacher.follow()
             if callable(events) and not isinstance(events, TemporalData):
                 with making_state():
                     events(teacher.mutable_model())
@@ -288,16 +272,16 @@ class TICRRegularizer(ResizableBuffers):
 
     def reset(self) -> None:
         """Make the teacher forget every event, as `model.reset()` does the model."""
-        if teacher := self._borrowed.teacher:
+        if teacher := self._teacher:
             teacher.mutable_model().reset()
 
     def snapshot(self) -> State:
         """The teacher's temporal state, to keep beside `model.snapshot()`."""
-        return self._borrowed.teacher.model.snapshot() if self._borrowed.teacher else {}
+        return self._teacher.model.snapshot() if self._teacher else {}
 
     def restore(self, state: State) -> None:
         """Take the teacher back to a snapshot made since the last `end_task`."""
-        if teacher := self._borrowed.teacher:
+        if teacher := self._teacher:
             if not state:
                 raise ModelError(
                     "This snapshot is older than the teacher. Take one after end_task."
@@ -318,24 +302,23 @@ class TICRRegularizer(ResizableBuffers):
             )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> TICRRegularizer:
-        if teacher := self._borrowed.teacher:
-            teacher.mutable_model()
-            teacher._apply(fn)
+        if teacher := self._teacher:
+            nn.ModuleList([teacher.mutable_model(), teacher.head])._apply(fn)
         return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if teacher := self._borrowed.teacher:
+        if teacher := self._teacher:
             destination.update(prefixed(f"{prefix}teacher", teacher.pack()))
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         teacher = None
         if saved := section(f"{prefix}teacher", state):
-            teacher = _frozen_copy(self._borrowed.student, self._borrowed.head)
+            teacher = _Teacher(*self._student)
             teacher.unpack(saved)
         own = {k: v for k, v in state.items() if not k.startswith(f"{prefix}teacher/")}
         super()._load_from_state_dict(own, prefix, *rest)
-        self._borrowed.teacher = teacher
+        self._teacher = teacher
 
 
 def _module(part: nn.Module, name: str) -> nn.Module:
@@ -355,32 +338,41 @@ def _class_numbers(labels: Tensor, rows: int, device: torch.device) -> Tensor:
     return labels.to(device, torch.long)
 
 
-def _frozen_copy(model: nn.Module, head: nn.Module) -> _Teacher:
-    return (_TemporalTeacher if isinstance(model, TemporalModel) else _Teacher)(model, head)
+class _Teacher:
+    """A frozen copy of `student` and its head.
 
+    That of a `TemporalModel` has temporal state of its own. Only the user's function knows how to
+    run any other.
+    """
 
-class _Teacher(nn.Module):
-    """A frozen copy of a module and its head. Only the user's function knows how to run it."""
-
-    model: Any
-
-    def __init__(self, model: nn.Module, head: nn.Module) -> None:
-        super().__init__()
+    def __init__(self, student: Any, head: nn.Module) -> None:
+        self.student = student
+        self.is_temporal = isinstance(student, TemporalModel)
+        self._memo: tuple[Tensor, Column] | None = None
         # In one call, so that weights which the two share stay shared.
         with _DetachedCopies():
-            self.model, self.head = copied((model, head))
+            self.model, self.head = copied((student, head))
         with torch.no_grad():  # A `TGNMemory` takes in its waiting messages here.
-            self.requires_grad_(False).eval()
+            nn.ModuleList([self.model, self.head]).requires_grad_(False).eval()
 
     @torch.no_grad()
-    def forward(self, batch: Any, t: Any) -> tuple[Tensor, Tensor]:
+    def __call__(self, batch: Any, t: Any) -> tuple[Tensor, Tensor]:
         """Embeddings [B, D] and logits [B, C], for an `Embed` or for nodes at `t`."""
-        z = batch(self.model) if callable(batch) else self._embed(batch, t)
+        self.follow()
+        if self.is_temporal and _position(self.student) != _position(self.model):
+            raise ModelError(
+                "The teacher and the model have observed different events. Follow each "
+                "model.observe(events) with ticr.observe(events), and likewise reset and restore."
+            )
+        if callable(batch):
+            z = batch(self.model)
+        else:
+            z = self._present(batch) if t is None else _temporal(self.model).embed(batch, t)
         return z, self.head(z)
 
-    def embed_alone(self, embed: Embed, student: nn.Module) -> Tensor:
-        """`embed` of this copy, after making sure that it leaves `student` out."""
-        parts = {part for part in student.modules() if next(part.parameters(), None) is not None}
+    def embed_alone(self, embed: Embed) -> Tensor:
+        """`embed` of this copy, after making sure that it leaves the student out."""
+        parts = {m for m in self.student.modules() if next(m.parameters(), None) is not None}
 
         def refuse(module: nn.Module, inputs: Any) -> None:
             if module in parts:
@@ -394,66 +386,35 @@ class _Teacher(nn.Module):
 
     def mutable_model(self) -> Any:
         """The model, for a call that changes its state."""
-        return self.model
-
-    def follow(self, student: Any) -> None:
-        """Take over the nodes that `student` has gained."""
-
-    def require_in_step(self, student: Any) -> None:
-        """Raise if the two have seen different events, where that can be known."""
-
-    def pack(self) -> dict[str, Tensor]:
-        return prefixed("model", self.model.state_dict()) | prefixed("head", self.head.state_dict())
-
-    def unpack(self, tensors: Mapping[str, Tensor]) -> None:
-        for part in ("model", "head"):
-            _load(getattr(self, part), section(part, tensors), part)
-
-    def _embed(self, nodes: Any, t: Any) -> Tensor:
-        raise _needs_function(self.model)
-
-
-class _TemporalTeacher(_Teacher):
-    """A frozen copy of a `TemporalModel`, with temporal state of its own."""
-
-    model: TemporalModel
-    _memo: tuple[Tensor, Column] | None = None
-
-    def mutable_model(self) -> TemporalModel:
         self._memo = None
         return self.model
 
-    def follow(self, student: TemporalModel) -> None:
-        if student.num_nodes > self.model.num_nodes:
-            table = node_features(student)
-            fixed = table is not None and table.table is None
-            rows = table.weight[self.model.num_nodes :] if table is not None and fixed else None
-            self.mutable_model().grow(student.num_nodes, rows)
+    def follow(self) -> None:
+        """Take over the nodes that the student has gained."""
+        if self.is_temporal and self.student.num_nodes > self.model.num_nodes:
+            table = node_features(self.student)
+            rows = table.weight[self.model.num_nodes :] if table and table.table is None else None
+            self.mutable_model().grow(self.student.num_nodes, rows)
 
-    def require_in_step(self, student: TemporalModel) -> None:
-        if _position(student) != _position(self.model):
-            raise ModelError(
-                "The teacher and the model have observed different events. Follow each "
-                "model.observe(events) with ticr.observe(events), and likewise reset and restore."
-            )
-
-    def pack(self) -> dict[str, Tensor]:
+    def pack(self) -> State:
+        head = prefixed("head", self.head.state_dict())
+        if not self.is_temporal:
+            return prefixed("model", self.model.state_dict()) | head
         size = {"num_nodes": torch.tensor(self.model.num_nodes, device="cpu")}
-        model = prefixed("model", pack_model(self.model)[1])
-        return size | model | prefixed("head", self.head.state_dict())
+        return size | prefixed("model", pack_model(self.model)[1]) | head
 
-    def unpack(self, tensors: Mapping[str, Tensor]) -> None:
-        meta = pack_model(self.model)[0] | {"num_nodes": int(tensors["num_nodes"])}
-        unpack_model(self.model, meta, section("model", tensors))
+    def unpack(self, tensors: State) -> None:
+        if self.is_temporal:
+            meta = pack_model(self.model)[0] | {"num_nodes": int(tensors["num_nodes"])}
+            unpack_model(self.model, meta, section("model", tensors))
+        else:
+            _load(self.model, section("model", tensors), "model")
         _load(self.head, section("head", tensors), "head")
 
-    def _embed(self, nodes: Any, t: Any) -> Tensor:
-        model = with_history(self.model)
-        return self._present(model, nodes) if t is None else model.embed(nodes, t)
-
     @making_state()
-    def _present(self, model: HistoryModel, nodes: Any) -> Tensor:
+    def _present(self, nodes: Any) -> Tensor:
         """Between two events a node's embedding is fixed, so later epochs only look it up."""
+        model = _temporal(self.model)
         nodes = query_nodes(nodes, "nodes", model.id_limit, model.device)
         if not len(nodes) or int(nodes.max()) >= model.num_nodes:
             return model.embed(nodes, model.history.now())
@@ -466,6 +427,12 @@ class _TemporalTeacher(_Teacher):
             places[missing] = torch.arange(len(rows) - len(z), len(rows), device=model.device)
             self._memo = places, rows
         return rows.data[places[nodes]]
+
+
+def _temporal(model: nn.Module) -> HistoryModel:
+    if not isinstance(model, TemporalModel):
+        raise _needs_function(model)
+    return with_history(model)
 
 
 def _needs_function(model: nn.Module) -> ModelError:
