@@ -26,9 +26,7 @@ def encode_labels(
     labels: Any, rows: int, classes: Sequence[Label], device: torch.device
 ) -> tuple[Tensor, list[Label]]:
     """Each label's column [rows], -1 for none, and `classes` followed by the new ones, sorted."""
-    values = np.asarray(
-        labels.detach().cpu().numpy() if isinstance(labels, Tensor) else labels, object
-    )
+    values = np.asarray(labels.numpy(force=True) if isinstance(labels, Tensor) else labels, object)
     if values.shape != (rows,):
         raise EventError(f"There are {rows} nodes, but the labels have shape {list(values.shape)}.")
     try:
@@ -85,20 +83,14 @@ class KnownLabels:
 
     def after(self, earlier: KnownLabels | None) -> KnownLabels:
         """`earlier`, followed by these."""
-        if earlier is None or not len(earlier):
-            return self
-        if not len(self):
-            return earlier
-        if (earlier.t is None) != (self.t is None):
+        if not earlier or not self:
+            return earlier or self
+        times = [t for t in (earlier.t, self.t) if t is not None]
+        if len(times) == 1:
             raise EventError("Some labels have times and some have none. Give all a time, or none.")
-        t = (
-            None
-            if self.t is None or earlier.t is None
-            else torch.cat(_same_dtype(earlier.t, self.t))
-        )
-        return KnownLabels(
-            torch.cat([earlier.nodes, self.nodes]), torch.cat([earlier.y, self.y]), t
-        )
+        t = torch.cat(_same_dtype(*times)) if times else None
+        nodes = torch.cat([earlier.nodes, self.nodes])
+        return KnownLabels(nodes, torch.cat([earlier.y, self.y]), t)
 
     def distinct(self) -> KnownLabels:
         """Without the rows that repeat an earlier row's node and time."""
@@ -122,8 +114,7 @@ class KnownLabels:
         clashes = where_set((keys.diff() == 0) & (self.y[order].diff() != 0))
         if not len(clashes):
             return None
-        first = order[clashes[0]]
-        second = order[clashes[0] + 1]
+        first, second = order[clashes[0] :][:2]
         return int(self.nodes[first]), int(self.y[first]), int(self.y[second])
 
     def now(self, graph_now: Tensor) -> Tensor:
@@ -161,8 +152,7 @@ class KnownLabels:
 
     @cached_property
     def _sorted(self) -> tuple[Tensor, Tensor]:
-        keys, order = pair_key(self.nodes, self._times[1]).sort(stable=True)
-        return keys, order
+        return pair_key(self.nodes, self._times[1]).sort(stable=True)
 
 
 def _same_dtype(first: Tensor, second: Tensor) -> list[Tensor]:

@@ -1,8 +1,6 @@
 """What a node's inputs, its events and the labels around it say of it, with no trained weight."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -17,6 +15,7 @@ from tgplug.core import HistoryModel, State
 from tgplug.core.features import NodeFeatures
 from tgplug.graph.clock import Clock
 from tgplug.graph.ragged import pair_key, reduce_by
+from tgplug.storage import prefixed, section
 
 ROWS_AT_ONCE = 1024
 PAIRS_AT_ONCE = 2**17
@@ -25,35 +24,39 @@ ROWS_TO_NARROW = 4096
 EVENT_KINDS = 8
 
 
-@dataclass(frozen=True)
 class FeatureReader:
     """Reads `model` and the labels in `state`, with the settings of `Evidence`."""
 
-    model: HistoryModel
-    state: State
-    hops: int
-    width: int
-    encoder: bool
-
-    @property
-    def counts(self) -> Tensor:
-        return self.state["head/counts"]
-
-    @cached_property
-    def known(self) -> KnownLabels:
-        known = KnownLabels.from_state(self.state)
+    def __init__(
+        self, model: HistoryModel, state: State, hops: int, width: int, encoder: bool
+    ) -> None:
+        known = KnownLabels.from_state(state)
         assert known is not None
-        return known
+        self.model = model
+        self.known = known
+        self.counts = state["head/counts"]
+        self.directions = section("head/directions", state)
+        self.hops = hops
+        self.width = width
+        # A memory holds only the present, which would tell a label of the past its future.
+        self._embeds = encoder and (known.t is None or model.looks_back)
+
+    def fit_directions(self, labels: KnownLabels) -> State:
+        """Find a projection for each group of inputs that is wider than `WIDEST`."""
+        if any(rows.size(1) > WIDEST for rows in self._inputs(labels[:1]).values()):
+            for name, rows in self._inputs(labels[:ROWS_TO_NARROW]).items():
+                if rows.size(1) > WIDEST:
+                    self.directions[name] = main_directions(rows.float().nan_to_num())
+        return prefixed("head/directions", self.directions)
 
     def in_batches(self, nodes: Tensor, t: Tensor | None) -> Iterator[tuple[State, Signals]]:
         """Each expert's features [B, F], and the votes, for a bounded number of nodes at a time."""
         size = min(ROWS_AT_ONCE, PAIRS_AT_ONCE // len(self.counts) + 1)
+        history = self.model.history
         if t is None and self.known.t is not None:
-            t = self.known.now(self.model.history.now())
+            t = self.known.now(history.now())
         for roots, times in batches(nodes, t, size):
-            around = Neighborhood(
-                self.model.history, roots, times, hops=self.hops, width=self.width
-            )
+            around = Neighborhood(history, roots, times, hops=self.hops, width=self.width)
             tallies = VoteCounter(around, self.known, len(self.counts)).all_tallies()
             features = self._features(around)
             if self.hops:
@@ -62,7 +65,7 @@ class FeatureReader:
                 features["votes"] = self._votes(tallies)
             yield features, self._signals(around, tallies)
 
-    def inputs(self, labels: KnownLabels) -> State:
+    def _inputs(self, labels: KnownLabels) -> State:
         """The groups of columns [B, F] whose width is the user's choice, before any narrowing."""
         found = {}
         table = node_features(self.model)
@@ -75,25 +78,19 @@ class FeatureReader:
             found["events"] = _event_features(around)
         return found
 
-    @property
-    def _embeds(self) -> bool:
-        # A memory holds only the present, which would tell a label of the past its future.
-        return self.encoder and (self.known.t is None or self.model.looks_back)
-
     def _features(self, around: Neighborhood) -> State:
         table = node_features(self.model)
         means = [] if table is None else _neighbor_means(around, table)
         parts = [self._projected("features", mean) for mean in means]
         if self._embeds:
-            parts.append(
-                self._projected("embedding", embeddings(self.model, around.roots, around.t))
-            )
+            z = embeddings(self.model, around.roots, around.t)
+            parts.append(self._projected("embedding", z))
         nothing = self.counts.new_zeros(len(around.roots), 0, dtype=torch.float32)
         nearby = torch.cat(parts, dim=1) if len(parts) > 1 else nothing
         return {"own": parts[0] if parts else nothing, "nearby": nearby}
 
     def _projected(self, name: str, rows: Tensor) -> Tensor:
-        directions = self.state.get(f"head/directions/{name}")
+        directions = self.directions.get(name)
         if directions is None or len(directions) != rows.size(1):
             return rows.float()
         return rows.float() @ directions
@@ -120,17 +117,6 @@ class FeatureReader:
             context.append(voters)
         pieces = torch.stack(list(evidence.values()), dim=2)
         return Signals(pieces, torch.cat(context, dim=1).log1p() / 3, tuple(evidence))
-
-
-def fit_projections(reader: FeatureReader, labels: KnownLabels) -> State:
-    """A projection for each group of inputs that is wider than `WIDEST`."""
-    if all(rows.size(1) <= WIDEST for rows in reader.inputs(labels[:1]).values()):
-        return {}
-    return {
-        f"head/directions/{name}": main_directions(rows.float().nan_to_num())
-        for name, rows in reader.inputs(labels[:ROWS_TO_NARROW]).items()
-        if rows.size(1) > WIDEST
-    }
 
 
 def activity(around: Neighborhood, clock: Clock) -> Tensor:

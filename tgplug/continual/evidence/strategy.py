@@ -13,7 +13,7 @@ from torch import Tensor
 from tgplug._common import require_number
 from tgplug.continual.evidence.combiner import Signals, combine, fit_combiner
 from tgplug.continual.evidence.experts import expert_scores, fit_expert
-from tgplug.continual.evidence.features import FeatureReader, fit_projections
+from tgplug.continual.evidence.features import FeatureReader
 from tgplug.continual.inference import reading
 from tgplug.continual.labels import KnownLabels
 from tgplug.continual.strategy import BuiltInStrategy, Count, CountOrZero, NonNegative, Switch, Task
@@ -79,9 +79,10 @@ class Evidence(BuiltInStrategy):
         counts = known.y.bincount(minlength=task.num_classes)
         fitted = _sample(known, counts)
         state = known.to_state() | {"head/counts": counts}
+        reader = self._reader(model, state)
         with reading(model):
-            state |= fit_projections(self._reader(model, state), fitted)
-            experts, signals = self._fit_experts(self._reader(model, state), fitted)
+            state |= reader.fit_directions(fitted)
+            experts, signals = self._fit_experts(reader, fitted)
         y = fitted.y[: len(signals.context)]
         drawn = fitted.y.bincount(minlength=len(counts))
         guess = signals.context.new_tensor([FIRST_GUESS.get(name, 0) for name in signals.names])

@@ -75,18 +75,19 @@ class Analytic(BuiltInStrategy):
 
     def learn(self, model: HistoryModel, state: State, task: Task) -> State:
         encode = partial(embed, model)
-        basis = state if state else self.basis(model, task, encode)
+        basis = self.basis(model, state, task, encode)
         features = partial(self.features, model, basis, encode)
-        kept = prefixed("head/basis", section("head/basis", basis))
-        return kept | self.solved(model, features, section("sums", state), task)
+        return basis | self.solved(model, features, section("sums", state), task)
 
     def logits(
         self, model: HistoryModel, state: State, nodes: Tensor, t: Tensor | None = None
     ) -> Tensor:
         return ridge_logits(state, self.features(model, state, partial(embed, model), nodes, t))
 
-    def basis(self, model: HistoryModel, task: Task, encode: Read) -> State:
+    def basis(self, model: HistoryModel, state: State, task: Task, encode: Read) -> State:
         """What the first task settles about the features, so that all later sums can be added."""
+        if state:
+            return prefixed("head/basis", section("head/basis", state))
         first = task.labels[:1]
         basis = {}
         with reading(model):
@@ -117,9 +118,8 @@ class Analytic(BuiltInStrategy):
             parts.append(narrow("embedding", encode)(nodes, t))
         if "frequencies" in basis:
             around = Neighborhood(model.history, nodes, t, hops=SKETCH_HOPS, width=SKETCH_WIDTH)
-            angles = (
-                activity(around, model.clock)[:, :2].unsqueeze(2) * basis["frequencies"]
-            ).flatten(1)
+            times = activity(around, model.clock)[:, :2, None]
+            angles = (times * basis["frequencies"]).flatten(1)
             parts += [place_in_graph(around, SKETCH_COLUMNS), angles.cos(), angles.sin()]
         return torch.cat([part.double() for part in parts], dim=1)
 

@@ -1,6 +1,6 @@
 """The references that N-ForGOT is measured against: joint training, EWC, TWP, LwF and ER-GNN."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -66,11 +66,9 @@ class EWC(Finetune):
     strength: NonNegative = 30.0
 
     def penalties(self, student: Student, state: State, task: Task) -> list[Penalty]:
-        fisher = section("fisher", state)
-        anchored = [
-            (weight, weight.detach().clone(), _padded_like(weight, fisher.get(name)))
-            for name, weight in student.trainable().items()
-        ]
+        weights = student.trainable()
+        fisher = _stored_fisher(weights, state)
+        anchored = [(w, w.detach().clone(), fisher[name]) for name, w in weights.items()]
 
         def stiffness(batch: Batch) -> Tensor:
             terms = [(f * (weight - anchor).square()).sum() for weight, anchor, f in anchored]
@@ -80,8 +78,7 @@ class EWC(Finetune):
 
     def remember(self, student: Student, state: State, task: Task) -> State:
         weights = student.trainable()
-        earlier = section("fisher", state)
-        fisher = {name: _padded_like(weight, earlier.get(name)) for name, weight in weights.items()}
+        fisher = _stored_fisher(weights, state)
         order = torch.randperm(len(task.nodes), device=task.nodes.device)
         batches = order.split(FISHER_BATCH_SIZE)[:FISHER_BATCHES]
         with mode(student, training=False), without_cudnn():
@@ -101,12 +98,13 @@ class EWC(Finetune):
         yield cross_entropy(logits, drawn, reduction="sum")
 
 
-def _padded_like(weight: Tensor, values: Tensor | None) -> Tensor:
-    """`values`, with zeros for the rows that `weight` has gained."""
-    padded = torch.zeros_like(weight)
-    if values is not None:
-        padded[tuple(map(slice, values.shape))] = values
-    return padded
+def _stored_fisher(weights: Mapping[str, Tensor], state: State) -> State:
+    """The diagonal in `state`, with zeros for the rows that `weights` have gained."""
+    fisher = {name: torch.zeros_like(weight) for name, weight in weights.items()}
+    for name, values in section("fisher", state).items():
+        if name in fisher:
+            fisher[name][tuple(map(slice, values.shape))] = values
+    return fisher
 
 
 @dataclass(frozen=True, kw_only=True)

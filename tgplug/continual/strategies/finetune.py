@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, dropout, linear
+from torch.optim import Adam
 
 from tgplug._common import mode
 from tgplug.continual.evidence.experts import lacks_features
@@ -56,9 +57,6 @@ class Head(nn.Module):
         weight = self.weights["vote_weight"].flatten(0, 1)
         return (votes.flatten(1).to(weight) @ weight).relu()
 
-    def to_state(self) -> State:
-        return prefixed("head", {name: value.detach() for name, value in self.weights.items()})
-
 
 def grown_head(state: State, like: Tensor, hidden: int, num_classes: int, *, votes: bool) -> State:
     """The head of `state` with room for `num_classes`, for embeddings such as `like` [B, D]."""
@@ -87,20 +85,17 @@ def _fresh_rows(like: Tensor, rows: int, width: int) -> Tensor:
 
 
 class Student(nn.Module):
-    """`known` are the labels that its votes count; `left_out` [C] what its loss ignores."""
+    """`model` under the head in `state`, whose labels its votes count, if it has any.
 
-    def __init__(
-        self,
-        model: HistoryModel,
-        head: Head,
-        known: KnownLabels | None = None,
-        left_out: Tensor | None = None,
-    ) -> None:
+    Its loss ignores the classes `left_out` [C].
+    """
+
+    def __init__(self, model: HistoryModel, state: State, dropout: float = 0.0) -> None:
         super().__init__()
         self.model = model
-        self.head = head
-        self.known = known
-        self.left_out = head.weights["class_bias"].isnan() if left_out is None else left_out
+        self.head = Head(state, dropout)
+        self.known = KnownLabels.from_state(state)
+        self.left_out = torch.zeros_like(state["head/class_bias"], dtype=torch.bool)
         self._counted: tuple[Tensor, Tensor] | None = None
 
     def forward(self, nodes: Tensor, t: Tensor | None = None) -> Tensor:
@@ -222,13 +217,14 @@ class Finetune(BuiltInStrategy):
         student = self.student(model, state, task)
         later = self.penalties(student, state, task) if state else []
         self._fit(student, task, [*self.objectives(student, task), *later])
+        head = prefixed("head", dict(student.head.weights.state_dict()))
         labels = {} if student.known is None else student.known.to_state()
-        return student.head.to_state() | labels | self.remember(student, state, task)
+        return head | labels | self.remember(student, state, task)
 
     def logits(
         self, model: HistoryModel, state: State, nodes: Tensor, t: Tensor | None = None
     ) -> Tensor:
-        return Student(model, Head(state), KnownLabels.from_state(state))(nodes, t)
+        return Student(model, state)(nodes, t)
 
     def student(self, model: HistoryModel, state: State, task: Task) -> Student:
         """The network that is about to learn `task`."""
@@ -236,17 +232,18 @@ class Finetune(BuiltInStrategy):
         votes = lacks_features(model, task) if votes is None else votes
         like = embeddings(model, task.nodes[:1])
         grown = grown_head(state, like, self.hidden, task.num_classes, votes=votes)
-        known = task.labels.after(KnownLabels.from_state(state)).distinct() if votes else None
-        absent = task.y.bincount(minlength=task.num_classes) == 0
-        left_out = absent & (self.loss_over == "task")
-        student = Student(model, Head(grown, self.dropout), known, left_out)
+        if votes:
+            grown |= task.labels.after(KnownLabels.from_state(state)).distinct().to_state()
+        student = Student(model, grown, self.dropout)
+        if self.loss_over == "task":
+            student.left_out = task.y.bincount(minlength=task.num_classes) == 0
         replayed = state.get("kept/nodes", task.nodes[:0])
         student.count_votes_once(torch.cat([task.nodes, task.val_nodes, replayed]))
         return student
 
     def _fit(self, student: Student, task: Task, penalties: Sequence[Penalty]) -> None:
         weights = list(student.trainable().values())
-        optimizer = torch.optim.Adam(weights, lr=self.lr)
+        optimizer = Adam(weights, lr=self.lr)
         best_loss = math.inf
         best_epoch = 0
         best = None
@@ -280,11 +277,7 @@ class Finetune(BuiltInStrategy):
 
 
 def train_step(
-    student: Student,
-    optimizer: torch.optim.Optimizer,
-    task: Task,
-    rows: Tensor,
-    penalties: Sequence[Penalty],
+    student: Student, optimizer: Adam, task: Task, rows: Tensor, penalties: Sequence[Penalty]
 ) -> Tensor:
     """One step on Eq. 9: the cross-entropy of the task's `rows` [B], plus the penalties."""
     labels = task.labels[rows]
@@ -307,9 +300,7 @@ def teacher_outputs(student: Student, state: State, task: Task) -> tuple[Tensor,
     event arrives during a task. So one pass now replaces a frozen copy and a pass per batch.
     """
     z = student.read(task.labels)
-    head = Head(state)
-    with reading(head):
-        return z, head(z)
+    return z, Head(state)(z).detach()
 
 
 def _validation_loss(student: Student, task: Task) -> float | None:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from tgplug.continual.inference import reading
-from tgplug.continual.labels import KnownLabels
 from tgplug.continual.losses.ltdo import CACHE_SIZE, LTDOLoss, evenly_spaced, subtree_features
 from tgplug.continual.losses.ticr import (
     CONNECTIVITY,
@@ -19,14 +18,7 @@ from tgplug.continual.losses.ticr import (
 )
 from tgplug.continual.ridge import RunningSums, solve_standardised
 from tgplug.continual.strategies.analytic import Analytic, ridge_logits
-from tgplug.continual.strategies.finetune import (
-    Batch,
-    Finetune,
-    Head,
-    Penalty,
-    Student,
-    teacher_outputs,
-)
+from tgplug.continual.strategies.finetune import Batch, Finetune, Penalty, Student, teacher_outputs
 from tgplug.continual.strategy import Count, CountOrZero, NonNegative, Positive, Task
 from tgplug.core import HistoryModel, State
 from tgplug.graph.ragged import where_set
@@ -71,9 +63,8 @@ class NForgot(Finetune):
         if self.beta:
             ltdo = self._ltdo().to(task.y.device)
             ltdo.load_state_dict(section("ltdo", state))
-            terms.append(
-                lambda b: self.beta * ltdo(subtree_features(student.model, b.nodes, b.t, b.layers))
-            )
+            features = partial(subtree_features, student.model)
+            terms.append(lambda b: self.beta * ltdo(features(b.nodes, b.t, b.layers)))
         return terms
 
     def remember(self, student: Student, state: State, task: Task) -> State:
@@ -147,37 +138,30 @@ class Rebalanced(NForgot):
     def learn(self, model: HistoryModel, state: State, task: Task) -> State:
         analytic = self._analytic()
         earlier = section("training", state)
-        mapped = bool(earlier) and KnownLabels.from_state(earlier) is None
         probes = task.labels[:: -(-len(task.nodes) // DRIFT_ROWS)]
-        if mapped:
-            old = self._encoder(model, state)
+        if earlier and (old := Student(model, earlier)).known is None:
             before = old.read(probes, partial(analytic.features, model, state, old.embed))
-        trained = prefixed("training", super().learn(model, earlier, task))
-        new = self._encoder(model, trained)
-        basis = section("head/basis", state if state else analytic.basis(model, task, new.embed))
-        trained |= prefixed("head/basis", basis)
-        features = partial(analytic.features, model, trained, new.embed)
+        trained = super().learn(model, earlier, task)
+        new = Student(model, trained)
+        basis = analytic.basis(model, state, task, new.embed)
+        features = partial(analytic.features, model, basis, new.embed)
         sums = section("sums", state)
         if new.known is not None:
             task = replace(task, nodes=new.known.nodes, y=new.known.y, t=new.known.t)
             sums = {}
-        elif mapped:
+        elif earlier:
             drift = _drift(before, new.read(probes, features), self.ridge)
             sums = RunningSums(**sums).mapped(*drift)._asdict()
-        return trained | analytic.solved(model, features, sums, task)
+        return prefixed("training", trained) | basis | analytic.solved(model, features, sums, task)
 
     def logits(
         self, model: HistoryModel, state: State, nodes: Tensor, t: Tensor | None = None
     ) -> Tensor:
-        encode = self._encoder(model, state).embed
+        encode = Student(model, section("training", state)).embed
         return ridge_logits(state, self._analytic().features(model, state, encode, nodes, t))
 
     def forget(self, nodes: Tensor, state: State) -> State:
         return state | prefixed("training", NForgot().forget(nodes, section("training", state)))
-
-    def _encoder(self, model: HistoryModel, state: State) -> Student:
-        trained = section("training", state)
-        return Student(model, Head(trained), KnownLabels.from_state(trained))
 
     def _analytic(self) -> Analytic:
         return Analytic(

@@ -71,7 +71,9 @@ class OTGNet(ERGNN):
         if not self.bottleneck or part is None or task.t is not None:
             return super().learn(model, state, task)
         known = task.labels.after(_all_labels(state)).distinct()
-        encoder = fit_encoder(*_sample_messages(part, known), section("bottleneck", state))
+        some = known[torch.randperm(len(known), device=known.y.device)[:MOST_NODES]]
+        messages = read_rows(part, lambda nodes, _: part.layers(nodes)[0], some.nodes, None)
+        encoder = fit_encoder(messages, some.y, section("bottleneck", state))
         with class_free_messages(model, encoder, known):
             learned = super().learn(model, state, task) | prefixed("bottleneck", encoder)
         return learned if KnownLabels.from_state(learned) else learned | known.to_state("classes/")
@@ -179,12 +181,6 @@ def _message_passing(model: nn.Module) -> MessagePassingModel | None:
     return next((part for part in model.modules() if isinstance(part, MessagePassingModel)), None)
 
 
-def _sample_messages(model: MessagePassingModel, known: KnownLabels) -> tuple[Tensor, Tensor]:
-    """What a sample of the labelled nodes sends [N, F], and their classes [N]."""
-    some = known[torch.randperm(len(known), device=known.y.device)[:MOST_NODES]]
-    return read_rows(model, lambda nodes, _: model.layers(nodes)[0], some.nodes, None), some.y
-
-
 def fit_encoder(x: Tensor, y: Tensor, earlier: Network) -> State:
     """Train z = `run_mlp(encoder, x)` to lower I(z; y) − β I(z; x), going on from `earlier` if any.
 
@@ -201,9 +197,8 @@ def fit_encoder(x: Tensor, y: Tensor, earlier: Network) -> State:
     estimating = torch.optim.Adam([*guess.values(), *critic.values()], lr=LR)
 
     def about_inputs(rows: Tensor, z: Tensor) -> Tensor:
-        paired, apart = (
-            run_mlp(critic, torch.cat([x[rows], one], dim=1)) for one in (z, z.roll(1, 0))
-        )
+        pairs = (torch.cat([x[rows], one], dim=1) for one in (z, z.roll(1, 0)))
+        paired, apart = (run_mlp(critic, pair) for pair in pairs)
         return paired.mean() - apart.flatten().logsumexp(0) + math.log(len(rows))
 
     def about_classes(rows: Tensor, z: Tensor) -> Tensor:
@@ -255,9 +250,8 @@ def _from_other_classes(graph: Subgraph, known: KnownLabels) -> Tensor:
     y = known.at(graph.n_id[neighbor], centre[:1])
     into_root = ~torch.isin(centre, neighbor) & (graph.n_id[neighbor] != graph.n_id[centre])
     edges = where_set(into_root & (y >= 0))
-    _, group, sizes = pair_key(centre[edges], y[edges]).unique(
-        return_inverse=True, return_counts=True
-    )
+    keys = pair_key(centre[edges], y[edges])
+    _, group, sizes = keys.unique(return_inverse=True, return_counts=True)
     most = reduce_by(centre[edges], sizes[group], len(graph.n_id), "amax")
     return edges[sizes[group] < most[centre[edges]]]
 
