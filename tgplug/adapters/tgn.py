@@ -79,7 +79,7 @@ def from_tgn(
     model = TGNModel(memory, gnn, link_pred, x, call=call, clock=Clock.of(time_origin, time_unit))
     # TGM's modules are PyG's in all but name, so only that tells which loop trained them.
     is_from_tgm = call is None and type(gnn).__module__.startswith("tgm.")
-    if is_from_tgm and (history is not None or memory.memory.any()):
+    if is_from_tgm and (history is not None or memory.get_buffer("memory").any()):
         raise ModelError(
             "TGM's example sends messages from a batch's nodes to their neighbours, and from_tgn "
             "sends them the other way. If such a loop trained this model, pass the loop to "
