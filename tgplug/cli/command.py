@@ -3,7 +3,7 @@
 import inspect
 import json
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from typing import Annotated, Any
 
@@ -53,7 +53,8 @@ def _command(function: Callable[..., Result]) -> Callable[..., None]:
         with plain_warnings(), redirect_stdout(None if as_json else sys.stdout):
             result = function(**arguments)
         if as_json:
-            print(json.dumps(without_nan(result), allow_nan=False, default=_rows))
+            tables = {k: v.to_dict("records") for k, v in result.items() if hasattr(v, "to_dict")}
+            print(json.dumps(without_nan(result | tables), allow_nan=False))
         if isinstance(result, Alarm):
             raise typer.Exit(1)
 
@@ -62,8 +63,3 @@ def _command(function: Callable[..., Result]) -> Callable[..., None]:
     run.__signature__ = inspect.Signature(own)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in own}
     return run
-
-
-def _rows(table: Any) -> list[Mapping[str, Any]]:
-    """A DataFrame in a result is converted only if JSON is asked for."""
-    return list(without_nan(table.to_dict("records")))

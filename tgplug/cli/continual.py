@@ -1,10 +1,10 @@
 """`tgplug continual` compares class-incremental strategies."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, cast
+from typing import Annotated, Any
 
 import typer
 
@@ -15,10 +15,7 @@ from tgplug.cli.table_options import Table, read_file
 from tgplug.cli.terminal import print_legend, print_table, progress_bars
 from tgplug.errors import DataError, SettingError
 
-if TYPE_CHECKING:
-    from tgplug.datasets import OpenTemporalGraph
-    from tgplug.evaluation import ContinualResult
-
+Loader = Callable[[int], "tgplug.datasets.OpenTemporalGraph"]
 _COLUMNS = {
     "AP": "ap",
     "bal.": "balanced_ap",
@@ -77,7 +74,7 @@ def continual(
     from tgplug.continual import ContinualClassifier
     from tgplug.continual.strategies import DEFAULT_STRATEGY
     from tgplug.deployment.classes.state import build_encoder
-    from tgplug.evaluation import evaluate_continual
+    from tgplug.evaluation import ContinualResult, evaluate_continual
     from tgplug.evaluation.seeds import over_seeds
     from tgplug.models.catalog import LEARNED
 
@@ -85,8 +82,8 @@ def continual(
     require_count("--seed", seed, least=0)
     plans = _plans(strategy, settings or [])
     if labels is not None:
-        tables = options.by_role(described)
-        load = _from_tables(data, table, labels, tables, columns, classes_per_task)
+        given = {"labels": labels, "attributes": options.by_role(described), **columns}
+        load = _from_tables(data, classes_per_task, table, given)
     elif table or described or columns:
         raise SettingError("Those options are for a table of events. Give its labels as --labels.")
     else:
@@ -104,14 +101,16 @@ def continual(
     default = DEFAULT_STRATEGY if DEFAULT_STRATEGY in plans else None
     sizes = {"nodes": graph.num_nodes, "classes": len(graph.class_names), "tasks": graph.num_tasks}
     counts = ", ".join(f"{count:,} {what}" for what, count in sizes.items())
-    _print_rows(f"{graph.name} data ({counts}): accuracy in percent", rows, default)
+    title = f"{graph.name} data ({counts}): accuracy in percent"
+    print_table(title, ["strategy", *_COLUMNS, "kB"], [_cells(row, default) for row in rows])
+    print_legend(_MEANINGS)
     if plot is not None:
         options.save_plot(tgplug.plots.forgetting_matrix(runs[seed]), plot)
     about = {"data": graph.name, **sizes, "model": model, "seed": seed, "seeds": list(runs)}
     return about | {"default": default, "results": rows}
 
 
-def _row(result: "ContinualResult") -> dict[str, Any]:
+def _row(result: "tgplug.evaluation.ContinualResult") -> dict[str, Any]:
     return {
         "name": result.name,
         **result.metrics(),
@@ -136,18 +135,10 @@ def _plans(strategies: str, given: list[str]) -> dict[str, dict[str, Any]]:
     return plans
 
 
-def _from_tables(
-    data: str,
-    table: Given,
-    labels: Path,
-    attributes: Any,
-    columns: dict[str, Any],
-    classes_per_task: int | None,
-) -> Callable[[int], "OpenTemporalGraph"]:
+def _from_tables(data: str, classes_per_task: int | None, table: Given, given: Given) -> Loader:
     """From a seed to the graph, whose classes arrive in that seed's order."""
     import numpy as np
 
-    from tgplug.datasets import build_open_graph
     from tgplug.deployment.classes.tables import first_tables
 
     if classes_per_task is None:
@@ -155,8 +146,7 @@ def _from_tables(
             "With --labels, say how many classes arrive at once: --classes-per-task."
         )
     reading = read_file(data, table)
-    encoding = table.get("encoding")
-    found, x, _, ids = first_tables(reading.ids, labels, attributes, encoding=encoding, **columns)
+    found, x, _, ids = first_tables(reading.ids, encoding=table.get("encoding"), **given)
     y = np.full(len(ids), None)
     nodes = found.nodes.numpy()
     y[nodes] = found.labels
@@ -166,18 +156,16 @@ def _from_tables(
             "one class for each node. Keep one, or use `tgplug classify`."
         )
     name = Path(data).name.partition(".")[0]
-    return lambda seed: build_open_graph(
+    return lambda seed: tgplug.datasets.build_open_graph(
         reading.events, y, x=x, tasks=classes_per_task, order="random", seed=seed, name=name
     )
 
 
-def _load(data: str, classes_per_task: int | None, seed: int) -> "OpenTemporalGraph":
+def _load(data: str, classes_per_task: int | None, seed: int) -> Any:
     from tgplug import datasets
     from tgplug.datasets.catalog import CLASS_SETS
 
-    given: dict[str, Any] = (
-        {} if classes_per_task is None else {"classes_per_task": classes_per_task}
-    )
+    given: Given = {} if classes_per_task is None else {"classes_per_task": classes_per_task}
     if Path(data).is_file():
         archive = data.lower().endswith((".tar", ".tar.gz", ".tgz"))
         load = datasets.load_newsgroups if archive else datasets.load_otgnet
@@ -189,22 +177,12 @@ def _load(data: str, classes_per_task: int | None, seed: int) -> "OpenTemporalGr
         raise DataError(
             f"{data} is neither a file nor a data set with classes: {', '.join(CLASS_SETS)}."
         )
-    return cast("OpenTemporalGraph", datasets.load(data, seed=seed, **given))
+    return datasets.load(data, seed=seed, **given)
 
 
-def _print_rows(title: str, rows: list[dict[str, Any]], default: str | None) -> None:
-    cells = [
-        [
-            row["name"] + (" (default)" if row["name"] == default else ""),
-            *(_cell(row, key) for key in _COLUMNS.values()),
-            f"{row['stored_bytes'] / 1000:,.0f}",
-        ]
-        for row in rows
-    ]
-    print_table(title, ["strategy", *_COLUMNS, "kB"], cells)
-    print_legend(_MEANINGS)
-
-
-def _cell(row: dict[str, Any], key: str) -> str:
-    spread = f"±{row['ap_std']:.1f}" if key == "ap" and "ap_std" in row else ""
-    return "–" if math.isnan(row[key]) else f"{row[key]:.1f}{spread}"
+def _cells(row: dict[str, Any], default: str | None) -> Iterator[str]:
+    yield row["name"] + (" (default)" if row["name"] == default else "")
+    for key in _COLUMNS.values():
+        spread = f"±{row['ap_std']:.1f}" if key == "ap" and "ap_std" in row else ""
+        yield "–" if math.isnan(row[key]) else f"{row[key]:.1f}{spread}"
+    yield f"{row['stored_bytes'] / 1000:,.0f}"

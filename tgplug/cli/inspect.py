@@ -3,26 +3,36 @@
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tgplug.cli.command import Result
 from tgplug.cli.options import Data
 from tgplug.cli.table_options import Table, load_links, read_file
 from tgplug.cli.terminal import print_table
 
-if TYPE_CHECKING:
-    from torch_geometric.data import TemporalData
-
-    from tgplug.io import IdMap
-
 _LISTED_COLUMNS = 6
 
 
 def inspect(file: Data, table: Table) -> Result:
     """Show how a file of events is read: columns, counts, time span and repeated pairs."""
-    if Path(file).expanduser().is_file():
-        reading = read_file(file, table)
-        result = _counts(reading.events, reading.ids) | {
+    reading = read_file(file, table) if Path(file).expanduser().is_file() else None
+    found = reading or load_links(file, table)
+    events = found.events
+    pairs = len((events.src * len(found.ids) + events.dst).unique())
+    result = {
+        "events": len(events.t),
+        "nodes": len(found.ids),
+        "sources": len(events.src.unique()),
+        "destinations": len(events.dst.unique()),
+        "bipartite": found.ids.bipartite,
+        "first_time": events.t[0].item(),
+        "last_time": events.t[-1].item(),
+        "distinct_pairs": pairs,
+        "repeat_share": 1 - pairs / len(events.t),
+        "features": events.msg.shape[1] if "msg" in events else 0,
+    }
+    if reading:
+        result |= {
             "format": reading.description,
             "columns": {role: reading.options[role] for role in ("src", "dst", "time", "features")},
             "weight": reading.options["weight"],
@@ -33,27 +43,8 @@ def inspect(file: Data, table: Table) -> Result:
             "skipped_rows": reading.skipped,
             "warnings": list(reading.warnings),
         }
-    else:
-        dataset = load_links(file, table)
-        result = _counts(dataset.events, dataset.ids)
     print_table(file, ("", "Understood as"), _rows(result))
     return result
-
-
-def _counts(events: "TemporalData", ids: "IdMap") -> dict[str, Any]:
-    pairs = len((events.src * len(ids) + events.dst).unique())
-    return {
-        "events": len(events.t),
-        "nodes": len(ids),
-        "sources": len(events.src.unique()),
-        "destinations": len(events.dst.unique()),
-        "bipartite": ids.bipartite,
-        "first_time": events.t[0].item(),
-        "last_time": events.t[-1].item(),
-        "distinct_pairs": pairs,
-        "repeat_share": 1 - pairs / len(events.t),
-        "features": events.msg.shape[1] if "msg" in events else 0,
-    }
 
 
 def _rows(result: dict[str, Any]) -> list[tuple[str, str]]:

@@ -1,8 +1,11 @@
 """Commands that measure link prediction, one for each protocol."""
 
+import copy
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -15,14 +18,12 @@ from tgplug.cli.terminal import print_legend, print_table, progress_bars, within
 from tgplug.errors import SettingError
 from tgplug.storage.files import write_whole
 
-if TYPE_CHECKING:
-    from tgplug.graph import Events
-
 # On TGB, a stateless model re-embeds a thousand candidates this often, not at every timestamp.
 _REFRESH = 200
 _PERIODS = 30
 _NEGATIVES = 64
 _DEFAULT = "default"
+_RULES = ("recency", "popularity")
 _COLUMNS = {
     "recall@20": "Recall@20",
     "ndcg@20": "NDCG@20",
@@ -87,9 +88,10 @@ def online(
 ) -> Result:
     """Train on the past, then test on each new period before updating with it."""
     from tgplug._common import require_choice
-    from tgplug.cli.comparison import Comparison
     from tgplug.deployment.links.builder import Recipe
+    from tgplug.evaluation.online import OnlineResult, evaluate_online, split_for_protocol
     from tgplug.evaluation.seeds import over_seeds, with_deviation
+    from tgplug.graph import Events, as_events
     from tgplug.online.settings import PRESETS
 
     recipe = Recipe.of(model, prior)
@@ -97,11 +99,33 @@ def online(
     for name in strategies:
         require_choice("--strategy", name, PRESETS)
     dataset = load_links(data, table)
-    comparison = Comparison(dataset, options.by_role(features), periods, epochs, device)
+    events = as_events(dataset.events)
+    split = {"periods": periods, "offline": periods * 3 // 4, "validation": periods // 20}
+    offline = Events.cat(split_for_protocol(events, **split)[: split["offline"]])
+    nodes = {"num_nodes": events.num_nodes, "x": dataset.x, **_attributes(dataset, features)}
     all_seeds = list(range(seed, seed + seeds))
+
+    def evaluate(name: str, model: tgplug.TemporalModel, **how: Any) -> OnlineResult:
+        how |= split | {"progress": within(name, progress)}
+        return replace(evaluate_online(model, events, **how), name=name)
+
+    def of_strategies(seed: int) -> Iterator[OnlineResult]:
+        blank = recipe.build(offline, seed=seed, **copy.deepcopy(nodes)).to(device)
+        # Ordinary training is the same for all the strategies that update, so it runs once.
+        trained = copy.deepcopy(blank)
+        if not all(PRESETS[name].refits for name in strategies):
+            wrapper = tgplug.OnlineMetaWrapper(trained, seed=seed)
+            wrapper.fit(offline, periods=split["offline"], epochs=epochs, progress=progress)
+        for name in strategies:
+            start, passes = (blank, epochs) if PRESETS[name].refits else (trained, 0)
+            yield evaluate(name, start, strategy=name, epochs=passes, seed=seed)
+
     with progress_bars() as progress:
-        rules = comparison.of_rules(recipe, progress)
-        runs = [comparison.of_strategies(recipe, strategies, s, progress) for s in all_seeds]
+        rules = []
+        for name in dict.fromkeys(_RULES if recipe.learns else (recipe.model, *_RULES)):
+            rule = tgplug.models.build_model(name, events).to(device)
+            rules.append(evaluate(name, rule, strategy="frozen", epochs=0))
+        runs = [list(of_strategies(one)) if recipe.learns else [] for one in all_seeds]
     rows = over_seeds([_rows(run) for run in runs]) + _rows(rules)
     names = [row["name"] for row in rows]
     cells = [[row["name"], *(with_deviation(row, key) for key in _COLUMNS)] for row in rows]
@@ -110,8 +134,8 @@ def online(
     print_legend({name: _ROW_MEANINGS[name] for name in names} | _COLUMN_MEANINGS)
     if plot is not None:
         options.save_plot(tgplug.plots.online_overview(runs[0] + rules), plot)
-    about = {"data": dataset.name, "events": len(comparison.events), "model": str(recipe)}
-    about |= {"seed": seed, "seeds": all_seeds, **comparison.split}
+    about = {"data": dataset.name, "events": len(events), "model": str(recipe)}
+    about |= {"seed": seed, "seeds": all_seeds, **split}
     return about | {"default": _DEFAULT if _DEFAULT in names else names[0], "results": rows}
 
 
@@ -208,8 +232,9 @@ def tgb(
 ) -> Result:
     """Train on TGB's training split, and report MRR or NDCG on its validation and test splits."""
     from tgplug.deployment.links.builder import Recipe
-    from tgplug.evaluation import tgb_split
+    from tgplug.evaluation import evaluate_affinity, evaluate_tgb, tgb_split
     from tgplug.evaluation.seeds import over_seeds, with_deviation
+    from tgplug.evaluation.tgb import last_label_ndcg
     from tgplug.graph import as_events
 
     recipe = Recipe.of(model, prior)
@@ -218,24 +243,30 @@ def tgb(
     masks = [m for m in (dataset.train_mask, dataset.val_mask, dataset.test_mask) if m is not None]
     train, val, test = [events[mask] for mask in masks] or tgb_split(events)
     all_seeds = list(range(seed, seed + seeds))
+    parts = {"val": val, "test": test}
+
+    def measure(wrapper: tgplug.OnlineMetaWrapper, split: str) -> dict[str, float]:
+        how: dict[str, Any] = {"update_every": update_every, "progress": within(split, progress)}
+        if labels := dataset.affinities(split):
+            earlier = ("train",) if split == "val" else ("train", "val")
+            past = (label for name in earlier for label in dataset.affinities(name) or ())
+            found = evaluate_affinity(wrapper, parts[split], labels, **how)
+            rule = last_label_ndcg(past, dataset.affinities(split) or (), len(dataset.ids))
+            return found | {"last_label_ndcg": rule}
+        official = dataset.negatives(split)
+        how |= {"destinations": dataset.events.dst} if official is None else {"negatives": official}
+        return evaluate_tgb(wrapper, parts[split], batch_size=batch_size, **how)
+
     runs = []
-    for run_seed in all_seeds:
-        built = recipe.build(
-            train,
-            num_nodes=events.num_nodes,
-            x=dataset.x,
-            refresh=_REFRESH,
-            by_last_time=recipe.model == "recency",
-            seed=run_seed,
-        )
+    nodes = {"num_nodes": events.num_nodes, "x": dataset.x, "refresh": _REFRESH}
+    for one in all_seeds:
+        built = recipe.build(train, by_last_time=recipe.model == "recency", seed=one, **nodes)
         wrapper = tgplug.OnlineMetaWrapper(
-            built.to(device), advance="event", negatives=_NEGATIVES, seed=run_seed
+            built.to(device), advance="event", negatives=_NEGATIVES, seed=one
         )
-        measure = partial(_tgb_figures, wrapper, dataset, batch_size, update_every=update_every)
         with progress_bars() as progress:
             wrapper.fit(train, periods=min(_PERIODS, len(train)), progress=progress, epochs=epochs)
-            splits = {"val": val, "test": test}.items()
-            runs.append({s: measure(s, part, progress=within(s, progress)) for s, part in splits})
+            runs.append({split: measure(wrapper, split) for split in parts})
     figures = over_seeds(runs)
     weights = "frozen" if update_every is None else "updated online (not for the leaderboard)"
     about = {"model": str(recipe), "weights": weights}
@@ -257,23 +288,12 @@ def _rows(results: "list[tgplug.evaluation.OnlineResult]") -> list[dict[str, Any
     return [{"name": one.name, **one.test, "validation": one.validation} for one in results]
 
 
-def _tgb_figures(
-    wrapper: "tgplug.OnlineMetaWrapper",
-    dataset: "tgplug.datasets.LinkDataset",
-    batch_size: int,
-    split: str,
-    events: "Events",
-    **how: Any,
-) -> dict[str, float]:
-    from tgplug.evaluation import evaluate_affinity, evaluate_tgb
-    from tgplug.evaluation.tgb import last_label_ndcg
-
-    if labels := dataset.affinities(split):
-        earlier = ("train",) if split == "val" else ("train", "val")
-        past = (label for name in earlier for label in dataset.affinities(name) or ())
-        figures = evaluate_affinity(wrapper, events, labels, **how)
-        rule = last_label_ndcg(past, dataset.affinities(split) or (), len(dataset.ids))
-        return figures | {"last_label_ndcg": rule}
-    official = dataset.negatives(split)
-    how |= {"destinations": dataset.events.dst} if official is None else {"negatives": official}
-    return evaluate_tgb(wrapper, events, batch_size=batch_size, **how)
+def _attributes(dataset: "tgplug.datasets.LinkDataset", features: Given) -> dict[str, Any]:
+    """The option of `build_model` for the tables of attributes, if there are any."""
+    encoding = dataset.read_options.get("encoding")
+    frames = {}
+    for role, file in options.by_role(features).items():
+        frame = tgplug.io.read_attributes(file, dataset.ids, role=role, encoding=encoding).frame
+        # A node that no event names is never ranked.
+        frames[f"{role}s"] = frame[frame.index < len(dataset.ids)]
+    return {"attributes": tgplug.models.NodeAttributes(**frames)} if frames else {}

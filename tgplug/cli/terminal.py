@@ -92,7 +92,7 @@ def with_margin(mean: float | None, margin: float | None) -> str | None:
     return f"{mean:+.3f}" + ("" if margin is None else f" ± {margin:.3f}")
 
 
-def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def print_table(title: str, header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
     if sys.stdout is None:  # As under --json, where laying out many rows would be wasted.
         return
     table = Table()
