@@ -122,7 +122,14 @@ def read_attributes(
     options = replace(options, decimal=decimal or _shared_decimal_mark(table))
     if schema is None:
         schema = _fit_schema(table, columns, max_width, options)
-    found = [_read_column(_cells(table, part), dict(part), options) for part in schema]
+    found = []
+    for part in schema:
+        if (column := table.column(part["column"])) is None:
+            raise DataError(
+                f"The earlier attributes had the column {part['column']!r}, and this table lacks "
+                "it. Add it, with empty cells where there is no value."
+            )
+        found.append(_read_column(table.rows.columns[column], dict(part), options))
     x = np.hstack([features for features, _ in found])
     codes, nodes = pd.factorize(table.nodes)
     first = np.unique(codes, return_index=True)[1]
@@ -164,23 +171,13 @@ def _fit_schema(
     return schema
 
 
-def _cells(table: KeyedTable, part: ColumnSchema) -> pa.Array:
-    if (column := table.column(part["column"])) is None:
-        raise DataError(
-            f"The earlier attributes had the column {part['column']!r}, and this table lacks it. "
-            "Add it, with empty cells where there is no value."
-        )
-    return table.rows.columns[column]
-
-
 def _shared_decimal_mark(table: KeyedTable) -> str | None:
     """The mark on which the columns of numbers agree, so that 1.249,99 settles 1.200 beside it."""
     marks = set()
     for text in map(cells.as_text, filter(cells.is_text, table.rows.columns[1:])):
-        marked = text.filter(pc.match_substring_regex(text, "[.,]"))[:200]
         with suppress(DataError):  # This column proves nothing.
-            mark = cells.find_decimal_mark(marked.to_pylist())
-            if mark and np.isfinite(cells.as_floats(marked, mark)).all():
+            mark = cells.find_decimal_mark([text])
+            if mark and np.isfinite(cells.as_floats(cells.with_marks(text), mark)).all():
                 marks.add(mark)
     return marks.pop() if len(marks) == 1 else None
 
@@ -251,8 +248,7 @@ def _numbers(values: pa.Array, part: ColumnSchema, options: ReadOptions) -> np.n
         elif not cells.is_text(values):
             numbers[:, 0] = cells.as_floats(values, None)
         else:
-            marked = text.filter(pc.match_substring_regex(text, "[.,]"))[:200].to_pylist()
-            decimal = options.decimal or cells.find_decimal_mark(marked, part["decimal"])
+            decimal = options.decimal or cells.find_decimal_mark([text], part["decimal"])
             numbers[:, 0] = cells.as_floats(text, decimal)
             part["decimal"] = part["decimal"] or decimal
     if len(wrong := np.flatnonzero(~empty & ~np.isfinite(numbers).all(axis=1))):

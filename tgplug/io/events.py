@@ -274,9 +274,7 @@ def _no_events(table: Table, options: ReadOptions, ids: IdMap | None) -> Reading
     """A quiet day is fine once there are earlier events."""
     if ids is None:
         raise DataError("The table holds no event. Export it again with its rows.")
-    events = TemporalData(
-        **{name: torch.zeros(0, dtype=torch.long) for name in ("src", "dst", "t")}
-    )
+    events = TemporalData(*(torch.zeros(0, dtype=torch.long) for _ in range(3)))
     if options.features:
         events.msg = torch.zeros(0, len(options.features))
     if options.weight is not None:

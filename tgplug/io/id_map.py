@@ -48,7 +48,8 @@ class IdMap:
         self._in_destination_space = np.zeros(0, dtype=bool)
         self._lookups: dict[bool, dict[str, int]] = {}
         self._feature_columns: list[str] | None = None
-        self._barred: frozenset[str] = frozenset()
+        self.barred: frozenset[str] = frozenset()
+        """The fingerprints of the ids whose rows the readers leave out. See `barring`."""
 
     @property
     def bipartite(self) -> bool:
@@ -59,11 +60,6 @@ class IdMap:
     def feature_columns(self) -> list[str] | None:
         """The names of the feature columns that the map was first read with, if it knows them."""
         return self._feature_columns
-
-    @property
-    def barred(self) -> frozenset[str]:
-        """The fingerprints of the ids whose rows the readers leave out. See `barring`."""
-        return self._barred
 
     def __len__(self) -> int:
         return len(self._names)
@@ -164,20 +160,16 @@ class IdMap:
             numbers[places[places >= 0]] = known[places >= 0]
         new = np.flatnonzero(numbers < 0)
         numbers[new] = len(self) + np.arange(len(new))
-        grown = self._copy()
-        grown._names = pa.concat_arrays([self._names, names.take(new) if len(known) else names])
-        spaces = np.full(len(new), self._space(role))
-        grown._in_destination_space = np.concatenate([self._in_destination_space, spaces])
-        return grown, numbers
+        listed = pa.concat_arrays([self._names, names.take(new) if len(known) else names])
+        spaces = np.append(self._in_destination_space, np.full(len(new), self._space(role)))
+        return self._with(_names=listed, _in_destination_space=spaces, _lookups={}), numbers
 
     def with_feature_columns(self, features: Sequence[str | int]) -> "IdMap":
         """The map with these feature columns, if they all have names and it has none yet."""
         names = [name for name in features if isinstance(name, str)]
         if self._feature_columns is not None or len(names) < len(features):
             return self
-        ids = copy.copy(self)
-        ids._feature_columns = names
-        return ids
+        return self._with(_feature_columns=names)
 
     def without(self, nodes: Tensor | Iterable[int]) -> "IdMap":
         """A copy from which the ids of `nodes` are erased. All node numbers stay as they are.
@@ -189,29 +181,23 @@ class IdMap:
         """
         listed = nodes.tolist() if isinstance(nodes, Tensor) else list(nodes)
         self.decode(listed)
-        ids = self._copy()
         erased = pa.array(np.isin(np.arange(len(self)), listed))
-        ids._names = pc.if_else(erased, _ERASED, self._names)
-        return ids
+        return self._with(_names=pc.if_else(erased, _ERASED, self._names), _lookups={})
 
     def barring(self, fingerprints: Iterable[str]) -> "IdMap":
         """A copy that also bars the ids with these `fingerprints`."""
-        ids = copy.copy(self)
-        ids._barred = self._barred.union(fingerprints)
-        return ids
+        return self._with(barred=self.barred.union(fingerprints))
 
     def bars(self, names: Iterable[str], role: Role) -> np.ndarray:
         """Which of `names` are barred in this `role`."""
         roles = (role,) if self.bipartite else ROLES
-        found = (any(fingerprint(name, one) in self._barred for one in roles) for name in names)
+        found = (any(fingerprint(name, one) in self.barred for one in roles) for name in names)
         return np.fromiter(found, dtype=bool)
 
     def separated(self, destinations: np.ndarray) -> "IdMap":
         """A bipartite copy, in which these nodes are the destinations and all others sources."""
-        ids = self._copy()
-        ids._bipartite = True
-        ids._in_destination_space = np.isin(np.arange(len(self)), destinations)
-        return ids
+        spaces = np.isin(np.arange(len(self)), destinations)
+        return self._with(_bipartite=True, _in_destination_space=spaces, _lookups={})
 
     def check(self, events: Any) -> None:
         """Raise a `DataError` if `events.src` or `events.dst` cannot have come from this map."""
@@ -247,8 +233,8 @@ class IdMap:
         }
         if self._feature_columns is not None:
             tensors["feature_columns"] = _utf8(json.dumps(self._feature_columns))
-        if self._barred:
-            tensors["barred"] = _utf8(" ".join(sorted(self._barred)))
+        if self.barred:
+            tensors["barred"] = _utf8(" ".join(sorted(self.barred)))
         return tensors
 
     @classmethod
@@ -265,16 +251,17 @@ class IdMap:
             if "feature_columns" in tensors:
                 ids._feature_columns = json.loads(_bytes(tensors["feature_columns"]))
             if "barred" in tensors:
-                ids._barred = frozenset(_bytes(tensors["barred"]).decode().split())
+                ids.barred = frozenset(_bytes(tensors["barred"]).decode().split())
         except (KeyError, ValueError, pa.ArrowException) as error:
             raise DataError(
                 f"These tensors are not an id map ({error}). Pass what to_tensors() returned."
             ) from error
         return ids
 
-    def _copy(self) -> "IdMap":
+    def _with(self, **changes: Any) -> "IdMap":
+        """A changed copy. A change of the names or their spaces must empty `_lookups`."""
         ids = copy.copy(self)
-        ids._lookups = {}
+        vars(ids).update(changes)
         return ids
 
     def _space(self, role: Role) -> bool:

@@ -18,10 +18,11 @@ from tgplug.io.id_map import IdMap, Role
 from tgplug.io.parse import cells, column_names
 from tgplug.io.parse.formats import Source
 from tgplug.io.parse.keyed import KeyedTable, read_keyed, role_named, spelled_like
-from tgplug.io.parse.rows import decimal_mark, tidy_ids
+from tgplug.io.parse.rows import tidy_ids
 from tgplug.io.parse.table import Column, ReadOptions, option
 from tgplug.io.parse.times import Times, parse_times
 
+Schema = Mapping[str, Any]
 # These may be classes, as North America or no symptom is. The other spellings of a gap cannot.
 _DOUBTFUL = frozenset({"na", "none", "nil", "-", "unknown", "undefined", "missing", "tbd"})
 _SPREADSHEET_ERRORS = frozenset({"#div/0!", "#name?", "#null!", "#num!", "#ref!", "#value!"})
@@ -155,7 +156,7 @@ def read_labels(
 
 
 def _columns(
-    table: KeyedTable, label: Column | None, time: Column | None, first: Mapping[str, Any]
+    table: KeyedTable, label: Column | None, time: Column | None, first: Schema
 ) -> tuple[int, list[int], bool]:
     """The labels' column, those that may hold times, and whether the former is only a guess."""
     finder = table.finder
@@ -177,7 +178,7 @@ def _columns(
 
 
 def _check_guess(
-    table: KeyedTable, column: int, times: list[int], rows: pd.DataFrame, first: Mapping[str, Any]
+    table: KeyedTable, column: int, times: list[int], rows: pd.DataFrame, first: Schema
 ) -> None:
     """Refuse a column that was taken for its place alone, if anything speaks against it."""
     finder = table.finder
@@ -199,11 +200,7 @@ def _check_guess(
 
 
 def _time_column(
-    table: KeyedTable,
-    time: Column | None,
-    times: list[int],
-    rows: pd.DataFrame,
-    first: Mapping[str, Any],
+    table: KeyedTable, time: Column | None, times: list[int], rows: pd.DataFrame, first: Schema
 ) -> int | None:
     if time is None and first and first["time"] is None:
         return None
@@ -259,7 +256,7 @@ def _is_label(
 def _times(table: KeyedTable, column: int, needed: np.ndarray, options: ReadOptions) -> Times:
     values = table.rows.columns[column]
     values = cells.as_text(values) if cells.is_text(values) else values
-    times = parse_times(pa.chunked_array([values]), options, decimal_mark(table.rows, [column]))
+    times = parse_times(pa.chunked_array([values]), options, cells.find_decimal_mark([values]))
     if len(wrong := np.flatnonzero(needed & ~times.valid)):
         raise DataError(
             f"In row {table.rows.lines[wrong[0]]} of the labels, {values[wrong[0]].as_py()!r} is "

@@ -86,10 +86,16 @@ def as_ids(column: pa.Array, name: str) -> pa.Array:
     return pc.if_else(pa.array(missing | (values % 1 == 0)), whole, as_text(column))
 
 
-def find_decimal_mark(cells: Iterable[str], usual: str | None = None) -> str | None:
-    """The decimal mark that these numbers prove, else `usual`; None if it makes no difference."""
+def with_marks(text: pa.Array) -> pa.Array:
+    """The first cells that hold a point or a comma."""
+    return text.filter(pc.match_substring_regex(text, "[.,]"))[:200]
+
+
+def find_decimal_mark(columns: Iterable[pa.Array], usual: str | None = None) -> str | None:
+    """The decimal mark that these columns prove, else `usual`; None if it makes no difference."""
     unsure: dict[str, str] = {}
-    for cell in (UNIT.sub("", cell).strip() for cell in cells):
+    marked = (cell for text in filter(is_text, columns) for cell in with_marks(text).to_pylist())
+    for cell in (UNIT.sub("", cell).strip() for cell in marked):
         marks = [mark for mark in cell if mark in ".,"]
         if not marks or not is_number(cell):
             continue

@@ -74,7 +74,8 @@ def open_table(
         raw.seek(0)
         if magic == b"PAR1":
             try:
-                yield _parquet_table(parquet.ParquetFile(raw))
+                file = parquet.ParquetFile(raw)
+                yield Table(file.schema_arrow.names, _parquet_blocks(file), "Parquet", "row")
             except pa.ArrowInvalid as error:
                 raise DataError(f"The Parquet file is damaged ({error}). Copy it again.") from error
             return
@@ -134,16 +135,13 @@ def _plain_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
 
 
-def _parquet_table(file: parquet.ParquetFile) -> Table:
-    def blocks() -> Iterator[Block]:
-        row = 1
-        for batch in file.iter_batches(_BLOCK_ROWS):
-            yield Block(list(map(_plain_array, batch.columns)), range(row, row + len(batch)))
-            row += len(batch)
-        if row == 1:
-            yield Block(list(map(_plain_array, file.schema_arrow.empty_table().columns)), [])
-
-    return Table(file.schema_arrow.names, blocks(), "Parquet", "row")
+def _parquet_blocks(file: parquet.ParquetFile) -> Iterator[Block]:
+    row = 1
+    for batch in file.iter_batches(_BLOCK_ROWS):
+        yield Block(list(map(_plain_array, batch.columns)), range(row, row + len(batch)))
+        row += len(batch)
+    if row == 1:
+        yield Block(list(map(_plain_array, file.schema_arrow.empty_table().columns)), [])
 
 
 def _json_table(lines: Iterable[str]) -> Table:

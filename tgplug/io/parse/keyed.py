@@ -108,7 +108,10 @@ def _all_rows(table: Table) -> Block:
     blocks = list(map(without_blank_rows, table.blocks))
     for line, fault in (broken for block in blocks for broken in block.broken):
         raise DataError(f"In {table.row_word} {line}, {fault}. Correct it.")
-    columns = [_joined(parts) for parts in zip(*(block.columns for block in blocks), strict=True)]
+    columns = []
+    for parts in zip(*(block.columns for block in blocks), strict=True):
+        alike = len({part.type for part in parts}) == 1
+        columns.append(pa.concat_arrays(parts if alike else list(map(cells.as_text, parts))))
     # Saving a DataFrame with its index puts a nameless row counter before the ids.
     if table.names and len(columns) > 2 and column_names.key(table.names[0]) in ("", "unnamed0"):
         counts = cells.as_text(columns[0]).to_pylist() == list(map(str, range(len(columns[0]))))
@@ -118,11 +121,6 @@ def _all_rows(table: Table) -> Block:
     if len(columns) < 2:
         raise DataError("The table needs a column of ids and at least one more.")
     return Block(columns, [line for block in blocks for line in block.lines])
-
-
-def _joined(parts: tuple[pa.Array, ...]) -> pa.Array:
-    alike = len({part.type for part in parts}) == 1
-    return pa.concat_arrays(parts if alike else list(map(cells.as_text, parts)))
 
 
 def _names_ids(row: list[str]) -> bool:

@@ -41,19 +41,6 @@ class IdColumn:
         whole = coded.combine_chunks()
         return cls(whole.dictionary, whole.indices.to_numpy())
 
-    def tidied(self, earlier: IdMap | None) -> "IdColumn":
-        """The column without the differences between ids that saving a file makes."""
-        names = tidy_ids(self.names, earlier)
-        if names.equals(self.names):
-            return self
-        merged = IdColumn.of(names)
-        return IdColumn(merged.names, merged.codes[self.codes])
-
-    def rows_like(self, pattern: str) -> np.ndarray:
-        """The positions of the rows whose id matches a regular expression."""
-        matches = np.asarray(pc.match_substring_regex(self.names, pattern))
-        return np.flatnonzero(matches[self.codes]) if matches.any() else np.arange(0)
-
     def placeholders(self) -> dict[str, int]:
         """The ids that are spelled like "unknown" and have many rows, with their numbers."""
         counts = np.bincount(self.codes, minlength=1)
@@ -80,9 +67,8 @@ class IdColumn:
         counts = np.bincount(self.codes, minlength=1)
         name = self.names[counts.argmax()].as_py() if len(self.codes) else ""
         odd = len(counts) > 10 or (len(counts) > 1 and _ZEROS_OR_NINES.fullmatch(name))
-        return (
-            {name: int(counts.max())} if odd and counts.max() > max(len(self.codes) / 2, 2) else {}
-        )
+        most = int(counts.max())
+        return {name: most} if odd and most > max(len(self.codes) / 2, 2) else {}
 
 
 class _Fault(NamedTuple):
@@ -102,7 +88,8 @@ class Rows:
     ) -> None:
         numeric = sorted({*roles.features, *roles.weight})
         self.skipped = 0
-        self.decimal = options.decimal or decimal_mark(head, [*roles.time, *numeric])
+        amounts = (head.columns[column] for column in (*roles.time, *numeric))
+        self.decimal = options.decimal or cells.find_decimal_mark(amounts)
         self._finder = finder
         self._roles = roles
         self._options = options
@@ -131,8 +118,12 @@ class Rows:
 
     def ids(self, role: str, earlier: IdMap | None) -> IdColumn:
         column = getattr(self._roles, role)
-        ids = IdColumn.of(*self._parts.pop(column)).tidied(earlier)
-        if len(rows := ids.rows_like(f"^$|{ROUNDED_ID}")):
+        ids = IdColumn.of(*self._parts.pop(column))
+        if not (tidy := tidy_ids(ids.names, earlier)).equals(ids.names):
+            merged = IdColumn.of(tidy)
+            ids = IdColumn(merged.names, merged.codes[ids.codes])
+        is_bad = np.asarray(pc.match_substring_regex(ids.names, f"^$|{ROUNDED_ID}"))
+        if is_bad.any() and len(rows := np.flatnonzero(is_bad[ids.codes])):
             name = ids.names[ids.codes[rows[0]]].as_py()
             place = self._place(column)
             rounded = f"a spreadsheet rounded the id {name!r} in {place}. Export that as text"
@@ -256,13 +247,8 @@ def _quoted(cell: pa.Scalar) -> str:
     return repr(text[:60]) if text else "the empty cell"
 
 
-def decimal_mark(head: Block, columns: list[int]) -> str | None:
-    text = [head.columns[column] for column in columns if cells.is_text(head.columns[column])]
-    marked = (column.filter(pc.match_substring_regex(column, "[.,]"))[:200] for column in text)
-    return cells.find_decimal_mark(cell.strip() for part in marked for cell in part.to_pylist())
-
-
 def tidy_ids(names: pa.Array, earlier: IdMap | None) -> pa.Array:
+    """`names` without the differences between ids that saving a file makes."""
     names = pc.utf8_trim_whitespace(names)
     accented = pc.invert(pc.string_is_ascii(names))
     if pc.any(accented).as_py():
