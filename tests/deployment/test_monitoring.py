@@ -10,6 +10,7 @@ from tgplug.deployment.monitoring import compared, concerns, leads, overall_lead
 from tgplug.evaluation.ranking import rank_sources
 from tgplug.graph import as_events
 from tgplug.models import build_model
+from tgplug.online.update.arrival import Arrival
 
 
 def entry(generator, cases, lead):
@@ -92,5 +93,5 @@ def test_the_rules_score_as_the_built_in_ones_without_observing_the_history(weig
         expected[name] = {key: float(values.double().mean()) for key, values in scores.items()}
     online = OnlineMetaWrapper(build_model("edgebank", past)).fit(past)
     monkeypatch.delattr(type(online.history_model.history), "append")
-    found = rules.score_before(online, new)["before"]
+    found = rules.score_before(online, Arrival(new))["before"]
     assert all(found[name] == pytest.approx(scores) for name, scores in expected.items())

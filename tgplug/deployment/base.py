@@ -153,11 +153,8 @@ class Versioned(Folder, ABC, Generic[State]):
     def _unpack(self, meta: dict[str, Any], tensors: dict[str, torch.Tensor]) -> State:
         """A state that shares nothing changeable with any other."""
 
-    @abstractmethod
-    def _pack(self, state: State) -> Checkpoint: ...
-
-    @abstractmethod
-    def _forget(self, state: State, nodes: torch.Tensor) -> None: ...
+    def _forget(self, state: State, nodes: torch.Tensor) -> None:
+        state.forget(nodes)
 
     def _configure(self, state: State, settings: dict[str, Any]) -> None:
         for name in settings:
@@ -184,7 +181,7 @@ class Versioned(Folder, ABC, Generic[State]):
 
     def _checkpoint_of(self, state: State) -> Checkpoint:
         state.notes["forgotten"] = sorted(ids_of(state).barred)
-        return self._pack(state)
+        return state._to_state()
 
     def _serving(self) -> _Served[State]:
         """What the folder holds now or, if that cannot be loaded, what was loaded last."""

@@ -22,6 +22,10 @@ class Deployed(Protocol):
     @ids.setter
     def ids(self, ids: IdMap) -> None: ...
 
+    def forget(self, nodes: Tensor, /) -> object: ...
+
+    def _to_state(self) -> tuple[dict[str, Any], dict[str, Tensor]]: ...
+
 
 def ids_of(state: Deployed) -> IdMap:
     assert state.ids is not None

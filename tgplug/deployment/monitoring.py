@@ -67,11 +67,8 @@ def overall_leads(log: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, Any]]
             # Days differ by more than chance within a day explains, so the wider interval counts.
             spread = math.hypot(*(count * (lead["mean"] - mean) for count, lead in rows)) / total
             margins.append(spread * math.sqrt(len(rows) / spare) * _quantile(spare))
-        found[rule] = newest | {
-            "mean": mean,
-            "margin": max(margins, default=None),
-            "updates": len(rows),
-        }
+        margin = max(margins, default=None)
+        found[rule] = newest | {"mean": mean, "margin": margin, "updates": len(rows)}
     return found
 
 

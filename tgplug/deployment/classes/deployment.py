@@ -28,7 +28,6 @@ from tgplug.io.parse.formats import Source
 from tgplug.io.parse.table import Column
 from tgplug.models.catalog import LEARNED
 from tgplug.storage import StrPath
-from tgplug.storage.store import Checkpoint
 
 _NODES_AT_ONCE = 1 << 14
 _CHANGES = ("new_events", "replaced", "new_labels")
@@ -156,9 +155,8 @@ class ClassifierDeployment(Versioned[ClassifierState]):
             }
             learner = untrained(model, history, x.to(device), run._strategy, seed)
             none = torch.zeros(0, dtype=torch.long, device=device)
-            state = ClassifierState(
-                learner, ids, KnownLabels(none, none), notes, run._strategy, seed
-            )
+            unlearned = KnownLabels(none, none)
+            state = ClassifierState(learner, ids, unlearned, notes, run._strategy, seed)
             state.add_labels(found, relabel=False, progress=progress)
             run._commit(state, "fit", keep=keep)
         return run
@@ -320,16 +318,10 @@ class ClassifierDeployment(Versioned[ClassifierState]):
         """
         return self._answer(_predictions, nodes, t)
 
-    def _forget(self, state: ClassifierState, nodes: torch.Tensor) -> None:
-        state.forget(nodes)
-
     def _unpack(self, meta: dict[str, Any], tensors: dict[str, torch.Tensor]) -> ClassifierState:
         # A built-in strategy comes from the folder, which another process may have fitted anew.
         own = self._strategy if meta["settings"] is None else None
         return ClassifierState.unpack(meta, tensors, own, self._device)
-
-    def _pack(self, state: ClassifierState) -> Checkpoint:
-        return state.pack()
 
 
 def _predictions(state: ClassifierState, nodes: Ids | None, t: Any) -> pd.DataFrame:

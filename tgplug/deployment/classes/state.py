@@ -86,7 +86,7 @@ class ClassifierState:
             "report": {"lacking": {}} | self.notes["report"],
         }
 
-    def pack(self) -> Checkpoint:
+    def _to_state(self) -> Checkpoint:
         meta, tensors = self.learner.pack()
         tensors |= prefixed("ids", self.ids.to_tensors()) | self.labels.to_state("given/")
         return meta | {"notes": self.notes}, tensors
@@ -105,9 +105,8 @@ class ClassifierState:
         model = build_encoder(notes["model"], blank, x, 0).to(device)
         strategy = unpack_strategy(meta, strategy)
         learner = ContinualClassifier.unpack(meta, tensors, model, strategy=strategy)
-        labels = KnownLabels.from_state(
-            {k: v.to(device) for k, v in section("given", tensors).items()}, ""
-        )
+        given = {name: value.to(device) for name, value in section("given", tensors).items()}
+        labels = KnownLabels.from_state(given, "")
         assert labels is not None
         ids = IdMap.from_tensors(section("ids", tensors))
         return ClassifierState(learner, ids, labels, notes, strategy, meta["seed"])
@@ -127,9 +126,8 @@ class ClassifierState:
         """Score the rows that are news, then learn them. Returns figures for the log."""
         device = self.model.device
         y, classes = encode_labels(table.labels, len(table.nodes), self.learner.classes, device)
-        given = KnownLabels(
-            table.nodes.to(device), y, None if table.t is None else table.t.to(device)
-        )
+        t = None if table.t is None else table.t.to(device)
+        given = KnownLabels(table.nodes.to(device), y, t)
         earlier = self.labels
         kept = earlier.without_contradicted(given) if relabel else earlier
         if found := given.after(kept).conflict():

@@ -23,12 +23,7 @@ _PAIRS_AT_ONCE = 1 << 24
 
 
 def recommend(
-    online: OnlineMetaWrapper,
-    sources: Ids | None,
-    k: int,
-    among: Among | None,
-    *,
-    exclude_seen: bool,
+    online: OnlineMetaWrapper, sources: Ids | None, k: int, among: Among | None, exclude_seen: bool
 ) -> pd.DataFrame:
     require_count("k", k)
     if sources is None and isinstance(among, Mapping):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from tgplug._common import copied, require_choice, require_count, seeded
 from tgplug.core import TemporalModel
+from tgplug.datasets import LinkDataset
 from tgplug.deployment.ids import ids_of
 from tgplug.deployment.links.attributes import NewAttributes
 from tgplug.errors import CheckpointError, EventError, ModelError, SettingError
@@ -27,9 +28,6 @@ from tgplug.online import EdgeReducer, OnlineMetaWrapper
 from tgplug.online.node_updates import fixed_features
 from tgplug.online.settings import NAMES, PRESETS
 from tgplug.storage.manifest import Version
-
-if TYPE_CHECKING:
-    from tgplug.datasets import LinkDataset
 
 Device = str | torch.device | None
 Factory = Callable[[], TemporalModel]

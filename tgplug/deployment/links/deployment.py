@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 import pyarrow as pa
@@ -14,25 +16,26 @@ import torch
 from tgplug._common import Progress, silent
 from tgplug._defaults import EPOCHS
 from tgplug.core import TemporalModel
+from tgplug.datasets import LinkDataset
 from tgplug.deployment import tables
 from tgplug.deployment.admission import Rules, admit, counts
 from tgplug.deployment.base import UNFINISHED_FIT, Versioned
 from tgplug.deployment.ids import Ids, ids_of, known
-from tgplug.deployment.links import answers, intake
+from tgplug.deployment.links import answers
 from tgplug.deployment.links.answers import Among
 from tgplug.deployment.links.attributes import AttributeTables, NewAttributes
-from tgplug.deployment.links.builder import Builder, factory_of
+from tgplug.deployment.links.builder import Builder, factory_of, hand_over
+from tgplug.deployment.links.rules import score_before
 from tgplug.errors import SettingError
 from tgplug.graph import Events, as_events
 from tgplug.io.id_map import Role
 from tgplug.io.parse.formats import Source
-from tgplug.online import OnlineMetaWrapper
+from tgplug.online import OnlineMetaWrapper, UpdateReport
 from tgplug.online.checkpoint import KIND
+from tgplug.online.update.arrival import Arrival
 from tgplug.storage import StrPath
-from tgplug.storage.store import Checkpoint
 
-if TYPE_CHECKING:
-    from tgplug.datasets import LinkDataset
+_REPORTED = ("accepted", "reason", "discarded", "waiting", "seconds", "serving", "lr")
 
 
 class Deployment(Versioned[OnlineMetaWrapper]):
@@ -220,9 +223,14 @@ class Deployment(Versioned[OnlineMetaWrapper]):
             result["forgotten"] += described.forgotten
             is_news = bool(result["new_events"] or result.get("replaced"))
             if arrival is not None and is_news:
-                online, entry = intake.take(online, arrival, self._earlier, learn=learn)
-                online.notes["log"].append({"file": tables.file_name(events), **entry})
-                result |= online.notes["log"][-1]
+                scores = score_before(online, arrival)
+                online, report = self._take(online, arrival, learn=learn)
+                entry: dict[str, Any] = {"file": tables.file_name(events), **counts(arrival)}
+                entry |= {"last_time": online.model.last_time, **scores}
+                entry |= {key: getattr(report, key) for key in _REPORTED}
+                entry |= {"reference_lead": report.lead, "reference_margin": report.margin}
+                online.notes["log"].append(entry)
+                result |= entry
             result["already_learned"] = not is_news and bool(result.get("known"))
             if (is_news or result["described"]) and not dry_run:
                 self._commit(online, "update" if learn else "observe")
@@ -297,7 +305,7 @@ class Deployment(Versioned[OnlineMetaWrapper]):
             The columns `source`, `destination` and `score`, with ids as text. Its
             `attrs["unknown_sources"]` lists the newcomers.
         """
-        return self._answer(answers.recommend, sources, k, among, exclude_seen=exclude_seen)
+        return self._answer(answers.recommend, sources, k, among, exclude_seen)
 
     def similar(
         self, ids: Ids, k: int = 10, *, role: Role = "destination", among: Ids | None = None
@@ -335,12 +343,32 @@ class Deployment(Versioned[OnlineMetaWrapper]):
         """A copy of the newest version, with its id map as `.ids`, for you to do anything with."""
         return self._load()[1]
 
-    def _earlier(self, events: int) -> OnlineMetaWrapper | None:
+    def _take(
+        self, online: OnlineMetaWrapper, arrival: Arrival, *, learn: bool
+    ) -> tuple[OnlineMetaWrapper, UpdateReport]:
+        """Update `online` or, for a file of the past, the version from before its periods.
+
+        That version learns those periods again, so its weights too are those of files in order.
+        """
+        if learn and (merge := online._merge_of(arrival)).depth and not len(merge.on_time):
+            past = online.history_model.history.events
+            if (again := self._earlier(past[: len(past) - merge.depth])) is not None:
+                hand_over(online, again)
+                reports = [again._take(Arrival(period), learn=True) for period in merge.periods()]
+                seconds = sum(report.seconds for report in reports)
+                return again, dataclasses.replace(reports[-1], seconds=seconds)
+        return online, online._take(arrival, learn=learn)
+
+    def _earlier(self, events: Events) -> OnlineMetaWrapper | None:
+        """The kept version whose history is `events`, if only updates have followed it."""
+        digest = partial(Events.fingerprint, attributes=True)
         for later, version in pairwise(reversed(self._store.manifest().versions)):
             if later.action != "update":
                 break
-            if version.lengths.get("model/state/history/t") == events:
-                return self._load(version.number)[1]
+            if version.lengths.get("model/state/history/t") == len(events):
+                found = self._load(version.number)[1]
+                is_same = digest(found.history_model.history.events) == digest(events)
+                return found if is_same else None
         return None
 
     def _change_retired(
@@ -365,16 +393,8 @@ class Deployment(Versioned[OnlineMetaWrapper]):
     def _unpack(self, meta: dict[str, Any], tensors: dict[str, torch.Tensor]) -> OnlineMetaWrapper:
         return self._builder.load(meta, tensors)
 
-    def _pack(self, state: OnlineMetaWrapper) -> Checkpoint:
-        return state._to_state()
-
 
 def _train(online: OnlineMetaWrapper, events: Events, checkpoint: Path, progress: Progress) -> None:
-    periods = online.notes["training"]["periods"]
-    online.fit(
-        events,
-        periods=min(30, len(events)) if periods is None else periods,
-        epochs=online.notes["training"]["epochs"],
-        checkpoint=checkpoint,
-        progress=progress,
-    )
+    training = online.notes["training"]
+    periods = min(30, len(events)) if training["periods"] is None else training["periods"]
+    online.fit(events, **training | {"periods": periods}, checkpoint=checkpoint, progress=progress)

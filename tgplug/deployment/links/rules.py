@@ -16,6 +16,7 @@ from tgplug.models.heuristics import DECAY_PER_PERIOD, last_links
 from tgplug.online import OnlineMetaWrapper
 from tgplug.online.serving import Ranker
 from tgplug.online.train.loop import MaskedEvents
+from tgplug.online.update.arrival import Arrival, as_sent
 
 _POPULARITY_PERIODS = 30
 # Against a large catalogue, a sample of the sources keeps scoring about as cheap as learning.
@@ -23,11 +24,15 @@ _MOST_PAIRS = 100_000_000
 _LEAST_SOURCES = 500
 
 
-def score_before(online: OnlineMetaWrapper, events: Events) -> dict[str, Any]:
+def score_before(online: OnlineMetaWrapper, arrival: Arrival) -> dict[str, Any]:
     """The figures of a log entry."""
     model = online.history_model
-    targets = events[MaskedEvents.whole(events).kept]
     past = model.history.events
+    events = arrival.events
+    if len(past):  # The model has seen what followed a late or a corrected event.
+        t = as_sent(events).t
+        events = events[t > past.t[-1] if len(arrival.replaced) else t >= past.t[-1]]
+    targets = events[MaskedEvents.whole(events).kept]
     if not len(past) or not len(targets):
         return {"before": {}}
     destinations = torch.cat([model.history.index("incoming").nodes(), events.dst]).unique()
