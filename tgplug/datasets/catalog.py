@@ -11,11 +11,12 @@ import numpy as np
 import pandas as pd
 from tgb.utils.info import DATA_URL_DICT
 
-from tgplug.datasets import class_sets, newsgroups
+from tgplug.datasets import class_sets
 from tgplug.datasets.class_sets import OTGNET_SHAPES, unix_seconds, yelp_file, yelp_review
 from tgplug.datasets.files import Folders, Record, bundled, read_records
 from tgplug.datasets.interactions import Encoder
 from tgplug.datasets.links import LinkDataset
+from tgplug.datasets.newsgroups import archive_in, load_newsgroups
 from tgplug.datasets.open_graph import OpenTemporalGraph
 from tgplug.datasets.synthetic import synthetic_open_graph
 from tgplug.datasets.tgb.folder import NAME as TGB_NAME
@@ -134,7 +135,7 @@ _LOG = (*_GENERATED, "start", "max_links")
 _LOG_WITH_TEXT = (*_LOG, "encoder")
 # Each loader, and the options of `load` that it takes.
 CLASS_SETS: dict[str, tuple[Callable[..., OpenTemporalGraph], tuple[str, ...]]] = {
-    "newsgroups": (newsgroups.from_folders, _GIVEN_TASKS),
+    "newsgroups": (lambda where, **how: load_newsgroups(archive_in(where), **how), _GIVEN_TASKS),
     "pubmed": (class_sets.pubmed, _GIVEN_TASKS),
     "synthetic": (lambda _, **options: synthetic_open_graph(**options), _GENERATED),
     "yelp-classes": (class_sets.yelp, _LOG_WITH_TEXT),

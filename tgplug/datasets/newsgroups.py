@@ -59,9 +59,7 @@ def load_newsgroups(
         >>> load_newsgroups().num_tasks  # doctest: +SKIP
         5
     """
-    if not path:
-        return from_folders(Folders(None), classes_per_task=classes_per_task, seed=seed)
-    archive = Path(path)
+    archive = Path(path or archive_in(Folders(None)))
     if not archive.is_file():
         raise DataError(f"{archive} does not exist. Download it from {URL}.")
     arrays = cached([archive], RECIPE, lambda: _derive(archive))
@@ -76,9 +74,8 @@ def load_newsgroups(
     )
 
 
-def from_folders(folders: Folders, **options: int) -> OpenTemporalGraph:
-    files = folders.find(ARCHIVE)
-    return load_newsgroups(files[0] if files else folders.fetch(URL), **options)
+def archive_in(folders: Folders) -> Path:
+    return next(iter(folders.find(ARCHIVE)), None) or folders.fetch(URL)
 
 
 def _derive(archive: Path) -> Arrays:

@@ -28,9 +28,8 @@ def rank_period(
     repeat = torch.isin(pair_key(links.src[links.row], links.dst), pair_key(past.src, past.dst))
     degree = torch.bincount(past.nodes, minlength=period.num_nodes)[links.src]
     quartile = (4 * degree.argsort(stable=True).argsort() // max(len(degree), 1))[links.row]
-    groups = {"repeat/": repeat, "novel/": ~repeat} | {
-        f"q{q + 1}/": quartile == q for q in range(4)
-    }
+    groups = {"repeat/": repeat, "novel/": ~repeat}
+    groups |= {f"q{q + 1}/": quartile == q for q in range(4)}
     tables = [("", k, torch.ones_like(repeat)) for k in CUTOFFS]
     means: dict[str, Tensor] = {}
     for prefix, k, mask in tables + [(name, max(CUTOFFS), mask) for name, mask in groups.items()]:
@@ -79,10 +78,7 @@ def target_ranks(scores: Tensor, row: Tensor, column: Tensor, depth: int) -> Ten
     best = others.topk(min(depth, scores.size(1)), dim=1).values
     misses = scores.size(1) - torch.bincount(row, minlength=len(scores))
     misses_ahead = torch.minimum((best[row] >= own.unsqueeze(1)).sum(1), misses[row])
-    place = torch.empty_like(row)
-    place[own.nan_to_num(-torch.inf).argsort(descending=True)] = torch.arange(
-        len(row), device=row.device
-    )
+    place = own.nan_to_num(-torch.inf).argsort(descending=True).argsort()
     targets_ahead = torch.empty_like(row)
     targets_ahead[pair_key(row, place).argsort()] = rank_in_group(row)
     return (1 + misses_ahead + targets_ahead).masked_fill(own.isnan(), depth + 1)

@@ -283,7 +283,10 @@ def evaluate_affinity(
             before = int(torch.searchsorted(stream.t.contiguous(), t))
             advance(stream[done:before])
             done = max(done, before)
-            figures.append(_ndcg(y, _scores(history_model, t, nodes, y.size(1))))
+            among = torch.arange(y.size(1), device=history_model.device)[None]
+            parts = nodes.to(among.device).split(max(pairs_at_once(history_model) // y.size(1), 1))
+            scores = torch.cat([_read_scores(history_model, part, among, t) for part in parts])
+            figures.append(_ndcg(y, scores))
             progress("ranking", done, len(stream))
         if not figures:
             raise EventError("There are no labels to evaluate.")
@@ -309,12 +312,6 @@ def last_label_ndcg(
             figures += [_ndcg(y, last[nodes])] if counts else []
             last[nodes] = y
     return fmean(figures)
-
-
-def _scores(model: HistoryModel, t: int, nodes: Tensor, width: int) -> Tensor:
-    destinations = torch.arange(width, device=model.device)
-    parts = nodes.to(model.device).split(max(pairs_at_once(model) // width, 1))
-    return torch.cat([_read_scores(model, part, destinations[None], t) for part in parts])
 
 
 def _ndcg(y: Tensor, scores: Tensor) -> float:
