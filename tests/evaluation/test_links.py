@@ -46,7 +46,7 @@ def test_nan_earns_nothing():
 
 
 def test_each_kind_of_negatives_keeps_its_definition():
-    split = LinkSplit.of(WIDE, held_out=0.1, batch_size=5)
+    split = LinkSplit(WIDE, held_out=0.1, batch_size=5)
     keys, trained = pair_key(WIDE.src, WIDE.dst), set(split.train.nodes.tolist())
     assert len(split.train) < len(split.past)
     trials = {(t.setting, t.negatives): t for t in split.trials if t.split == "test"}

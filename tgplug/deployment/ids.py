@@ -15,12 +15,7 @@ Ids = str | int | Iterable[str | int]
 
 class Deployed(Protocol):
     notes: dict[str, Any]
-
-    @property
-    def ids(self) -> IdMap | None: ...
-
-    @ids.setter
-    def ids(self, ids: IdMap) -> None: ...
+    ids: Any
 
     def forget(self, nodes: Tensor, /) -> object: ...
 
@@ -28,7 +23,7 @@ class Deployed(Protocol):
 
 
 def ids_of(state: Deployed) -> IdMap:
-    assert state.ids is not None
+    assert isinstance(state.ids, IdMap)
     return state.ids
 
 

@@ -201,7 +201,7 @@ def evaluate_links(
         require_count("update_every", update_every)
     seeds = _seed_list(seeds)
     events = as_events(events).to(torch.device("cpu"))
-    split = LinkSplit.of(events, held_out=held_out, batch_size=test_batch_size)
+    split = LinkSplit(events, held_out=held_out, batch_size=test_batch_size)
     runs = []
     for seed in seeds:
         online = _wrapped(model, {**preset.settings, **settings, "seed": seed}, split)
@@ -346,31 +346,25 @@ class Trial(NamedTuple):
     rivals: Tensor
 
 
-@dataclass(frozen=True)
 class LinkSplit:
-    """The same for every model and seed, so that their figures differ by the models alone."""
+    """The same for every model and seed, so that their figures differ by the models alone.
 
-    past: Events
-    """The first 70% of the events."""
-    train: Events
-    """`past` without the events of the held-out nodes."""
-    stream: Events
-    """The validation events, then the test events."""
-    trials: list[Trial]
-    batch_size: int
+    `past` is the first 70% of the events, which are on the CPU, and `train` is `past` without the
+    events of the held-out nodes. `stream` is the validation events, then the test events.
+    """
 
-    @staticmethod
-    def of(events: Events, *, held_out: float, batch_size: int) -> LinkSplit:
-        """Split `events`, which are on the CPU."""
+    def __init__(self, events: Events, *, held_out: float, batch_size: int) -> None:
         if not 0 <= held_out < 1:
             raise SettingError(f"held_out must be a share from 0 to below 1, not {held_out!r}.")
         past, validation, test = tgb_split(events)
-        stream = events[len(past) :]
+        self.past = past
+        self.batch_size = batch_size
+        self.stream = stream = events[len(past) :]
         # A share of all nodes, drawn from those that are active after training.
         active = stream.nodes.unique().tolist()
         count = min(int(held_out * len(events.nodes.unique())), len(active))
         hidden = torch.tensor(random.Random(_HELD_OUT_SEED).sample(active, count), dtype=torch.long)
-        train = past[~(torch.isin(past.src, hidden) | torch.isin(past.dst, hidden))]
+        self.train = train = past[~(torch.isin(past.src, hidden) | torch.isin(past.dst, hidden))]
         if not len(train):
             raise EventError(
                 f"Every training event touches one of the {len(hidden)} held-out nodes. "
@@ -380,7 +374,7 @@ class LinkSplit:
         is_target = MaskedEvents.whole(stream).kept
         is_test = stream.t >= test.t[0]
         known = {"validation": past.t[-1], "test": validation.t[-1]}
-        trials = []
+        self.trials: list[Trial] = []
         for split, inside in (("validation", ~is_test), ("test", is_test)):
             # Among new nodes, the negatives come from the links under test and from no others.
             pools = {"transductive": events, "inductive": stream[inside & is_new]}
@@ -390,11 +384,10 @@ class LinkSplit:
                 pool = _Pool(pools[setting], known[split])
                 for kind in NEGATIVES:
                     with seeded(torch.device("cpu"), "rivals", split, setting, kind):
-                        rivals = pool.rivals(kind, stream[rows], batch_size)
-                        trials.append(Trial(split, setting, kind, rows, torch.cat(list(rivals))))
-        if not any(trial.split == "test" for trial in trials):
+                        rivals = torch.cat(list(pool.rivals(kind, stream[rows], batch_size)))
+                    self.trials.append(Trial(split, setting, kind, rows, rivals))
+        if not any(trial.split == "test" for trial in self.trials):
             raise EventError("No test event has a weight above 0, so there is no link to predict.")
-        return LinkSplit(past, train, stream, trials, batch_size)
 
     def measure(self, chunks: Iterable[Events], score: PairScorer, progress: Progress) -> Tensor:
         """AP and AUC [trials, 2, M], as means over batches.

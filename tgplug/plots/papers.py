@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import cycle
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +25,11 @@ _Range = tuple[float, float]
 _METRIC = "recall@20"
 _LABEL = "Recall@20"
 _COLORS = ("#0072b2", "#d55e00", "#009e73", "#000000", "#cc79a7", "#e69f00", "#56b4e9", "#777777")
+# Marker and dash differ as well as colour.
+_STYLES: list[dict[str, Any]] = [
+    {"color": color, "marker": marker, "linestyle": dash, "markersize": 6}
+    for color, marker, dash in zip(_COLORS, "os^Dv<>P", cycle(("-", "--", "-.", ":")))
+]
 _PANELS_A_ROW = 4
 _MOST_TASKS_WITH_NUMBERS = 8
 
@@ -129,15 +134,8 @@ def _join_broken(above: Axes, below: Axes, upper: _Range, lower: _Range) -> None
     below.yaxis.set_major_locator(MaxNLocator(2))
 
 
-def _styled(results: Results) -> Iterator[tuple[OnlineResult, dict[str, Any]]]:
-    """Marker and dash differ as well as colour."""
-    looks = zip(cycle(_COLORS), cycle("os^Dv<>P"), cycle(("-", "--", "-.", ":")))
-    for result, (color, marker, dash) in zip(results, looks, strict=False):
-        yield result, {"color": color, "marker": marker, "linestyle": dash, "markersize": 6}
-
-
 def _per_period(axes: Axes, results: Results) -> None:
-    for result, style in _styled(results):
+    for result, style in zip(results, cycle(_STYLES)):
         numbers = [period.period + 1 for period in result.periods]
         axes.plot(numbers, [period.metrics[_METRIC] for period in result.periods], **style)
     validation = [period.period + 1 for period in results[0].periods if not period.is_test]
@@ -148,7 +146,7 @@ def _per_period(axes: Axes, results: Results) -> None:
 
 
 def _against_time(axes: Axes, results: Results) -> None:
-    for result, style in _styled(results):
+    for result, style in zip(results, cycle(_STYLES)):
         axes.plot(result.test["update_seconds"], result.test[_METRIC], **style)
     axes.set_xscale("log")
     axes.set_xlabel("Seconds per update")
@@ -156,7 +154,7 @@ def _against_time(axes: Axes, results: Results) -> None:
 
 def _quartiles(axes: Axes, results: Results) -> None:
     names = ["Q1", "Q2", "Q3", "Q4"]
-    for result, style in _styled(results):
+    for result, style in zip(results, cycle(_STYLES)):
         axes.plot(names, [result.test[f"{name.lower()}/{_METRIC}"] for name in names], **style)
     axes.set_xlabel("Source degree (Q1: lowest)")
 
@@ -180,10 +178,8 @@ def forgetting_matrix(results: ContinualResult | Sequence[ContinualResult]) -> F
 def _matrix(panel: Axes, result: ContinualResult) -> AxesImage:
     count = len(result.accuracy)
     # One hue from light to dark, so that it reads the same in greyscale.
-    extent = (0.5, count + 0.5, count + 0.5, 0.5)
-    image = panel.imshow(
-        result.accuracy, cmap="Blues", vmin=0, vmax=100, extent=extent, aspect="auto"
-    )
+    edges = (0.5, count + 0.5, count + 0.5, 0.5)
+    image = panel.imshow(result.accuracy, "Blues", vmin=0, vmax=100, extent=edges, aspect="auto")
     panel.set_title(f"{result.name}: AP {result.metrics()['ap']:.1f}", fontsize=11)
     panel.set_xlabel("Tested on task")
     panel.spines[["top", "right"]].set_visible(False)

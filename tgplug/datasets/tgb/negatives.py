@@ -90,7 +90,7 @@ class _Packer:
 
     def __init__(self, file: Path, num_nodes: int) -> None:
         self._file = file
-        self._num_nodes = num_nodes
+        self._limit = num_nodes
         self.keys = array("q")
         self.stops = array("q", [0])
         self.nodes = array("H" if num_nodes <= 1 << 16 else "i")
@@ -100,9 +100,7 @@ class _Packer:
 
     def __setitem__(self, key: Any, listed: Any) -> None:
         nodes = np.asarray(listed)
-        if nodes.ndim != 1 or (
-            len(nodes) and not 0 <= nodes.min() <= nodes.max() < self._num_nodes
-        ):
+        if nodes.ndim != 1 or (len(nodes) and not 0 <= nodes.min() <= nodes.max() < self._limit):
             raise DataError(f"{self._file} names unknown nodes for the event {key}. {_CURE}")
         first, second, third = map(int, key)
         self.keys.extend((first, second, third))

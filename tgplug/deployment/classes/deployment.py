@@ -321,7 +321,7 @@ class ClassifierDeployment(Versioned[ClassifierState]):
     def _unpack(self, meta: dict[str, Any], tensors: dict[str, torch.Tensor]) -> ClassifierState:
         # A built-in strategy comes from the folder, which another process may have fitted anew.
         own = self._strategy if meta["settings"] is None else None
-        return ClassifierState.unpack(meta, tensors, own, self._device)
+        return ClassifierState.unpack((meta, tensors), own, self._device)
 
 
 def _predictions(state: ClassifierState, nodes: Ids | None, t: Any) -> pd.DataFrame:

@@ -28,6 +28,7 @@ from tgplug.online.update.arrival import Arrival
 from tgplug.storage import prefixed, section
 from tgplug.storage.store import Checkpoint
 
+Device = str | torch.device
 # N-ForGOT's backbone.
 DIM = 100
 NEIGHBORS = 5
@@ -92,12 +93,8 @@ class ClassifierState:
         return meta | {"notes": self.notes}, tensors
 
     @staticmethod
-    def unpack(
-        meta: dict[str, Any],
-        tensors: dict[str, Tensor],
-        strategy: Strategy | None,
-        device: str | torch.device,
-    ) -> ClassifierState:
+    def unpack(stored: Checkpoint, strategy: Strategy | None, device: Device) -> ClassifierState:
+        meta, tensors = stored
         notes = meta["notes"]
         none = torch.zeros(0, dtype=torch.long)
         blank = Events(none, none, none, torch.zeros(0, notes["edge_features"]))

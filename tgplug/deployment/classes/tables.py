@@ -41,8 +41,8 @@ def first_tables(
     ids = found.ids
     tables = {}
     for role, source in by_role(attributes).items():
-        read = partial(read_attributes, source, ids, encoding=encoding)
-        if table := _attributes(read, role, attribute_columns, found):
+        read = partial(read_attributes, source, ids, role=role, encoding=encoding)
+        if table := _without_label(partial(read, columns=attribute_columns), found):
             if table.role in tables:
                 raise DataError(f"Two tables describe the {table.role}s. Join them into one.")
             ids = table.ids
@@ -140,14 +140,9 @@ def by_role(attributes: AttributeTables) -> Mapping[Role | None, Source]:
     return {role: source for role, source in tables.items() if source is not None}
 
 
-def _attributes(
-    read: Callable[..., Attributes],
-    role: Role | None,
-    columns: Sequence[Column] | None,
-    labels: Labels,
-) -> Attributes | None:
-    """Without any column that is the label itself, as when one table holds both."""
-    table = read(role=role, columns=columns)
+def _without_label(read: Callable[..., Attributes], labels: Labels) -> Attributes | None:
+    """The attributes without any column that is the label itself, as when one table holds both."""
+    table = read()
     rows = table.frame.reindex(labels.nodes.numpy())
     given = pd.Series(labels.labels, index=rows.index)[rows.index.isin(table.frame.index)]
     rows = rows[rows.index.isin(table.frame.index)]
@@ -155,9 +150,8 @@ def _attributes(
     if not copies:
         return table
     warnings.warn(f"The attribute {copies[0]!r} is the label, so it is left out.", stacklevel=4)
-    others = [
-        part["column"] for part in table.schema if str(part["column"]) not in map(str, copies)
-    ]
+    copied = set(map(str, copies))
+    others = [part["column"] for part in table.schema if str(part["column"]) not in copied]
     return read(role=table.role, columns=others) if others else None
 
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import pandas as pd
 
@@ -16,34 +16,28 @@ from tgplug.online import OnlineMetaWrapper
 AttributeTables = Mapping[Role, Source | None]
 
 
-class NewAttributes(NamedTuple):
-    """The tables that have rows, by role; the map with their ids; and what to note."""
+class NewAttributes:
+    """The `frames` that have rows, by role; the map with their `ids`; and what to note."""
 
-    frames: dict[Role, pd.DataFrame]
-    ids: IdMap
-    notes: dict[str, Any]
-    forgotten: int
-    """How many rows were left out, since they are about a forgotten id."""
-
-    @staticmethod
-    def read(
-        tables: AttributeTables, ids: IdMap, earlier: Mapping[str, Any], encoding: str | None
-    ) -> "NewAttributes":
+    def __init__(
+        self, tables: AttributeTables, ids: IdMap, earlier: Mapping[str, Any], encoding: str | None
+    ) -> None:
         """Read each table as the `earlier` one of its role was read."""
-        frames = {}
-        notes = dict(earlier)
-        forgotten = 0
+        self.frames: dict[Role, pd.DataFrame] = {}
+        self.ids = ids
+        self.notes = dict(earlier)
+        self.forgotten = 0
+        """How many rows were left out, since they are about a forgotten id."""
         for role, table in tables.items():
             if table is None:
                 continue
             schema = earlier.get(role, {}).get("schema")
-            found = read_attributes(table, ids, role=role, schema=schema, encoding=encoding)
-            forgotten += found.forgotten
+            found = read_attributes(table, self.ids, role=role, schema=schema, encoding=encoding)
+            self.forgotten += found.forgotten
             if len(found.frame):
-                ids = found.ids
-                frames[role] = found.frame
-                notes[role] = {"schema": list(map(_anonymous, found.schema))}
-        return NewAttributes(frames, ids, notes, forgotten)
+                self.ids = found.ids
+                self.frames[role] = found.frame
+                self.notes[role] = {"schema": list(map(_anonymous, found.schema))}
 
     def give_to(self, online: OnlineMetaWrapper) -> int:
         """Set the attributes, and say of how many nodes; of none, if the model had them all."""

@@ -123,7 +123,7 @@ class Deployment(Versioned[OnlineMetaWrapper]):
         with run._creating(overwrite=overwrite, keep=keep) as earlier:
             data = tables.read_first(events, layout, earlier, allow_time_jump=allow_time_jump)
             encoding = data.read_options.get("encoding")
-            described = NewAttributes.read(features, data.ids, {}, encoding)
+            described = NewAttributes(features, data.ids, {}, encoding)
             online = run._builder.first(data, described, model, prior, preset, settings, earlier)
             retired = online.notes["retired"] = earlier.notes.get("retired", [])
             online.ids, _ = ids_of(online).extended(pa.array(retired, pa.string()), "destination")
@@ -218,7 +218,7 @@ class Deployment(Versioned[OnlineMetaWrapper]):
                 result |= counts(arrival) | {"forgotten": reading.forgotten}
             encoding = options.get("encoding") or online.notes["read_options"].get("encoding")
             schemas = online.notes.get("attributes", {})
-            described = NewAttributes.read(features, ids_of(online), schemas, encoding)
+            described = NewAttributes(features, ids_of(online), schemas, encoding)
             result["described"] = described.give_to(online)
             result["forgotten"] += described.forgotten
             is_news = bool(result["new_events"] or result.get("replaced"))

@@ -123,9 +123,9 @@ def joined_date(parts: list[pa.Array]) -> pa.Array:
     """ISO dates from columns of years, months and, as far as given, days, hours and so on."""
     padded = [pc.utf8_lpad(cells.as_text(part), 2, "0") for part in parts]
     date = pc.binary_join_element_wise(*[*padded, "01"][:3], "-")
-    clock = [*padded[3:], "00", "00"][:3] if padded[3:] else None
-    if clock is None:
+    if not padded[3:]:
         return date
+    clock = [*padded[3:], "00", "00"][:3]
     return pc.binary_join_element_wise(date, pc.binary_join_element_wise(*clock, ":"), " ")
 
 
@@ -231,9 +231,8 @@ def _year_first(text: pa.Array, dayfirst: bool | None) -> tuple[pd.Series, bool 
     year = pc.replace_substring_regex(parts.field("year"), r"^(69|[7-9]\d)$", r"19\1")
     year = pc.replace_substring_regex(year, r"^(\d\d)$", r"20\1")
     dash, space = (pa.scalar(mark, text.type) for mark in "- ")
-    date = pc.binary_join_element_wise(
-        year, *(second, first) if dayfirst else (first, second), dash
-    )
+    month_and_day = (second, first) if dayfirst else (first, second)
+    date = pc.binary_join_element_wise(year, *month_and_day, dash)
     spelled = pc.utf8_rtrim(pc.binary_join_element_wise(date, parts.field("clock"), space), " ")
     return pc.replace_with_mask(text, matches.is_valid(), spelled).to_pandas(), dayfirst
 
