@@ -39,7 +39,7 @@ TWITTER_LEAST_EVENTS = 15
 def _jodie(name: str, folders: Folders) -> LinkDataset:
     # The second place is where PyG's JODIEDataset keeps its download.
     places = (f"{name}.csv", f"{name}/raw/{name}.csv", f"{name}.csv.*")
-    found = list(folders.matching(*places))
+    found = [file for files in folders.matching(*places) for file in files]
     files = [file for file in found if not _is_otgnets(file)]
     if found and not files:
         raise DataError(

@@ -38,19 +38,16 @@ class Folders:
             Path(folder).expanduser() for folder in ([root] if root else defaults) if folder
         ]
 
-    def matching(self, *patterns: str) -> Iterator[Path]:
-        """Every file that matches a pattern, by root and then by pattern."""
+    def matching(self, *patterns: str) -> Iterator[list[Path]]:
+        """The files that match each pattern, by root and then by pattern."""
         for root, pattern in product(self.roots, patterns):
-            yield from sorted(file for file in root.glob(pattern) if file.is_file())
+            yield sorted(filter(Path.is_file, root.glob(pattern)))
 
     def find(self, *patterns: str) -> list[Path]:
         """The files that match the first pattern that matches any, without packed copies."""
-        for root, pattern in product(self.roots, patterns):
-            # In reverse, so that of a dump and its unpacked copy the shorter name stays.
-            files = sorted((file for file in root.glob(pattern) if file.is_file()), reverse=True)
-            if distinct := {_FORMAT_ENDINGS.sub("", str(file)): file for file in files}:
-                return sorted(distinct.values())
-        return []
+        files = next(filter(None, self.matching(*patterns)), [])
+        # In reverse, so that of a dump and its unpacked copy the shorter name stays.
+        return sorted({_FORMAT_ENDINGS.sub("", str(file)): file for file in files[::-1]}.values())
 
     def require(self, what: str, *patterns: str) -> list[Path]:
         """Like `find`, for files that users must get themselves."""

@@ -36,7 +36,11 @@ def score_before(online: OnlineMetaWrapper, arrival: Arrival) -> dict[str, Any]:
     if not len(past) or not len(targets):
         return {"before": {}}
     destinations = torch.cat([model.history.index("incoming").nodes(), events.dst]).unique()
-    targets = _of_some_sources(targets, max(_MOST_PAIRS // len(destinations), _LEAST_SOURCES))
+    sources = targets.src.unique()
+    if len(sources) > (most := max(_MOST_PAIRS // len(destinations), _LEAST_SOURCES)):
+        generator = torch.Generator().manual_seed(0)
+        some = torch.randperm(len(sources), generator=generator, device="cpu")[:most]
+        targets = targets[torch.isin(targets.src, sources[some.to(sources.device)])]
     visitors = _recent_visitors(past, max(model.num_nodes, events.num_nodes))
     rankers = {
         "model": online.ranker,
@@ -83,11 +87,3 @@ def _recent_visitors(past: Events, num_nodes: int) -> Tensor:
         visitors = torch.zeros_like(total).index_add_(0, dst[first], weight[first])
         total = total * DECAY_PER_PERIOD + visitors
     return total
-
-
-def _of_some_sources(events: Events, most: int) -> Events:
-    sources = events.src.unique()
-    if len(sources) <= most:
-        return events
-    order = torch.randperm(len(sources), generator=torch.Generator().manual_seed(0), device="cpu")
-    return events[torch.isin(events.src, sources[order[:most].to(sources.device)])]

@@ -35,6 +35,7 @@ Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 Result = TypeVar("Result")
 
 _BLOCK_ROWS = 100_000
+_WORKBOOK = "is a spreadsheet workbook. Save its sheet as CSV and read that."
 _MARKED_ENCODINGS = ("utf-8-sig", "utf-16", "utf-32")
 # Numbers stay text, so that a long id keeps every digit.
 _JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
@@ -221,7 +222,7 @@ def _unpacked(raw: BinaryIO, path: Path) -> Any:
     if magic.startswith(b"PK\x03\x04"):
         return _only_member(zipfile.ZipFile(raw), path)
     if magic.startswith(b"\xd0\xcf\x11\xe0"):
-        raise _workbook(path)
+        raise DataError(f"{path} {_WORKBOOK}")
     return raw
 
 
@@ -229,14 +230,10 @@ def _only_member(archive: zipfile.ZipFile, path: Path) -> Any:
     names = [name for name in archive.namelist() if not name.endswith("/")]
     names = [name for name in names if not name.startswith("__MACOSX/")]
     if {"[Content_Types].xml", "content.xml"} & set(names):
-        raise _workbook(path)
+        raise DataError(f"{path} {_WORKBOOK}")
     if len(names) != 1:
         raise DataError(f"{path} holds {len(names)} files. Unpack it and name the one to read.")
     try:
         return archive.open(names[0])
     except RuntimeError as error:  # a password, or a method that Python lacks
         raise DataError(f"{path} cannot be unpacked: {error}. Unpack it first.") from error
-
-
-def _workbook(path: Path) -> DataError:
-    return DataError(f"{path} is a spreadsheet workbook. Save its sheet as CSV and read that.")
