@@ -67,43 +67,35 @@ def from_encoder(
     """
     if not isinstance(encoder, nn.Module):
         raise ModelError(f"encoder must be a torch.nn.Module, not {type(encoder).__name__}.")
+    usual = ["src", "dst", "t"] if pairs else ["nodes", "t"]
+    further = further_arguments(call or encoder, after=len(usual) + (call is not None))
+    offered = ("history",) if x is None else ("history", "x")
+    if missing := [name for name, needed in further.items() if needed and name not in offered]:
+        listed = ", ".join(usual)
+        raise ModelError(
+            f"The encoder needs `{missing[0]}` after ({listed}). Pass call=lambda encoder, "
+            f"{listed}, history: ..., or x= for `x`, or pairs=True if it takes both ends."
+        )
+    if x is not None and "x" not in further:
+        raise ModelError("`x` was given, but the encoder has no argument named `x`.")
     model = (PairModel if pairs else NodeModel)(encoder, link_pred, x)
-    model.run = _Run(encoder, call, inputs=3 if pairs else 2, has_features=x is not None)
+    model.run = partial(_run, call, [name for name in offered if name in further])
     if history is not None:
         model.observe(history)
     return model
 
 
-class _Run:
+def _run(call: Any, wanted: list[str], model: BorrowingModel, *columns: Tensor) -> list[Any]:
     """Calls the user's encoder on a bounded number of rows at a time."""
-
-    def __init__(
-        self, encoder: nn.Module, call: Callable[..., Any] | None, inputs: int, has_features: bool
-    ) -> None:
-        further = further_arguments(call or encoder, after=inputs + (call is not None))
-        offered = ("history", "x") if has_features else ("history",)
-        if missing := [name for name, needed in further.items() if needed and name not in offered]:
-            usual = "nodes, t" if inputs == 2 else "src, dst, t"
-            raise ModelError(
-                f"The encoder needs `{missing[0]}` after ({usual}). Pass call=lambda encoder, "
-                f"{usual}, history: ..., or x= for `x`, or pairs=True if it takes both ends."
-            )
-        if has_features and "x" not in further:
-            raise ModelError("`x` was given, but the encoder has no argument named `x`.")
-        self.call = call
-        self.wanted = [name for name in offered if name in further]
-
-    def __call__(self, model: "NodeModel | PairModel", *columns: Tensor) -> list[Any]:
-        known = {"history": model.history, "x": model.features}
-        keywords = {name: known[name] for name in self.wanted}
-        chunks = zip(*(column.contiguous().split(_ROWS_AT_ONCE) for column in columns), strict=True)
-        run = model.gnn if self.call is None else partial(self.call, model.gnn)
-        return [run(*chunk, **keywords) for chunk in chunks]
+    known = {"history": model.history, "x": model.features}
+    run = model.gnn if call is None else partial(call, model.gnn)
+    chunks = zip(*(column.contiguous().split(_ROWS_AT_ONCE) for column in columns), strict=True)
+    return [run(*chunk, **{name: known[name] for name in wanted}) for chunk in chunks]
 
 
 class NodeModel(EncoderModel):
     default_settings = _DEFAULTS | {"negatives": 128, "batch_size": 200}
-    run: _Run
+    run: Callable[..., list[Any]]
 
     def _canonical_times(self, t: Tensor) -> Tensor:
         return t
@@ -115,7 +107,7 @@ class NodeModel(EncoderModel):
 
 class PairModel(BorrowingModel):
     default_settings = _DEFAULTS
-    run: _Run
+    run: Callable[..., list[Any]]
 
     @property
     def scores_pairs(self) -> bool:

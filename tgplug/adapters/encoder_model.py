@@ -23,7 +23,6 @@ from tgplug.core.history_model import (
     shareable,
 )
 from tgplug.errors import CheckpointError, EventError, ModelError
-from tgplug.graph.clock import Clock
 from tgplug.graph.dedup import embed_ends, unique_pairs
 
 LinkPredictor = Callable[..., Tensor]
@@ -127,24 +126,15 @@ class _SigmoidWatcher(TorchFunctionMode):
 class BorrowingModel(HistoryModel):
     """A user's `gnn`, `link_pred` and node features `x`, borrowed by reference.
 
-    It has a node for each row of `x`, or else `num_nodes`, and by default is `like` those modules.
+    It has a node for each row of `x`, and by default its tensors are `like` those modules'.
     """
 
     def __init__(
-        self,
-        gnn: nn.Module,
-        link_pred: LinkPredictor | None,
-        x: Tensor | nn.Embedding | None,
-        *,
-        num_nodes: int = 1,
-        like: Tensor | None = None,
-        clock: Clock | None = None,
+        self, gnn: nn.Module, link_pred: LinkPredictor | None, x: Any, like: Tensor | None = None
     ) -> None:
         features = None if x is None else NodeFeatures(x)
-        size = num_nodes if features is None else len(features.weight)
-        super().__init__(
-            size, like=float_like(gnn, features) if like is None else like, clock=clock
-        )
+        size = 1 if features is None else len(features.weight)
+        super().__init__(size, like=float_like(gnn, features) if like is None else like)
         self.gnn = gnn
         self.decoder = Decoder(link_pred)
         self.query_attributes = self.decoder.attributes

@@ -20,7 +20,6 @@ from tgplug._common import require_count
 from tgplug.adapters.encoder import from_encoder
 from tgplug.adapters.encoder_model import LinkPredictor
 from tgplug.core import State, TemporalModel, TemporalState, with_history
-from tgplug.core.features import NodeFeatures
 from tgplug.errors import EventError, ModelError
 from tgplug.graph import Events, History
 from tgplug.graph.ragged import where_set
@@ -86,7 +85,7 @@ def from_dyglib(
             options.setdefault(argument, getattr(backbone, own))
     if unknown := options.keys() - takes.keys():
         raise ModelError(f"{name} takes no option `{unknown.pop()}`.")
-    call = partial(_run, method, options)
+    call = partial(_run_dyglib, method, options)
     x = parts.node_raw_features
     model = from_encoder(backbone, head, call=call, pairs=method == _BY_PAIR, x=x)
     table = parts.edge_raw_features
@@ -97,7 +96,9 @@ def from_dyglib(
     return model
 
 
-def _run(method: str, options: Any, backbone: Any, *query: Tensor, history: History, x: Any) -> Any:
+def _run_dyglib(
+    method: str, options: Any, backbone: Any, *query: Tensor, history: History, x: Any
+) -> Any:
     """Asks a shallow copy of `backbone`, with the same weights, whose graph is `history`.
 
     Inside, ids are one higher, since 0 means padding.
@@ -243,25 +244,19 @@ def from_tgm(
             "This encoder's random projections follow the events by themselves. "
             "Pass your loop to tgplug.from_step, or build it with random_projections=None."
         )
-    call = _TGMRun(num_neighbors, edge_dim)
+    call = partial(_run_tgm, num_neighbors, edge_dim)
     return from_encoder(encoder, link_pred, call=call, pairs=True, x=x, history=history)
 
 
-@dataclass(frozen=True)
-class _TGMRun:
-    num_neighbors: int
-    edge_dim: int
-
-    def __call__(
-        self, encoder: Any, src: Tensor, dst: Tensor, t: Tensor, history: History, x: NodeFeatures
-    ) -> tuple[Tensor, Tensor]:
-        ends = torch.stack([src, dst])
-        near = history.neighbors(ends.flatten(), t.repeat(2), self.num_neighbors)
-        n_id, e_id, real, times = (column.flip(1) for column in near)  # TGM lists oldest first.
-        msg = x.weight.new_zeros(*e_id.shape, self.edge_dim)
-        if history["msg"].numel():
-            msg = history["msg"][e_id].to(msg.dtype) * real.unsqueeze(-1)
-        # Numbered within the call, so that a node beyond the table reads as zeros.
-        nodes, row = torch.cat([ends.flatten(), n_id.flatten()]).unique(return_inverse=True)
-        neighbors = row[ends.numel() :].view_as(n_id).where(real, _PADDING)
-        return encoder(x(nodes), row[: ends.numel()].view_as(ends), t, neighbors, times * real, msg)
+def _run_tgm(size: int, width: int, encoder: Any, *query: Tensor, history: History, x: Any) -> Any:
+    src, dst, t = query
+    ends = torch.stack([src, dst])
+    near = history.neighbors(ends.flatten(), t.repeat(2), size)
+    n_id, e_id, real, times = (column.flip(1) for column in near)  # TGM lists oldest first.
+    msg = x.weight.new_zeros(*e_id.shape, width)
+    if history["msg"].numel():
+        msg = history["msg"][e_id].to(msg.dtype) * real.unsqueeze(-1)
+    # Numbered within the call, so that a node beyond the table reads as zeros.
+    nodes, row = torch.cat([ends.flatten(), n_id.flatten()]).unique(return_inverse=True)
+    neighbors = row[ends.numel() :].view_as(n_id).where(real, _PADDING)
+    return encoder(x(nodes), row[: ends.numel()].view_as(ends), t, neighbors, times * real, msg)

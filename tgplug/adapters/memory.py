@@ -54,13 +54,6 @@ class Patch(NamedTuple):
     nodes: Tensor
     rows: Rows
 
-    def over(self, nodes: Tensor, rows: Rows) -> Rows:
-        """`rows` of `nodes`, with this patch's own in their place where it has any."""
-        if not len(self.nodes):
-            return rows
-        place, found = find(self.nodes, nodes)
-        return self.rows.select(place).where(found, rows)
-
     def to_state(self) -> dict[str, Tensor]:
         return {"nodes": self.nodes, **self.rows._asdict()}
 
@@ -86,7 +79,10 @@ class MemoryTable:
 
     def read(self, nodes: Tensor, *, hide_newest: bool = False) -> Rows:
         rows = self.rows.select(nodes.clamp(max=len(self._columns[0]) - 1))
-        return self.before_newest.over(nodes, rows) if hide_newest else rows
+        if not hide_newest or not len(self.before_newest.nodes):
+            return rows
+        place, found = find(self.before_newest.nodes, nodes)
+        return self.before_newest.rows.select(place).where(found, rows)
 
     def patch(self, nodes: Tensor) -> Patch:
         return Patch(nodes, self.read(nodes))

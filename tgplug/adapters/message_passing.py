@@ -17,7 +17,7 @@ from tgplug.adapters.encoder_model import EncoderModel
 from tgplug.core import State
 from tgplug.core.features import FeatureScale
 from tgplug.errors import EventError, ModelError
-from tgplug.graph.events import Events
+from tgplug.graph import Clock, Events
 from tgplug.graph.subgraph import Subgraph
 
 _ABOUT_EDGES = ("n_id", "e_id", "outgoing")
@@ -66,10 +66,11 @@ class MessagePassingModel(EncoderModel):
     _misfit_width: int | None = None
     """What trial runs found that `gnn` takes and refuses, so that no later pass tries again."""
 
-    def __init__(self, gnn: nn.Module, *parts: Any, call: Call | None, **options: Any) -> None:
+    def __init__(self, gnn: nn.Module, *parts: Any, call: Call | None, clock: Clock) -> None:
         self._places, self._keywords = _arguments(gnn, call, self.usual)
         self._names = [*self._places, *self._keywords]
-        super().__init__(gnn, *parts, **options)
+        super().__init__(gnn, *parts)
+        self.clock = clock
         self._call = call
         self._examples: dict[str, Tensor] = {}
         """One row of each attribute, which gives its shape while the history is empty."""

@@ -111,9 +111,11 @@ class TGNModel(MessagePassingModel):
         self, memory: Any, gnn: nn.Module, link_pred: LinkPredictor | None, x: Any, **options: Any
     ) -> None:
         updater = MemoryUpdater(memory)
+        super().__init__(gnn, link_pred, x, float_like(updater), **options)
         size = int(memory.num_nodes)
-        super().__init__(gnn, link_pred, x, num_nodes=size, like=float_like(updater), **options)
-        if self.num_nodes < size:
+        if x is None:
+            self.resize(size)
+        elif self.num_nodes < size:
             raise EventError(f"`x` has {self.num_nodes} rows, but the memory has {size} nodes.")
         self.updater = updater
         self._msg_width = updater.msg_dim

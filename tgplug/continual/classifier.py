@@ -336,17 +336,13 @@ class ContinualClassifier:
 
     def _read(self, state: State, num_classes: int, nodes: Tensor, t: Tensor | None) -> Tensor:
         def read(rows: Tensor, times: Tensor | None) -> Tensor:
-            # A strategy that has no use for times need not take them.
-            return self._strategy.logits(
-                self._model, state, rows, *([] if times is None else [times])
-            )
+            when = [] if times is None else [times]  # A strategy need not take times.
+            return self._strategy.logits(self._model, state, rows, *when)
 
         logits = read_rows(self._model, read, nodes, t)
         if logits.shape != (len(nodes), num_classes):
-            wanted = f"{len(nodes)} nodes and {num_classes} classes"
-            raise ModelError(
-                f"{self.strategy}.logits has shape {list(logits.shape)}, for {wanted}."
-            )
+            wanted = f"for {len(nodes)} nodes and {num_classes} classes"
+            raise ModelError(f"{self.strategy}.logits has shape {list(logits.shape)}, {wanted}.")
         return logits
 
     def _local_state(self) -> State:

@@ -165,22 +165,22 @@ class VoteCounter:
         self.num_classes = num_classes
         self._moment = known.moment(around.t, inclusive=True)
 
-    def tally(self, walks: Walks, weight: Tensor | None = None) -> Tally:
-        moment = self._moment[walks.row] if len(self._moment) > 1 else self._moment
-        y = self.known.at(walks.node, moment)
-        return self._count(walks.row, y, walks.weight if weight is None else weight)
-
-    def own_past(self) -> Tally:
-        """The root's own label before its time. Labels without times have no past."""
-        roots = self.around.hops[0]
-        moment = self.known.moment(self.around.t, inclusive=False)
-        y = self.known.at(roots.node, moment)
-        return self._count(roots.row, y, roots.weight * (self.known.t is not None))
+    def tally(self, walks: Walks, weight: Tensor | None = None, *, earlier: bool = False) -> Tally:
+        """The labels that hold at each root's time, or if `earlier`, just before it."""
+        moment = self.known.moment(self.around.t, inclusive=False) if earlier else self._moment
+        y = self.known.at(walks.node, moment[walks.row] if len(moment) > 1 else moment)
+        weight = (walks.weight if weight is None else weight) * (y >= 0)
+        rows = len(self.around.roots)
+        mass = weight.new_zeros(rows * self.num_classes)
+        mass.index_add_(0, walks.row * self.num_classes + y.clamp(min=0), weight)
+        squares = self.around.total(walks.row, weight.square())
+        return Tally(mass.view(rows, self.num_classes), squares)
 
     def all_tallies(self) -> dict[str, Tally]:
         """Every way of counting. Which of them matter differs from graph to graph."""
         hops = self.around.hops
-        found = {"own past": self.own_past()}
+        has_past = self.known.t is not None
+        found = {"own past": self.tally(hops[0], hops[0].weight * has_past, earlier=True)}
         for length, walks in enumerate(hops[1:], start=1):
             found[f"hop {length}"] = self.tally(walks)
         for length, walks in enumerate(hops[1:3], start=1):
@@ -194,13 +194,6 @@ class VoteCounter:
             found["at about the same time"] = self.tally(self.around.concurrent(NEARBY_EVENTS))
             found["shared neighbours"] = self.tally(hops[2], hops[2].weight * _pooled(hops[2]))
         return found
-
-    def _count(self, row: Tensor, y: Tensor, weight: Tensor) -> Tally:
-        weight = weight * (y >= 0)
-        rows = len(self.around.roots)
-        mass = weight.new_zeros(rows * self.num_classes)
-        mass.index_add_(0, row * self.num_classes + y.clamp(min=0), weight)
-        return Tally(mass.view(rows, self.num_classes), self.around.total(row, weight.square()))
 
 
 def _pooled(walks: Walks) -> Tensor:

@@ -208,10 +208,8 @@ def _changed(table: _Table, frame: pd.DataFrame, role: str, id_limit: int) -> _T
     if not len(nodes):
         return table
     columns = _with_columns_of(frame, role, table.columns)
-    added = max(int(nodes.max()) + 2 - len(table.tokens), 0)
-    tokens = _extended(table.tokens.cpu(), added, 0)
-
-    old = tokens[nodes].long()
+    earlier = table.tokens.cpu()
+    old = earlier[nodes.clamp(max=len(earlier) - 1)].long()
     parts = list(_tokens_in(frame, role, columns))
     replaced = torch.from_numpy(np.array([number for number, _, _ in parts], dtype=np.int64))
     row, place = ((old != _NONE) & ~torch.isin(column_of(old), replaced)).nonzero().T
@@ -220,22 +218,18 @@ def _changed(table: _Table, frame: pd.DataFrame, role: str, id_limit: int) -> _T
     key = torch.cat(keys).unique()
     row = key >> 32
     place = rank_in_group(row)
-    wider = max(int(place.max()) + 1 - tokens.size(1), 0) if len(place) else 0
-    tokens = _extended(tokens, 0, wider).index_fill(0, nodes, _NONE)
+    size = max(int(nodes.max()) + 2, len(earlier))
+    width = max(int(place.max()) + 1 if len(place) else 0, earlier.size(1))
+    tokens = earlier.new_full((size, width), _NONE)
+    tokens[: len(earlier), : earlier.size(1)] = earlier
+    tokens[nodes] = _NONE
     tokens[nodes[row], place] = (key & 0xFFFFFFFF).int()
 
-    is_destination = pad(table.is_destination.cpu(), (0, added))
+    is_destination = pad(table.is_destination.cpu(), (0, size - len(earlier)))
     if role == "destinations":
         is_destination = is_destination.index_fill(0, nodes, True)
     device = table.tokens.device
     return _Table(columns, tokens.to(device), is_destination.to(device))
-
-
-def _extended(tokens: Tensor, rows: int, places: int) -> Tensor:
-    """As `pad`, which in torch 2.4 refuses a result without columns."""
-    larger = tokens.new_full((len(tokens) + rows, tokens.size(1) + places), _NONE)
-    larger[: len(tokens), : tokens.size(1)] = tokens
-    return larger
 
 
 def column_of(tokens: Tensor) -> Tensor:

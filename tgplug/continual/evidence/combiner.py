@@ -41,9 +41,8 @@ class Signals(NamedTuple):
     def with_scores(self, scores: dict[str, Tensor]) -> Signals:
         """Joined by the experts' `scores` [B, C], on the scale of the other evidence."""
         added = 3 * torch.stack(list(scores.values()), dim=2).clamp(-1, 2)
-        return Signals(
-            torch.cat([self.evidence, added], dim=2), self.context, (*self.names, *scores)
-        )
+        evidence = torch.cat([self.evidence, added], dim=2)
+        return Signals(evidence, self.context, (*self.names, *scores))
 
 
 def combine(weights: State, signals: Signals) -> Tensor:

@@ -34,10 +34,13 @@ def fit_expert(
     """
     if not features.isfinite().all():
         raise ModelError("The model gives NaN or infinite embeddings. Check its weights.")
-    state = {"width": y.new_tensor(features.size(1))}
-    state |= _expansion(features) if features.size(1) <= FEW_COLUMNS else {}
+    size, width = features.shape
+    state = {"width": y.new_tensor(width)}
+    if width <= FEW_COLUMNS:
+        places = torch.linspace(0, size - 1, KNOTS + 1, device=y.device).round().long()
+        state["knots"] = features.double().sort(dim=0).values[places]
+        state["turns"] = y.new_empty(width + 1, RANDOM_FEATURES, dtype=torch.float32).normal_()
     x = _expanded(state, features)
-    size = len(features)
     spread, mean = torch.std_mean(x, dim=0, correction=0)
     scale = torch.where(spread > 1e-5 * mean.abs(), 1 / spread, 0)
     x = (x - mean).mul_(scale)
@@ -69,13 +72,6 @@ def expert_scores(state: State, features: Tensor) -> Tensor:
     if features.size(1) != int(state["width"]):  # The events have gained features since.
         return state["weight"].new_zeros(len(features), state["weight"].size(1))
     return (_expanded(state, features) - state["mean"]) @ state["weight"]
-
-
-def _expansion(features: Tensor) -> State:
-    places = torch.linspace(0, len(features) - 1, KNOTS + 1, device=features.device).round().long()
-    width = features.size(1)
-    turns = torch.randn(width + 1, RANDOM_FEATURES, dtype=torch.float32, device=features.device)
-    return {"knots": features.double().sort(dim=0).values[places], "turns": turns}
 
 
 def _expanded(state: State, features: Tensor) -> Tensor:

@@ -75,7 +75,8 @@ class Analytic(BuiltInStrategy):
 
     def learn(self, model: HistoryModel, state: State, task: Task) -> State:
         encode = partial(embed, model)
-        basis = self.basis(model, state, task, encode)
+        basis = prefixed("head/basis", section("head/basis", state))
+        basis = basis if state else self.basis(model, task, encode)
         features = partial(self.features, model, basis, encode)
         return basis | self.solved(model, features, section("sums", state), task)
 
@@ -84,10 +85,8 @@ class Analytic(BuiltInStrategy):
     ) -> Tensor:
         return ridge_logits(state, self.features(model, state, partial(embed, model), nodes, t))
 
-    def basis(self, model: HistoryModel, state: State, task: Task, encode: Read) -> State:
+    def basis(self, model: HistoryModel, task: Task, encode: Read) -> State:
         """What the first task settles about the features, so that all later sums can be added."""
-        if state:
-            return prefixed("head/basis", section("head/basis", state))
         first = task.labels[:1]
         basis = {}
         with reading(model):

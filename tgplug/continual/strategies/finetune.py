@@ -52,11 +52,6 @@ class Head(nn.Module):
     def hidden(self, z: Tensor) -> Tensor:
         return linear(z, self.weights["hidden_weight"], self.weights["hidden_bias"]).relu()
 
-    def encode_votes(self, votes: Tensor) -> Tensor:
-        """[B, H] from `votes` [B, C, 4]. This layer counts as part of the encoder."""
-        weight = self.weights["vote_weight"].flatten(0, 1)
-        return (votes.flatten(1).to(weight) @ weight).relu()
-
 
 def grown_head(state: State, like: Tensor, hidden: int, num_classes: int, *, votes: bool) -> State:
     """The head of `state` with room for `num_classes`, for embeddings such as `like` [B, D]."""
@@ -126,9 +121,11 @@ class Student(nn.Module):
             self._counted = nodes, read_rows(self, self._votes, nodes, None)
 
     def _with_votes(self, z: Tensor, nodes: Tensor, t: Tensor | None) -> Tensor:
+        """`z` beside a layer on the votes, which counts as part of the encoder."""
         if self.known is None:
             return z
-        return torch.cat([z, self.head.encode_votes(self._votes(nodes, t))], dim=1)
+        weight = self.head.weights["vote_weight"].flatten(0, 1)
+        return torch.cat([z, (self._votes(nodes, t).flatten(1).to(weight) @ weight).relu()], dim=1)
 
     def _votes(self, nodes: Tensor, t: Tensor | None = None) -> Tensor:
         """[B, C, 4] each class's share one hop away and two, and the shares' square roots."""

@@ -143,7 +143,8 @@ class Rebalanced(NForgot):
             before = old.read(probes, partial(analytic.features, model, state, old.embed))
         trained = super().learn(model, earlier, task)
         new = Student(model, trained)
-        basis = analytic.basis(model, state, task, new.embed)
+        basis = prefixed("head/basis", section("head/basis", state))
+        basis = basis if state else analytic.basis(model, task, new.embed)
         features = partial(analytic.features, model, basis, new.embed)
         sums = section("sums", state)
         if new.known is not None:

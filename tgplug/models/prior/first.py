@@ -54,12 +54,11 @@ class FirstScorer(nn.Module):
         return partial(self, Moment(history, t), grid)
 
     def forward(self, moment: Moment, grid: Grid, own: Tensor, src: Tensor) -> Tensor:
-        history = moment.history
         dtype = self.trust.dtype
         bound = moment.bound.expand(len(src))
         pairs = Partners(moment, src, WINDOW)
-        source = torch.cat([node_features(history, src, bound), pairs.habits], dim=1).to(dtype)
-        target = self.target(node_features(history, grid.dst, moment.bound[:, None]).to(dtype))
+        source = torch.cat([node_features(moment, src, bound), pairs.habits], dim=1).to(dtype)
+        target = self.target(node_features(moment, grid.dst, moment.bound[:, None]).to(dtype))
         weight = self.source(source)
         if len(target) == 1:
             logits = weight @ target[0].T
@@ -74,33 +73,32 @@ class FirstScorer(nn.Module):
         return logits + grid.lay_out(nearness, row, node, len(src))
 
 
-def node_features(history: History, nodes: Tensor, bound: Tensor) -> Tensor:
+def node_features(moment: Moment, nodes: Tensor, bound: Tensor) -> Tensor:
     """[..., NODE_DIM] for `nodes` after the first `bound` events. Their shapes broadcast."""
     bound = bound.unsqueeze(-1)
     columns = []
     for name, nth in _NTH.items():
-        back = torch.tensor(nth, device=history.device)
-        entries, count = history.index(name).nth_newest(nodes, bound.squeeze(-1), back)
+        back = torch.tensor(nth, device=nodes.device)
+        entries, count = moment.history.index(name).nth_newest(nodes, bound.squeeze(-1), back)
         columns += [_age(bound, entries >> 1), _squash(count).unsqueeze(-1)]
         if name == "all":
             newest = entries[..., :1]
-            columns += [_elapsed(history, bound, newest >> 1), (newest & 1).float()]
+            columns += [_elapsed(moment.times, bound, newest >> 1), (newest & 1).float()]
     return torch.cat(columns, dim=-1)
 
 
 def pair_features(pairs: Partners, bound: Tensor) -> Tensor:
     """[P, PAIR_DIM + NODE_DIM] of each pair and its partner, after the first `bound` [P] events."""
-    history = pairs.moment.history
     features = [
         *(_age(bound, e_id) for e_id in (pairs.last_sent, pairs.last_received, pairs.first)),
-        _elapsed(history, bound, pairs.last),
+        _elapsed(pairs.moment.times, bound, pairs.last),
         *(2 * _squash(count) for count in pairs.counts),
         pairs.share,
         (pairs.rank == 0).float(),
         (pairs.last_received >= pairs.last_sent).float(),
         *(pairs.per_pair(0.5 ** (pairs.back / life)) / life for life in HALF_LIVES),
     ]
-    return torch.column_stack([*features, node_features(history, pairs.node, bound)])
+    return torch.column_stack([*features, node_features(pairs.moment, pairs.node, bound)])
 
 
 def walk_features(partners: Partners, bound: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -145,11 +143,8 @@ def _age(bound: Tensor, e_id: Tensor) -> Tensor:
     return _squash(bound - 1 - e_id).where(e_id >= 0, _NEVER)
 
 
-def _elapsed(history: History, bound: Tensor, e_id: Tensor) -> Tensor:
+def _elapsed(t: Tensor, bound: Tensor, e_id: Tensor) -> Tensor:
     """Time from `e_id` to the newest visible event, in mean gaps."""
-    if not len(history):
-        return _age(bound, e_id)
-    t = history["t"]
     now = t[(bound - 1).clamp(min=0)]
     share = (now - t[e_id]).double() / (now - t[0]).double()
     return _squash(share.nan_to_num(0) * bound).where(e_id >= 0, _NEVER)

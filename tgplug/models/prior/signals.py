@@ -101,8 +101,8 @@ class Moment:
         self.bound = history.bound(t)
         self.cut = None if (self.bound == len(history)).all() else self.bound
         # With one time to spare in an empty history, for the reads whose result is masked.
-        self._times = history["t"] if len(history) else history["t"].new_zeros(1)
-        span = self._times[(self.bound - 1).clamp(min=0)] - self._times[0]
+        self.times = history["t"] if len(history) else history["t"].new_zeros(1)
+        span = self.times[(self.bound - 1).clamp(min=0)] - self.times[0]
         self.pace = (self.bound / span.double()).nan_to_num(0, 0)
         weight = history.weight if len(history) else None
         self.usual_weight = None if weight is None else _usual_weight(weight, self.bound)
@@ -130,7 +130,7 @@ class Moment:
 
     def elapsed(self, e_id: Tensor) -> Tensor:
         """The logarithm of the time from `e_id` [..., R] to the query, in mean gaps."""
-        gaps = (self.t - self._times[e_id]).double() * self.pace
+        gaps = (self.t - self.times[e_id]).double() * self.pace
         # Beyond twice the history's length, training has seen nothing.
         return log_count(gaps.clamp(min=0).minimum(2 * self.bound))
 
