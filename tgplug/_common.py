@@ -25,9 +25,10 @@ def silent(stage: str, done: int, total: int) -> None:
     """The default `Progress`: says nothing."""
 
 
-def require_choice(name: str, value: object, choices: Collection[object]) -> None:
-    if value not in tuple(choices):
-        listed = ", ".join(map(repr, choices))
+def require_choice(name: str, value: object, choices: Collection[object], other: str = "") -> None:
+    """Require one of `choices`, or else something that can be called, if `other` says what."""
+    if not (other and callable(value)) and value not in tuple(choices):
+        listed = ", ".join(map(repr, choices)) + (other and f", or {other}")
         raise SettingError(f"{name} must be one of {listed}, not {value!r}.")
 
 
@@ -54,13 +55,6 @@ def describe(value: object) -> str:
     if is_dataclass(value) and " at 0x" not in repr(value):
         return repr(value)
     return getattr(value, "__qualname__", type(value).__qualname__)
-
-
-def require_name(option: str, value: object, names: Collection[object], what: str) -> None:
-    """Require one of `names`, or else something that can be called."""
-    if not callable(value) and value not in tuple(names):
-        listed = ", ".join(map(repr, names))
-        raise SettingError(f"{option} must be one of {listed}, or {what}, not {value!r}.")
 
 
 def require_float64(device: torch.device) -> None:

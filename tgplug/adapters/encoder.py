@@ -97,9 +97,6 @@ class NodeModel(EncoderModel):
     default_settings = _DEFAULTS | {"negatives": 128, "batch_size": 200}
     run: Callable[..., list[Any]]
 
-    def _canonical_times(self, t: Tensor) -> Tensor:
-        return t
-
     def encode(self, nodes: Tensor, t: Tensor) -> list[Tensor]:
         z = torch.cat(self.run(self, nodes, t))
         return [z] if self.features is None else [self.features(nodes).to(z.dtype), z]
@@ -108,10 +105,7 @@ class NodeModel(EncoderModel):
 class PairModel(BorrowingModel):
     default_settings = _DEFAULTS
     run: Callable[..., list[Any]]
-
-    @property
-    def scores_pairs(self) -> bool:
-        return True
+    scores_pairs = True
 
     def score_rows(self, src: Tensor, dst: Tensor, t: Tensor, **query: Tensor) -> Tensor:
         grid = torch.broadcast_tensors(src.unsqueeze(1), dst, t.unsqueeze(1))

@@ -169,9 +169,9 @@ class EncoderModel(BorrowingModel):
     def encode(self, nodes: Tensor, t: Tensor) -> list[Tensor]:
         """Distinct `nodes` [U] at `t` [U], at each depth [U, D_l]."""
 
-    @abstractmethod
     def _canonical_times(self, t: Tensor) -> Tensor:
         """`t`, with times that give the same embeddings made equal, so that they deduplicate."""
+        return t
 
     def layers(self, nodes: Any, t: Any = None) -> list[Tensor]:
         nodes = query_nodes(nodes, "nodes", self.id_limit, self.device)

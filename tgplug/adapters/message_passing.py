@@ -80,19 +80,16 @@ class MessagePassingModel(EncoderModel):
         if len(events) and not len(self.history):
             self._try_out(events)
         for name in ("edge_type", "edge_attr"):
-            if name in events.attributes and not self._uses(name, events):
+            if name not in events.attributes or name in (*self._names, *self.query_attributes):
+                continue
+            is_msg = name == "edge_attr" and not events.msg.size(1)
+            if not (is_msg and self._takes_msg(events.attributes[name][0].numel())):
                 warnings.warn(
                     f"The events' `{name}` is kept in the history, but the model does not use it. "
                     f"Give gnn an argument named `{name}`.",
                     stacklevel=2,
                 )
         return events
-
-    def _uses(self, name: str, events: Events) -> bool:
-        if name in (*self._names, *self.query_attributes):
-            return True
-        stands_in = name == "edge_attr" and not events.msg.size(1)
-        return stands_in and self._takes_msg(events.attributes[name][0].numel())
 
     def _try_out(self, events: Events) -> None:
         """Refuse first events that do not fit `gnn`, and give lazy layers their weights."""

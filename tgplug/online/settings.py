@@ -4,14 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tgplug._common import (
-    describe,
-    refuse_class,
-    require_choice,
-    require_count,
-    require_name,
-    require_number,
-)
+from tgplug._common import describe, refuse_class, require_choice, require_count, require_number
 from tgplug.adapters.step.model import StepModel
 from tgplug.core import HistoryModel
 from tgplug.core.callbacks import Callbacks
@@ -83,7 +76,7 @@ class Settings:
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name))
         if isinstance(self.negatives, str):
-            require_name("negatives", self.negatives, ["historical"], "a count, or a sampler")
+            require_choice("negatives", self.negatives, ["historical"], "a count, or a sampler")
         elif self.negatives is not None and not callable(self.negatives):
             require_count("negatives", self.negatives)
         require_choice("advance", self.advance, ("period", "event"))
@@ -95,7 +88,7 @@ class Settings:
         for name in ("restart", "loss", "negatives", "guard", "reducer", "replay"):
             refuse_class(name, getattr(self, name))
         for name, (names, what) in _CHOICES.items():
-            require_name(name, getattr(self, name), names, what)
+            require_choice(name, getattr(self, name), names, what)
         if self.reducer is not None and not callable(self.reducer):
             given = repr(self.reducer)
             raise SettingError(f"reducer must be an object such as EdgeReducer(), not {given}.")

@@ -119,10 +119,9 @@ def walk_features(partners: Partners, bound: Tensor) -> tuple[Tensor, Tensor, Te
         step = history.other_end(entries)
         onward = (step != previous[walker]) & (step != src[row[walker]])
         walker = walker[onward]
-        step = step[onward]
         row = row[walker]
         previous = node[walker]
-        node = step
+        node = step[onward]
         mass = mass[walker]
         hops.append((pair_key(row, node), mass))
     keys, masses = zip(*hops[1:], strict=True)

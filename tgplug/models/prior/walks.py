@@ -96,7 +96,7 @@ class Walks(nn.Module):
     def forward(self, partners: Partners, grid: Grid) -> list[Arrivals]:
         """The walks that end at a peer, at a peer's latest partners, and next to a meeting."""
         moment = partners.moment
-        met = self._meetings(moment, partners.src, partners)
+        met = self._meetings(moment, partners)
         keys, peer_of = pair_key(met.row, met.peer).unique(return_inverse=True)
         row, peer = split_key(keys)
         likeness = sum_by(peer_of, met.mass, len(keys))
@@ -112,7 +112,7 @@ class Walks(nn.Module):
             self._next_to(moment, met, recent, grid),
         ]
 
-    def _meetings(self, moment: Moment, src: Tensor, partners: Partners) -> _Meetings:
+    def _meetings(self, moment: Moment, partners: Partners) -> _Meetings:
         index = moment.wanted("fresh")
         chosen = where_set(partners.rank < PARTNERS)
         row = partners.row[chosen]
@@ -129,7 +129,7 @@ class Walks(nn.Module):
             count=log_count(partners.events[chosen]),
             received=partners.sent[chosen] == 0,
         )
-        siblings = count_by(row, len(src))[row]
+        siblings = count_by(row, len(partners.src))[row]
         taken = count.minimum((_MEETINGS // siblings).clamp(max=_MEETINGS_OF_ONE))
         if partners.weight is not None:
             mass = mass * partners.weight[chosen]
@@ -138,14 +138,13 @@ class Walks(nn.Module):
         partner, places = spread(start + count - taken, taken)
         entries = index.at(places)
         peer = moment.history.other_end(entries)
-        others = where_set(peer != gather(src[row], partner))
+        others = where_set(peer != gather(partners.src[row], partner))
         partner, entries, peer = (gather(each, others) for each in (partner, entries, peer))
         row = gather(row, partner)
         e_id = entries >> 1
         age = moment[row].age(e_id) - _USUAL_AGE
-        step = self.to_peer(
-            age=age, apart=_apart(e_id, gather(last, partner)), received=entries & 1
-        )
+        apart = _apart(e_id, gather(last, partner))
+        step = self.to_peer(age=age, apart=apart, received=entries & 1)
         closeness = (gather(-0.5 * (degree + log_rank), partner) - 0.2 * age).exp()
         recent_from = (start + count - _NEWEST_MEETINGS).where(rank < _LATEST, start + count)
         mass = _weighed(pick(mass, partner) * step, moment[row], e_id)
