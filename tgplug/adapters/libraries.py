@@ -115,24 +115,21 @@ def _run_dyglib(
     view = copy.copy(backbone)
     vars(view).update(
         neighbor_sampler=_Sampler(history, getattr(backbone, "max_input_sequence_length", None)),
-        node_raw_features=_Table(no_node, x, (len(like) + 1, len(no_node))),
-        edge_raw_features=_Table(no_edge, edge_features, (len(history) + 1, len(no_edge))),
+        node_raw_features=_Table(no_node, x, len(like)),
+        edge_raw_features=_Table(no_edge, edge_features, len(history)),
     )
     ends = (_array(nodes + 1) for nodes in query[:-1])
     return getattr(view, method)(*ends, _array(query[-1].double()), **options)
 
 
-@dataclass(frozen=True)
 class _Table:
     """Stands in for a feature table whose row 0 is `padding`, without copying the other `rows`."""
 
-    padding: Tensor
-    rows: Callable[[Tensor], Tensor]
-    shape: tuple[int, int]
-
-    @property
-    def device(self) -> torch.device:
-        return self.padding.device
+    def __init__(self, padding: Tensor, rows: Callable[[Tensor], Tensor], count: int) -> None:
+        self.padding = padding
+        self.rows = rows
+        self.shape = count + 1, len(padding)
+        self.device = padding.device
 
     def __getitem__(self, ids: Any) -> Tensor:
         ids = torch.as_tensor(ids, device=self.device)

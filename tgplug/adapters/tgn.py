@@ -153,16 +153,13 @@ class TGNModel(MessagePassingModel):
             return self._encode_at(nodes, t, hide=count > 0)
         order = hidden.argsort(stable=True)
         shown, tied = order.split([len(nodes) - count, count])
-        parts = zip(
-            self._encode_at(nodes[shown], t[shown], hide=False),
-            self._encode_at(nodes[tied], t[tied], hide=True),
-            strict=True,
-        )
-        return [torch.cat(part)[order.argsort()] for part in parts]
+        first = self._encode_at(nodes[shown], t[shown], hide=False)
+        second = self._encode_at(nodes[tied], t[tied], hide=True)
+        return [torch.cat(depth)[order.argsort()] for depth in zip(first, second, strict=True)]
 
     def _encode_at(self, nodes: Tensor, t: Tensor, *, hide: bool) -> list[Tensor]:
         size = self.num_neighbors
-        index = self.state.neighbor_index
+        index = "listed" if DROPPED in self.history else "all"
         graph = sample_subgraph(self.history, nodes, t, hops=1, size=size, index=index)
         n_id, row = graph.n_id.unique(return_inverse=True)
         z, last_update, _ = self.state.updated(n_id, hide=hide)
@@ -170,13 +167,10 @@ class TGNModel(MessagePassingModel):
             x = self.features(n_id).to(z.dtype)
             z = z + x if self._adds_features else torch.cat([z, x], dim=1)
         z = z.index_select(0, row)
-        out = self._run_gnn(
-            graph,
-            self.edge_features(graph.e_id),
-            z=z,
-            last_update=self.clock.elapsed(last_update[row]),
-            t=self.clock.elapsed(self.history["t"][graph.e_id]),
-        )
+        msg = self.edge_features(graph.e_id)
+        last_update = self.clock.elapsed(last_update[row])
+        times = self.clock.elapsed(self.history["t"][graph.e_id])
+        out = self._run_gnn(graph, msg, z=z, last_update=last_update, t=times)
         return [z[: len(nodes)], out[: len(nodes)]]
 
     def _refusal_of(self, msg_width: int) -> str | None:
@@ -191,9 +185,6 @@ class TGNModel(MessagePassingModel):
 class TGNState(TemporalState):
     """The memory and the pending messages of all nodes, which follow `model`'s history."""
 
-    neighbor_index = "all"
-    """The index of the history in which neighbours are looked up."""
-
     def __init__(self, model: TGNModel) -> None:
         self.model = model
         self.reset()
@@ -201,12 +192,6 @@ class TGNState(TemporalState):
     def updated(self, nodes: Tensor, *, hide: bool = False) -> Rows:
         """The rows of `nodes` with their pending messages applied; see `MemoryUpdater`."""
         return self.model.updater(nodes, self.table, self.model, hide)
-
-    def follow_history(self) -> None:
-        """A history that was taken over says which events its loader still listed."""
-        if DROPPED in self.model.history:
-            self.model.history.add_index("listed", _still_listed)
-            self.neighbor_index = "listed"
 
     def append(self, events: Events) -> None:
         history = self.model.history
@@ -232,7 +217,8 @@ class TGNState(TemporalState):
     def restore(self, state: State, *, partial: bool = False) -> None:
         if not partial:
             self.reset()
-            self.follow_history()
+            if DROPPED in self.model.history:
+                self.model.history.add_index("listed", _still_listed)
         like = self.table.rows.memory
         patch = Patch.from_state(section("rows", state), like)
         self.model.grow(int(patch.nodes[-1]) + 1 if len(patch.nodes) else 0)
@@ -298,20 +284,18 @@ def _take_over(model: TGNModel, memory: Any, loader: Any, history: TemporalData 
     events = model.validate(history)
     model.grow(events.num_nodes)
     model.history.append(events, **{DROPPED: _dropped(events, loader)})
+    model.history.add_index("listed", _still_listed)
     nodes = torch.arange(memory.num_nodes, device=model.device)
     # In train mode this applies the stored messages, as the loop's next batch would.
     z, last_update = memory(nodes)
     pending = nodes.new_full((len(nodes), 2, 2), _APPLIED)
     model.state.table.follow_time_type(events.t)
     model.state.table.write(Patch(nodes, Rows(z, last_update, pending)))
-    model.state.follow_history()
 
 
-def _still_listed(history: History, first: int) -> Tensor:
-    """Selects the ends of events that the loader kept, and those of all later events."""
-    if DROPPED in history:
-        return ~history[DROPPED][first:]
-    return torch.ones(len(history) - first, 2, dtype=torch.bool, device=history.device)
+def _still_listed(history: History, first: int) -> Tensor | None:
+    """In a history that was taken over, selects the ends that its loader kept, and all later."""
+    return ~history[DROPPED][first:] if DROPPED in history else None
 
 
 def _dropped(events: Events, loader: Any) -> Tensor:

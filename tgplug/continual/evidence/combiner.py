@@ -30,11 +30,6 @@ class Signals(NamedTuple):
     names: tuple[str, ...]
     """What each of the K pieces of evidence is."""
 
-    @staticmethod
-    def cat(parts: list[Signals]) -> Signals:
-        evidence, context, names = zip(*parts, strict=True)
-        return Signals(torch.cat(evidence), torch.cat(context), names[0])
-
     def rows(self, rows: Tensor | slice) -> Signals:
         return Signals(self.evidence[rows], self.context[rows], self.names)
 

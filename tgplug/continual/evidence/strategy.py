@@ -130,7 +130,9 @@ class Evidence(BuiltInStrategy):
                 torch.cat(groups.pop(name)), labels.y, classes, ridge=self.ridge, scored=scored
             )
             experts |= prefixed(f"head/{name}", expert)
-        return experts, Signals.cat(parts).with_scores(scores)
+        evidence, context, names = zip(*parts, strict=True)
+        signals = Signals(torch.cat(evidence), torch.cat(context), names[0])
+        return experts, signals.with_scores(scores)
 
 
 def _sample(known: KnownLabels, counts: Tensor) -> KnownLabels:

@@ -41,8 +41,7 @@ RULES = ("majority", "vote")
 
 
 def setting_names(strategy: str) -> list[str]:
-    require_choice("strategy", strategy, STRATEGIES)
-    return [field.name for field in fields(STRATEGIES[strategy])]
+    return list(_settings_of(build_strategy(strategy, {})))
 
 
 def build_strategy(strategy: str | Strategy, settings: Mapping[str, Any]) -> Strategy:

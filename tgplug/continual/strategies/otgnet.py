@@ -106,12 +106,9 @@ class OTGNet(ERGNN):
         z = student.read(labels)
         (triads, closed) = _triads(student.model.history, labels)
         influence = _influence(student, z, labels.y)
-        picked = []
-        for label in labels.y.unique():
-            own = labels.y[triads[:, 0]] == label
-            for rows in (where_set(own & closed), where_set(own & ~closed)):
-                picked.append(self._chosen(rows, triads, z, influence))
-        rows = torch.cat(picked)
+        classes = labels.y[triads[:, 0]]
+        groups = ((classes == y) & kind for y in labels.y.unique() for kind in (closed, ~closed))
+        rows = torch.cat([self._chosen(where_set(own), triads, z, influence) for own in groups])
         kept = labels[triads[rows].flatten()]
         singles = self.typical(z, labels)
         kept = singles[~torch.isin(singles.y, kept.y)].after(kept)
