@@ -339,6 +339,7 @@ def test_what_it_cannot_do_is_refused_with_the_cure():
     for call, cure in (
         (lambda: online.recommend([1], k=2), "score="),
         (lambda: online.fit(EVENTS), "Reset it"),
+        (tgplug.from_step(**loop.arguments(), history=EVENTS[:600]).reset, "Reset it"),
         (lambda: online.forget([1]), "only you"),
         (lambda: copy.deepcopy(online), "`save` and `load`"),
         (lambda: tgplug.from_step(loop.step, modules=[loop.loader]), "state="),

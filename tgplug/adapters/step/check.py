@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from tgplug._common import seeded
+from tgplug.adapters.step.batches import LABEL, Batch, batches_of, loss_of
 from tgplug.adapters.step.journal import Change, Journal
-from tgplug.adapters.step.model import LABEL, Batch, StepModel, loss_of, named
+from tgplug.adapters.step.model import StepModel, named
 from tgplug.adapters.step.parts import kind_of, shown
 from tgplug.adapters.step.recording import Recording
 from tgplug.core.freezing import weights_before
@@ -81,7 +82,7 @@ def _rehearse(model: StepModel, events: Events, outside: Journal) -> tuple[Tenso
     recording = Recording(outside.roots, leaving=[model, *model.captured()], strict=False)
     try:
         with model.rehearsal(), recording.stepping(), stream, torch.enable_grad():
-            model.run(model.batches(events, size), note)
+            model.run(batches_of(events, size), note)
     finally:
         recording.detach()
         outside.record(recording.close())

@@ -7,7 +7,6 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +16,7 @@ from torch_geometric.data import TemporalData
 
 from tgplug._common import making_state
 from tgplug._random import other_generators_seeded, seeded
+from tgplug.adapters.step.batches import LABEL, Batch, as_given, batches_of, loss_of, whole_rows
 from tgplug.adapters.step.journal import Journal, Version
 from tgplug.adapters.step.parts import ABSENT, Path, kind_of
 from tgplug.adapters.step.recording import Recording
@@ -24,16 +24,9 @@ from tgplug.adapters.step.storing import Reader, Writer
 from tgplug.core import HistoryModel, State, TemporalModel
 from tgplug.core.history_model import float_like
 from tgplug.errors import CheckpointError, ModelError
-from tgplug.graph.events import Events, checked_rows
-from tgplug.graph.ragged import where_set
+from tgplug.graph.events import Events
 from tgplug.storage import prefixed, section
 
-LABEL = "y"
-TARGET = "/target"
-FIRST = "/first"
-"""Two attributes [E] that the step does not get: what to learn from, and where periods start."""
-# `Events` would drop a batch's negatives, and take a weight of 0 or less for no target.
-_RENAMED = {"neg_dst": "own_neg_dst", "weight": "own_weight"}
 _VERSION = "step/version"
 _OURS = "its past"
 _TRIAL_EVENTS = 16
@@ -87,6 +80,7 @@ def from_step(
     if history is not None and len(events := model.validate(history)):
         model.grow(events.num_nodes)
         model.history.append(events)
+        model.origin = None
     return model
 
 
@@ -104,16 +98,6 @@ class Calls(NamedTuple):
     score: Callable[[Tensor, Tensor, Tensor], Tensor] | None
 
 
-class Batch(TemporalData):
-    """Has the `n_id` that PyG's `TemporalDataLoader` adds, but computes it only if it is read."""
-
-    def __getattr__(self, key: str) -> Any:
-        if key == "n_id" and key not in self:
-            ends = [self[name] for name in ("src", "dst", "neg_dst") if name in self]
-            self.n_id = torch.cat([end.flatten() for end in ends]).unique()
-        return super().__getattr__(key)
-
-
 class StepModel(HistoryModel):
     """A partial snapshot is the number of a version in the journal, which it keeps alive."""
 
@@ -124,7 +108,7 @@ class StepModel(HistoryModel):
         "batch_size": 200,
         "lr": 1e-3,
     }
-    saved_settings = ("forms",)
+    saved_settings = ("dtypes",)
     batch_size = 200
     """How many events move the state at a time. A wrapper sets it to its own."""
 
@@ -133,22 +117,22 @@ class StepModel(HistoryModel):
         super().__init__(0, like=float_like(*modules))
         self.parts = nn.ModuleList(modules)
         self.calls = calls
-        self.forms: dict[str, list[Any]] = {}
-        """The type and the number of dimensions in which each field was last given."""
+        self.dtypes: dict[str, str] = {}
+        """In which the ids and the times were last given."""
         self.journal = Journal(named(state))
         self._only_read: dict[Path, bool] = {}
         """For each large table that a step has had, whether all have left it as it was."""
         self._versions = WeakTensorKeyDictionary()
         self._loaded: list[Version] = []
-        self._origin: Callable[[], Version | None] = weakref.ref(self.journal.present)
+        self.origin: weakref.ref[Version] | None = weakref.ref(self.journal.present)
+        """The state before the history's first event, for as long as a snapshot leads there."""
         self._turn = threading.RLock()
         reached = [part for part in self.captured() if isinstance(part, nn.Module)]
         listed = {part for part in reached if kind_of(part) == "object"}
-        # cuDNN cannot train a recurrent layer in eval mode.
-        self.keep_modes = {part for part in listed if not isinstance(part, nn.RNNBase)}
-        """A memory's mode decides what its state means, so only the user changes it."""
         norms = [m for m in self.parts.modules() if getattr(m, "track_running_stats", False)]
         self.journal.roots["statistics"] = norms
+        self.keep_modes = set(filter(_holds_a_table, listed)) - set(norms)
+        """A memory's mode decides what its state means, so only the user changes it."""
         self._holders = {*listed, *norms}
         self._unlisted = set(self.parts.modules()) - set(nn.ModuleList(reached + norms).modules())
         self._register_state_dict_hook(_without_state)
@@ -160,24 +144,13 @@ class StepModel(HistoryModel):
 
     @property
     def can_reset(self) -> bool:
-        return self._origin() is not None
+        return bool(self.origin and self.origin())
 
     def received(self, data: TemporalData | Events) -> Events:
         if isinstance(data, TemporalData):
-            given = {name: getattr(data, name, None) for name in ("src", "dst", "t", "msg")}
-            forms = {n: [str(v.dtype), v.dim()] for n, v in given.items() if isinstance(v, Tensor)}
-            self.forms = self.forms | forms
-        return self.checked(data)
-
-    @staticmethod
-    def checked(data: TemporalData | Events) -> Events:
-        """As `checked_rows`, but it loses nothing of `data`."""
-        if not isinstance(data, TemporalData):
-            return checked_rows(data)
-        fields = {_RENAMED.get(name, name): values for name, values in data.to_dict().items()}
-        if isinstance(fields.get("msg"), Tensor) and not data.msg.is_floating_point():
-            fields["msg"] = data.msg.double()
-        return checked_rows(TemporalData(**fields))
+            fields = data.to_dict().items()
+            self.dtypes = {name: str(v.dtype) for name, v in fields if torch.is_tensor(v)}
+        return whole_rows(data)
 
     def validate(self, data: TemporalData | Events) -> Events:
         events = super().validate(self.received(data))
@@ -189,15 +162,8 @@ class StepModel(HistoryModel):
 
     def append(self, events: Events) -> None:
         with torch.no_grad(), seeded(self.device, "observe", self.history.total):
-            self.run(self.batches(events))
+            self.run(batches_of(events, self.batch_size))
         super().append(events)
-
-    def batches(self, events: Events, size: int | None = None) -> list[Events]:
-        """Plain slices, as a loader makes them, from the start of each period."""
-        size = size or self.batch_size
-        starts = where_set(events.attributes[FIRST]).tolist() if FIRST in events.attributes else []
-        periods = [events[a:b] for a, b in pairwise(sorted({0, *starts, len(events)}))]
-        return [p[first : first + size] for p in periods for first in range(0, len(p), size)]
 
     def run(
         self, batches: Sequence[Events], use: Callable[[Batch, Any], None] | None = None
@@ -208,10 +174,10 @@ class StepModel(HistoryModel):
         start = self.journal.present
         with self._recording() as recording:
             for events in batches:
-                batch = self._batch(events)
+                batch = Batch.of(events, self.dtypes)
                 with recording.stepping():
                     result = self.calls.step(batch)
-                if torch.is_grad_enabled() or events is batches[-1]:
+                if torch.is_grad_enabled() and events is not batches[-1]:
                     recording.detach()
                 if use is not None:
                     use(batch, result)
@@ -233,7 +199,7 @@ class StepModel(HistoryModel):
     def trial_output(self, sample: Events) -> Tensor:
         losses = []
         with self.rehearsal():
-            batches = self.batches(sample[: 2 * _TRIAL_EVENTS], _TRIAL_EVENTS)
+            batches = batches_of(sample[: 2 * _TRIAL_EVENTS], _TRIAL_EVENTS)
             self.run(batches, lambda batch, result: losses.append(loss_of(result, batch).sum()))
         return torch.stack(losses).sum()
 
@@ -241,7 +207,7 @@ class StepModel(HistoryModel):
         if (score := self.calls.score) is None:
             raise ModelError("This call ranks links. Pass score= to from_step, which scores them.")
         grid = torch.broadcast_tensors(src.unsqueeze(1), dst, t.unsqueeze(1))
-        links = [self._as_given(*item) for item in zip(("src", "dst", "t"), grid, strict=True)]
+        links = as_given(grid, self.dtypes).values()
         with self.rehearsal(), self._recording() as recording:
             with recording.stepping():
                 logits = score(*(field.flatten() for field in links))
@@ -278,9 +244,7 @@ class StepModel(HistoryModel):
             part.training = is_training
         if version is None:
             self._loaded = self.journal.resume(versions, int(state[_VERSION]))
-            self._origin = (
-                (lambda: None) if self.history.total else weakref.ref(self.journal.present)
-            )
+            self.origin = None if self.history.total else weakref.ref(self.journal.present)
 
     def keep_way_back(self, snapshots: Iterable[State]) -> None:
         for number in (snapshot[_VERSION] for snapshot in snapshots if snapshot):
@@ -288,18 +252,13 @@ class StepModel(HistoryModel):
         self._loaded = []
 
     def reset(self) -> None:
-        if (origin := self._origin()) is None:
+        if (origin := self.origin and self.origin()) is None:
             raise ModelError(
                 "This call starts again from the first event, and only your own code can take "
                 "your state that far back. Reset it, and pass it to from_step anew."
             )
         self.journal.go_to(origin)
         super().reset()
-
-    def train(self, mode: bool = True) -> StepModel:
-        for part in set(self.modules()) - self.keep_modes:
-            part.training = mode
-        return self
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise ModelError(
@@ -323,12 +282,12 @@ class StepModel(HistoryModel):
         try:
             with other_generators_seeded():
                 yield recording
+            recording.detach()
         except BaseException as error:
             recording.strict = False
             recording.detach()
-            if isinstance(error, ValueError) and "read-only" in str(error):
-                arrays = (p for p, table in recording.large.items() if kind_of(table) == "array")
-                self._only_read |= dict.fromkeys(arrays, False)
+            if recording.locked and "read-only" in str(error):
+                self._only_read |= dict.fromkeys(recording.locked, False)
                 raise ModelError(
                     "The step wrote to an array that it had only read so far. Nothing has changed, "
                     "and such arrays are now copied, so call again."
@@ -352,24 +311,6 @@ class StepModel(HistoryModel):
         )
         return {f"{type(m).__name__}.{n}": t._version for m, n, t in held if kind_of(t) == "tensor"}
 
-    def _batch(self, events: Events) -> Batch:
-        """Copies, since the step may keep them or write to them."""
-        fields = {name: getattr(events, name) for name in ("src", "dst", "t", "msg")}
-        if not events.msg.size(1) and "msg" not in self.forms:
-            del fields["msg"]
-        names = {own: name for name, own in _RENAMED.items()}
-        others = {
-            names.get(n, n): v.clone()
-            for n, v in events.attributes.items()
-            if n not in (TARGET, FIRST)
-        }
-        return Batch(**{name: self._as_given(name, v) for name, v in fields.items()}, **others)
-
-    def _as_given(self, name: str, values: Tensor) -> Tensor:
-        dtype, dim = self.forms.get(name, (str(values.dtype), values.dim()))
-        values = values.to(getattr(torch, dtype.removeprefix("torch.")), copy=True)
-        return values.flatten() if name == "msg" and dim == 1 else values
-
     def state_in_weights(self, prefix: str) -> State:
         """What a `state_dict` would hold that is state here."""
         found: State = {}
@@ -381,6 +322,11 @@ class StepModel(HistoryModel):
         return found
 
 
+def _holds_a_table(module: nn.Module) -> bool:
+    own = vars(module) | module._buffers | module._parameters
+    return any(kind_of(part) in ("tensor", "array") for part in own.values())
+
+
 def _without_state(model: StepModel, weights: State, prefix: str, _: Any) -> None:
     for name in model.state_in_weights(prefix):
         weights.pop(name, None)
@@ -388,26 +334,6 @@ def _without_state(model: StepModel, weights: State, prefix: str, _: Any) -> Non
 
 def _with_present_state(model: StepModel, weights: State, prefix: str, *_: Any) -> None:
     weights |= model.state_in_weights(prefix)
-
-
-def loss_of(result: Any, batch: TemporalData) -> Tensor:
-    """The loss [] or [B] in what a step returned."""
-    loss = result[0] if isinstance(result, tuple) and result else result
-    if not isinstance(loss, Tensor):
-        raise ModelError(f"The step must return its loss as a tensor, not {type(loss).__name__}.")
-    return by_event(loss, batch, "The step")
-
-
-def by_event(values: Tensor, batch: TemporalData, giver: str) -> Tensor:
-    """`values` as one number [] or as one for each event [B]."""
-    if values.shape[:1] == (len(batch),) and values.numel():
-        return values.reshape(len(batch), -1).mean(1)
-    if values.numel() != 1:
-        raise ModelError(
-            f"{giver} must return one number, or one for each of the batch's {len(batch)} events, "
-            f"not shape {list(values.shape)}."
-        )
-    return values.reshape(())
 
 
 def named(parts: list[Any]) -> dict[str, Any]:

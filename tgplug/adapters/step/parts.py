@@ -35,7 +35,7 @@ def kind_of(value: Any) -> str:
     """`"fixed"` is code, a weight or a setting. A `"sealed"` part gives its state when asked."""
     kind = _kind_of_type(type(value))  # type: ignore[arg-type]
     if kind == "tensor":
-        is_weight = isinstance(value, nn.Parameter) and value.requires_grad and value.is_leaf
+        is_weight = value.requires_grad and value.is_leaf
         return "fixed" if is_weight else kind if value.layout == torch.strided else "unknown"
     return "unknown" if kind == "array" and value.dtype.kind in "OVT" else kind
 

@@ -15,7 +15,7 @@ from operator import is_
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
 from tgplug.adapters.step.journal import Change
 from tgplug.adapters.step.parts import (
@@ -62,7 +62,7 @@ class Recording:
         self._watched: list[tuple[Path, Any, Any]] = []
         """Each part with what it held, before the parts inside it."""
         self._tables: list[Table] = []
-        self._locked: list[np.ndarray] = []
+        self.locked: dict[Path, np.ndarray] = {}
         self._stand_ins: list[tuple[Any, _StandIn]] = []
         self._copies: list[tuple[Path, Any, Any]] = []
         try:
@@ -77,7 +77,7 @@ class Recording:
         """The block that calls the step."""
         parts = [part for _, part, _ in self._watched]
         with intercepted(parts, self._tables), ExitStack() as stack:
-            if self._locked:
+            if self.locked:
                 stack.enter_context(warnings.catch_warnings())
                 warnings.filterwarnings("ignore", "The given NumPy array is not writable")
             yield
@@ -140,7 +140,7 @@ class Recording:
 
     def close(self) -> list[Change]:
         """The changes that undo the recording, if they are applied in order."""
-        for array in sorted(self._locked, key=lambda array: array.base is not None):
+        for array in sorted(self.locked.values(), key=lambda array: array.base is not None):
             array.flags.writeable = True
         found = [_change(*watched) for watched in self._watched]
         for holder, stand_in in self._stand_ins:
@@ -177,7 +177,7 @@ class Recording:
                 self._copies.append((path, data, data.clone()))
         elif table.flags.writeable and is_large and path in self.only_read:
             table.flags.writeable = False
-            self._locked.append(table)
+            self.locked[path] = table
         elif table.flags.writeable:
             self._copies.append((path, table, table.copy()))
         return table
@@ -195,7 +195,7 @@ def _can_stand_in(copy: dict[Any, Any], key: Any) -> bool:
 
 
 def _detached(tensor: Tensor) -> Tensor:
-    if not tensor.requires_grad or (isinstance(tensor, nn.Parameter) and tensor.is_leaf):
+    if tensor.is_leaf:
         return tensor
     return tensor.detach_() if tensor._base is None else tensor.detach()
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from tgplug._common import mode, seeded
-from tgplug.adapters.step.model import LABEL, TARGET, Batch, StepModel, by_event, loss_of
+from tgplug.adapters.step.batches import LABEL, TARGET, Batch, batches_of, by_event, loss_of
+from tgplug.adapters.step.model import StepModel
 from tgplug.core import HistoryModel
 from tgplug.errors import ModelError
 from tgplug.graph import Events
@@ -163,7 +164,7 @@ class StepObjective(Objective):
         batches.clear()
 
     def _chunks(self, period: MaskedEvents) -> list[_Chunk]:
-        batches = self.model.batches(period.events)
+        batches = batches_of(period.events, self.model.batch_size)
         masks = period.kept.split([len(batch) for batch in batches]) if batches else ()
         counts = numbers(*(mask.sum() for mask in masks)) if batches else ()
         return list(map(_Chunk, batches, masks, counts))
@@ -174,7 +175,7 @@ class StepObjective(Objective):
         size = model.batch_size
 
         def rehearse(events: Events, now: Tensor, use: Use) -> None:
-            for batch in model.batches(replace(events, t=now.expand(len(events)))):
+            for batch in batches_of(replace(events, t=now.expand(len(events))), size):
                 with model.rehearsal():
                     model.run([batch], use)
 
@@ -195,7 +196,7 @@ class StepObjective(Objective):
                 picked = picked_for_replay(self.settings.replay, past, new, score, share * size)
                 rehearse(picked, now, use)
             if finish or number < len(periods) - 1:
-                self._pass(model.batches(events))
+                self._pass(batches_of(events, size))
 
 
 def _targets_of(chunk: _Chunk) -> Events:

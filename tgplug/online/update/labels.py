@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch_geometric.data import TemporalData
 
-from tgplug.adapters.step.model import FIRST, TARGET, StepModel
+from tgplug.adapters.step.batches import FIRST, TARGET, whole_rows
+from tgplug.adapters.step.model import StepModel
 from tgplug.core import HistoryModel, State
 from tgplug.errors import EventError, LateEventError, ModelError
 from tgplug.graph.events import Events, refuse_rows, require_alike, row_kinds
@@ -29,7 +30,7 @@ class LateLabels:
             raise ModelError("Only a model from from_step has labels to learn. Call update.")
         self.model = model
         self.window = window
-        labelled = model.checked(data).to(model.device)
+        labelled = whole_rows(data).to(model.device)
         history = model.history
         self.recent = Events.cat([history.events[len(history) - window.depth - window.waiting :]])
         self.rows = self._find(labelled)
