@@ -62,6 +62,7 @@ nav:
   - Examples:
       - gallery/index.md
       - Wrap your model:
+          - Fraud labels that come late: gallery/fraud.md
           - Keep a TGN current: gallery/tgn.md
           - Wrap a TGAT: gallery/tgat.md
           - A model with its own sampler: gallery/sampler.md
@@ -78,6 +79,7 @@ nav:
           - TGB's evaluator: gallery/tgb_evaluator.md
   - How-to:
       - Wrap your model:
+          - Start from your loop: wrap-step.md
           - A TGN: wrap-tgn.md
           - A TGAT: wrap-tgat.md
           - DyGLib, TGM and other samplers: wrap-encoder.md

@@ -18,8 +18,8 @@ _KERNEL = {"name": "python3", "display_name": "Python 3", "language": "python"}
 _INTRODUCTION = """# Examples
 
 Each example answers one question. It ran when this site was built, so its output and its plot are
-real. All of them use small real data sets that are installed with tgplug, and take under a minute
-on a CPU. For figures from full-length runs, see the [results](../results.md).
+real. All of them use small data sets that tgplug installs or that they generate, and take under a
+minute on a CPU. For figures from full-length runs, see the [results](../results.md).
 """
 
 

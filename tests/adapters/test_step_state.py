@@ -72,7 +72,8 @@ s.small = s.small[:, None].repeat(1, 2).flatten()[1:5]
 s.small.data = torch.ones(i)
 s.lists[i].append((w * i, np.float64(i)))
 s.lists[i + 100].append(i); s.lists[i] = []
-s.lists.pop(i, None)
+s.lists[i]; del s.lists[i]
+s.lists |= {i: [len(s.lists | {})]}
 s.lists = defaultdict(list, s.lists); s.lists[i].append(1)
 s.rows[i] += w
 s.old = s.rows; s.rows = {k: v + 1 for k, v in s.rows.items()}; s.old[i] += 1

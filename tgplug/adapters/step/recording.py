@@ -11,10 +11,12 @@ import warnings
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from operator import is_
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from tgplug.adapters.step.journal import Change
@@ -35,9 +37,8 @@ from tgplug.adapters.step.tables import Table, intercepted
 from tgplug.errors import ModelError
 
 _MANY = 64  # A dict with more entries is taken to have one for each node.
-_GUARDED = 1024  # So many tensors in its tuples are checked for writes, in each recording.
+_GUARDED = 256  # In each recording, so many of its entries are checked for writes into tuples.
 _NUMBERS = {*JSON_TYPES, *np.sctypeDict.values()}
-_FLAT = {*_NUMBERS, Tensor}
 
 
 class Recording:
@@ -117,7 +118,7 @@ class Recording:
                     if value is not before.get(key) or isinstance(value, Tensor):
                         put(part, key, self.detached(value, (*path, key)))
         for _, stand_in in self._stand_ins:
-            for key in stand_in.changed():
+            for key in stand_in.changed() if torch.is_grad_enabled() else ():
                 part = stand_in.real.get(key)
                 if not all(map(_is_detached, part if type(part) is list else [part])):
                     stand_in.real[key] = self.detached(part, (*stand_in.path, key))
@@ -149,7 +150,7 @@ class Recording:
                 put(holder, stand_in.path[-1], stand_in.real)
         found += [_changed_rows(*copy, is_exact=not self.strict) for copy in self._copies]
         found += [change for table in self._tables for change in reversed(table.log)]
-        lost = [s.path for _, s in self._stand_ins if s.versions != _versions(s.uncopied)]
+        lost = [s.path for _, s in self._stand_ins if any(t._version != v for t, v in s.uncopied)]
         self._lost = lost + [table.path for table in self._tables if table.has_missed_a_write()]
         # Until the next garbage collection, these would count as further owners of the dicts.
         self._watched.clear()
@@ -213,10 +214,6 @@ def _rebuilt(value: Any, parts: list[Any]) -> Any:
     return value if all(map(is_, parts, value)) else getattr(value, "_make", type(value))(parts)
 
 
-def _versions(tensors: list[Tensor]) -> list[int]:
-    return [tensor._version for tensor in tensors]
-
-
 def _change(path: Path, part: Any, before: Any) -> Change | None:
     now = None if kind_of(part) == "sealed" else contents(part)
     if isinstance(now, Tensor):  # For `tensor.data = ...`.
@@ -256,8 +253,9 @@ class _StandIn:
         self.recording = recording
         self.before: dict[Any, Any] = {}
         self.lists: dict[Any, tuple[Any, ...]] = {}
-        self.uncopied: list[Tensor] = []
-        self.versions: list[int] = []
+        self._lists_now: list[list[Any]] = []
+        self.assigned: set[Any] = set()
+        self.uncopied: list[tuple[Tensor, int]] = []
         self.order: list[Any] | None = None
         """The keys that it had, once it was used in a way that may have changed any."""
 
@@ -268,18 +266,15 @@ class _StandIn:
     def __getitem__(self, key: Any) -> Any:
         if key not in self.before:
             part = self.real.get(key)
-            is_unguarded = type(part) is tuple and len(self.uncopied) > _GUARDED
-            if is_unguarded and _FLAT.issuperset(map(type, part)):  # type: ignore[arg-type]
+            if type(part) is tuple and len(self.before) > _GUARDED and _is_detached(part):
                 return part
             self._watch(key)
         return self.real[key]
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self.before.setdefault(key, self.real.get(key, ABSENT))
+        self.assigned.add(key)
         self.real[key] = value
-
-    def __delitem__(self, key: Any) -> None:
-        self.pop(key)
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.real)
@@ -300,9 +295,6 @@ class _StandIn:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.opened(), name)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.opened().__reduce_ex__(protocol)
-
     def opened(self) -> dict[Any, Any]:
         """The dict itself, once all of it is watched."""
         if self.order is None:
@@ -312,35 +304,44 @@ class _StandIn:
         return self.real
 
     def changed(self) -> set[Any]:
-        get = self.real.get
-        keys = {key for key, part in self.before.items() if get(key, ABSENT) is not part}
-        for key, items in self.lists.items():
-            now = self.before[key]
-            if len(now) != len(items) or (items and not all(map(is_, now, items))):
-                keys.add(key)
-        return keys if self.order is None else keys | (self.real.keys() - self.order)
+        """The keys whose entries may have been replaced, or whose lists differ."""
+        if self.order is not None:
+            return {*self.order, *self.real}
+        lists = zip(self.lists.items(), self._lists_now, strict=True)
+        return self.assigned | {
+            key
+            for (key, items), now in lists
+            if (now or items) and not (len(now) == len(items) and all(map(is_, now, items)))
+        }
 
     def change(self) -> Change | None:
         changed = self.changed()
-        is_whole = self.order is not None and list(self.real) != self.order
-        keys = self.order if is_whole else [key for key in self.before if key in changed]
-        old = {k: list(self.lists[k]) if k in self.lists else self.before[k] for k in keys or ()}
-        return Change(self.path, "whole" if is_whole else "slots", old) if old else None
+        keys = self.order or [key for key in self.before if key in changed]
+        old = {k: list(self.lists[k]) if k in self.lists else self.before[k] for k in keys}
+        if self.order is None:
+            return Change(self.path, "slots", old) if old else None
+        is_same = list(self.real) == keys and all(map(is_, self.real.values(), old.values()))
+        return None if is_same else Change(self.path, "whole", old)
 
     def _watch(self, key: Any) -> None:
         part = self.before[key] = self.real.get(key, ABSENT)
         if type(part) is list and (not part or all(map(self._is_settled, part))):
             self.lists[key] = tuple(part)
-        elif part is not ABSENT and not self._is_settled(part):
+            self._lists_now.append(part)
+        elif part is ABSENT:
+            self.assigned.add(key)  # By a `defaultdict`.
+        elif not self._is_settled(part):
             self.real[key] = self.before[key] = self.recording.watch(part, (*self.path, key))
 
     def _is_settled(self, part: Any) -> bool:
         """Whether it is a number, or a tuple of numbers and of tensors that should not change."""
         if type(part) is not tuple:
             return type(part) in _NUMBERS
-        if len(self.uncopied) > _GUARDED:
-            return _FLAT.issuperset(map(type, part))
-        owners = [item for item in part if type(item) is Tensor and item._base is None]
-        self.uncopied += (owners := [item for item in owners if not item.is_inference()])
-        self.versions += _versions(owners)
+        for item in part if len(self.before) <= _GUARDED else ():
+            if type(item) is Tensor and item._base is None and not item.is_inference():
+                self.uncopied.append((item, item._version))
         return _is_detached(part)
+
+
+for _name in ("delitem", "eq", "or", "ror", "ior", "reversed", "reduce_ex"):
+    setattr(_StandIn, f"__{_name}__", property(partial(_StandIn.__getattr__, name=f"__{_name}__")))

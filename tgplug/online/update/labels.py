@@ -67,9 +67,8 @@ class LateLabels:
         }
         events = replace(self.recent, attributes={**self.recent.attributes, **marks})
         sizes = window.sizes[: len(window.sizes) - undone]
-        return Window(sizes, window.snapshots[:period], self.model.history.total), events[
-            starts[period] :
-        ]
+        earlier = Window(sizes, window.snapshots[:period], self.model.history.total)
+        return earlier, events[starts[period] :]
 
     def _find(self, labelled: Events) -> Tensor:
         """By ends and time, and by `msg` if it is given. Equal rows are matched in their order."""
