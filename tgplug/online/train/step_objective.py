@@ -1,7 +1,7 @@
 """What training minimises for a model from `from_step`: the loss that the user's step returns."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, repeat
 from typing import Any, NamedTuple
@@ -40,6 +40,15 @@ class _Chunk(NamedTuple):
     events: Events
     kept: Tensor
     targets: int
+
+    @property
+    def is_whole(self) -> bool:
+        return self.targets == len(self.events)
+
+    def only_targets(self) -> Events:
+        rows = where_set(self.kept, self.targets)
+        # Many steps `squeeze`, which fails on one row. Twice that row has the same mean loss.
+        return self.events[rows.repeat(2) if self.targets == 1 < len(self.events) else rows]
 
 
 @dataclass(frozen=True)
@@ -133,35 +142,22 @@ class StepObjective(Objective):
         model = self.model
         chunks = [chunk for period in periods for chunk in self._chunks(period)]
         useful = sum(chunk.targets > 0 for chunk in chunks)
-        shares: Iterator[int] = repeat(1) if steps is None else even_shares(steps, useful)
+        shares = repeat(1) if steps is None else even_shares(steps, useful)
         plan = [(chunk, next(shares) if chunk.targets else 0) for chunk in chunks]
         while plan and not finish and not plan[-1][1]:
             plan.pop()
-
-        def is_plain(item: tuple[_Chunk, int]) -> bool:
-            return item[1] == 1 and item[0].targets == len(item[0].events)
-
-        passing: list[Events] = []
-        for are_plain, group in groupby(plan, is_plain):
-            if are_plain:
-                self._pass(passing)
+        for is_plain, group in groupby(plan, lambda item: item[1] == 1 and item[0].is_whole):
+            if is_plain:
                 model.run([chunk.events for chunk, _ in group], use)
                 continue
             # The step makes its own loss, so it gets the targets alone, and that is then undone.
             for chunk, times in group:
                 for _ in range(times):
-                    self._pass(passing)
                     with model.rehearsal():
-                        model.run([_targets_of(chunk)], use)
-                passing.append(chunk.events)
-        if finish:
-            self._pass(passing)
-
-    @torch.no_grad()
-    def _pass(self, batches: list[Events]) -> None:
-        """Move the state through `batches`, and empty that list."""
-        self.model.run(batches)
-        batches.clear()
+                        model.run([chunk.only_targets()], use)
+                if finish or chunk is not plan[-1][0]:
+                    with torch.no_grad():
+                        model.run([chunk.events])
 
     def _chunks(self, period: MaskedEvents) -> list[_Chunk]:
         batches = batches_of(period.events, self.model.batch_size)
@@ -196,10 +192,4 @@ class StepObjective(Objective):
                 picked = picked_for_replay(self.settings.replay, past, new, score, share * size)
                 rehearse(picked, now, use)
             if finish or number < len(periods) - 1:
-                self._pass(batches_of(events, size))
-
-
-def _targets_of(chunk: _Chunk) -> Events:
-    rows = where_set(chunk.kept, chunk.targets)
-    # Many steps `squeeze`, which fails on one row. Twice that row has the same mean loss.
-    return chunk.events[rows.repeat(2) if chunk.targets == 1 < len(chunk.events) else rows]
+                self._visit([periods[number]], use, 0, finish=True)

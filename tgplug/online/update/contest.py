@@ -174,7 +174,7 @@ class Contest:
         if standings.benched:
             rival = "the reference" if standings.serving == REFERENCE else "the served weights"
             return f"the learner has not yet beaten {rival} on a new period"
-        is_trusted = standings.is_calm and standings.lead.certainty > _CLEAR
+        is_trusted = standings.is_calm and standings.lead.shows(_CLEAR)
         is_trusted = is_trusted and standings.lr <= _FASTEST
         past = None if is_trusted else test_on_the_past(self.served)
         if past is not None and len(past.score):
