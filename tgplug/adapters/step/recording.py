@@ -233,12 +233,16 @@ def _changed_rows(path: Path, now: Any, before: Any, *, is_exact: bool) -> Chang
     """Of a tensor or an array. To compare on a GPU would make the host wait."""
     if not is_exact and not getattr(now, "is_cpu", True):
         return Change(path, "rows", before)
-    differs = (now != before) & ((now == now) | (before == before))  # A NaN equals itself.
-    if not differs.any() or not now.ndim:
-        return Change(path, "rows", before) if differs.any() else None
-    rows = differs.reshape(len(now), -1).any(1)
-    rows = rows.nonzero()[:, 0] if isinstance(rows, Tensor) else rows.nonzero()[0]
-    return Change(path, "rows", before[rows], rows)
+    if not (differs := now != before).any():
+        return None
+    if not now.ndim:
+        return Change(path, "rows", before)
+    rows = differs.reshape(len(now), -1).any(1).nonzero()
+    rows = rows[:, 0] if isinstance(rows, Tensor) else rows[0]
+    new = now[rows]
+    old = before[rows]
+    is_changed = ((new != old) & ((new == new) | (old == old))).any()  # A NaN equals itself.
+    return Change(path, "rows", old, rows) if is_changed else None
 
 
 class _StandIn:
