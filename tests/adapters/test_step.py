@@ -394,10 +394,14 @@ def test_check_model_names_what_was_forgotten():
         assert (loop.seen(), calls) == (before, 0)
 
 
-def test_it_runs_on_a_device_and_loads_on_the_host(device, tmp_path):
+def test_it_runs_on_a_device_and_loads_on_the_host(device, tmp_path, monkeypatch):
+    monkeypatch.setattr("tgplug.adapters.step.recording.LARGE", 5000)  # The loader's tables are.
     loop = PyGLoop(device=device)
     online = wrap(loop, support=2)
     assert all(online.update(period).losses for period in PERIODS[:2])
+    state = loop.seen()
+    assert online.learn(PERIODS[1][::2]).kept == 150 + 300  # With the support set.
+    assert loop.seen() == state
     online.save(tmp_path)
     other = PyGLoop()
     loaded = tgplug.OnlineMetaWrapper.load(tmp_path, tgplug.from_step(**other.arguments()))

@@ -252,7 +252,7 @@ class StepModel(HistoryModel):
         self._loaded = []
 
     def reset(self) -> None:
-        if (origin := self.origin and self.origin()) is None:
+        if self.origin is None or (origin := self.origin()) is None:
             raise ModelError(
                 "This call starts again from the first event, and only your own code can take "
                 "your state that far back. Reset it, and pass it to from_step anew."

@@ -11,8 +11,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
-from operator import is_
+from operator import is_, methodcaller
 from typing import Any
 
 import numpy as np
@@ -348,4 +347,4 @@ class _StandIn:
 
 
 for _name in ("delitem", "eq", "or", "ror", "ior", "reversed", "reduce_ex"):
-    setattr(_StandIn, f"__{_name}__", property(partial(_StandIn.__getattr__, name=f"__{_name}__")))
+    setattr(_StandIn, f"__{_name}__", property(methodcaller("__getattr__", f"__{_name}__")))

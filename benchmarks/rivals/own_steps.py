@@ -130,7 +130,7 @@ def row_for(name: str, start: Loop, periods: list[TemporalData]) -> dict:
             f"Own loop, {rate:g}": round(ap, 3)
             for rate, (ap, _) in zip(OWN_RATES, own, strict=True)
         },
-        "tgplug": round(ours, 3),
+        "`from_step`": round(ours, 3),
         "Time, in passes": round(seconds / mean(seconds for _, seconds in own), 1),
         "Same state with `steps=0`": "yes" if is_identical else "no",
     }
