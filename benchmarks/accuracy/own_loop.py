@@ -39,7 +39,10 @@ class Run(NamedTuple):
 
 
 class Deployed:
-    """A trained `owner` and the periods to come. With `validation`, all within the fitted share."""
+    """A trained `owner` and the periods to come.
+
+    With `validation`, all lie within the fitted share. The defaults were chosen on that.
+    """
 
     def __init__(self, data: str, seed: int, *, validation: bool = False) -> None:
         events = events_of(data)[:EVENTS]
@@ -57,7 +60,9 @@ class Deployed:
         cuts = torch.linspace(self.fitted, len(events), PERIODS + 1).long().tolist()
         self.periods = [self.events[first:end] for first, end in pairwise(cuts)]
 
-    def own_loop(self, periods: Sequence[TemporalData], lr: float | None) -> Run:
+    def own_loop(
+        self, periods: Sequence[TemporalData], lr: float | None, *, is_scored: bool = True
+    ) -> Run:
         """Without `lr`, the state moves on and the weights stay frozen."""
         owner = self.owner.copy()
         owner.optimizer.param_groups[0]["lr"] = lr
@@ -68,9 +73,13 @@ class Deployed:
             return self._mrr(period, twin.score, twin.observe)
 
         torch.manual_seed(self.seed)
-        return _run(periods, test, owner.watch if lr is None else owner.learn)
+        return _run(
+            periods, test if is_scored else None, owner.watch if lr is None else owner.learn
+        )
 
-    def default(self, periods: Sequence[TemporalData], **settings: object) -> Run:
+    def default(
+        self, periods: Sequence[TemporalData], *, is_scored: bool = True, **settings: object
+    ) -> Run:
         owner = self.owner.copy()
         parts = owner.memory, owner.gnn, owner.link_pred, owner.neighbors
         model = tgplug.from_tgn(*parts, history=self.events[: self.fitted], take_over=True)
@@ -80,7 +89,7 @@ class Deployed:
             twin = copy.deepcopy(model).eval()
             return self._mrr(period, twin.score, twin.observe)
 
-        return _run(periods, test, online.update)
+        return _run(periods, test if is_scored else None, online.update)
 
     def shuffled(self) -> list[TemporalData]:
         """One period's destinations are in the wrong rows."""
@@ -116,19 +125,19 @@ class Deployed:
         return torch.Generator().manual_seed(self.seed)
 
 
-def _run(periods: Sequence[TemporalData], test: Callable, learn: Callable) -> Run:
+def _run(periods: Sequence[TemporalData], test: Callable | None, learn: Callable) -> Run:
     mrr = []
     seconds = 0.0
     for period in periods:
-        mrr.append(test(period))
+        mrr += [test(period)] if test else []
         began = time.process_time()
         learn(period)
         seconds += time.process_time() - began
     return Run(mrr, seconds)
 
 
-def figures(deployed: Deployed) -> tuple[dict[str, float], dict[str, float], dict[str, float]]:
-    """The MRR of each way to go on, the MRR after each mishap, and the cost of the default."""
+def figures(deployed: Deployed) -> tuple[dict[str, float], dict[str, float]]:
+    """The MRR of each way to go on, and the MRR after each mishap."""
     periods = deployed.periods
     runs = {"Frozen": deployed.own_loop(periods, None)}
     runs |= {f"Own loop at {lr:g}": deployed.own_loop(periods, lr) for lr in RATES}
@@ -146,12 +155,7 @@ def figures(deployed: Deployed) -> tuple[dict[str, float], dict[str, float], dic
         mishaps[f"{name}/Frozen"] = deployed.own_loop(spoiled, None).mrr[-1]
         mishaps[f"{name}/Own loop"] = deployed.own_loop(spoiled, 1e-3).mrr[-1]
         mishaps[f"{name}/`update`"] = deployed.default(spoiled).mrr[-1]
-    seconds = runs["`update`"].seconds
-    cost = {
-        "Time, in passes of the loop": seconds / runs["Own loop at 0.001"].seconds,
-        "Updates in the time of the first training": deployed.training_seconds / seconds * PERIODS,
-    }
-    return mrr, mishaps, cost
+    return mrr, mishaps
 
 
 def main() -> None:
@@ -162,13 +166,9 @@ def main() -> None:
     rows = []
     mishap_rows: dict[tuple[str, str], dict[str, str]] = {}
     for data in DATA:
-        mrr, mishaps, cost = zip(*(figures(Deployed(data, seed)) for seed in seeds), strict=True)
-        print(data, mrr, mishaps, cost, flush=True)
-        rows.append(
-            {"data": data}
-            | {name: _summary(mrr, name) for name in mrr[0]}
-            | {name: round(mean(one[name] for one in cost), 1) for name in cost[0]}
-        )
+        mrr, mishaps = zip(*(figures(Deployed(data, seed)) for seed in seeds), strict=True)
+        print(data, mrr, mishaps, flush=True)
+        rows.append({"data": data} | {name: _summary(mrr, name) for name in mrr[0]})
         for key in mishaps[0]:
             mishap, name = key.split("/")
             row = mishap_rows.setdefault((mishap, data), {"mishap": mishap, "data": data})
