@@ -10,7 +10,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from benchmarks.results import load
-from benchmarks.tables import ROOT, class_rows, mean_ap
+from benchmarks.tables import ROOT, class_rows, default_model, mean_ap
 
 FOLDER = ROOT / "docs" / "assets" / "charts"
 
@@ -44,16 +44,29 @@ class Chart:
         return figure
 
 
-def recall(results: str, key: str, name: str) -> dict[str, float]:
-    return {r["data"]: r["recall@20"][0] for r in load(results)["rows"] if r[key] == name}
+def recall(rows: list[dict], **wanted: str) -> dict[str, float]:
+    return {row["data"]: row["recall@20"][0] for row in rows if wanted.items() <= row.items()}
+
+
+def own_loop() -> Chart:
+    names = {"Frozen": "frozen", "Own loop at 0.001": "its own loop", "`update`": "update"}
+    rows = load("own_loop")["rows"]
+    bars = {
+        name: {row["data"]: float(row[column].partition(" ")[0]) for row in rows}
+        for column, name in names.items()
+    }
+    return Chart("MRR", bars)
 
 
 def headline() -> Chart:
-    frozen, default = recall("ablation", "strategy", "frozen"), recall("rivals", "model", "default")
-    rules = [recall("backbones", "model", name) for name in ("recency", "popularity", "edgebank")]
+    updates = load("updates")["rows"]
+    frozen = recall(updates, model="attentive", strategy="frozen")
+    default = recall(default_model("default"))
+    names = "recency", "popularity", "edgebank"
+    rules = [recall(load("backbones")["rows"], model=name) for name in names]
     bars = {
         "frozen model": frozen,
-        "with updates": recall("ablation", "strategy", "tgonline"),
+        "with updates": recall(updates, model="attentive", strategy="default"),
         "with updates and the prior": {data: default[data] for data in frozen},
         "best untrained rule": {data: max(rule[data] for rule in rules) for data in frozen},
     }
@@ -61,9 +74,12 @@ def headline() -> Chart:
 
 
 def rivals() -> Chart:
+    rows = load("rivals")["rows"] + default_model("default")
+    logs = recall(rows, model="boosted")
+
     def shortened(model: str) -> dict[str, float]:
-        found = recall("rivals", "model", model)
-        return {data.replace(" with its ", " with\n"): value for data, value in found.items()}
+        found = recall(rows, model=model)
+        return {data.replace(" with its ", " with\n"): found[data] for data in logs}
 
     names = {"boosted": "boosted ranker", "prior alone": "prior alone", "default": "the default"}
     return Chart("Recall@20", {name: shortened(model) for model, name in names.items()})
@@ -104,6 +120,7 @@ def classes() -> Chart:
 
 
 CHARTS: dict[str, Callable[[], Chart]] = {
+    "own-loop": own_loop,
     "headline": headline,
     "rivals": rivals,
     "baselines": baselines,

@@ -58,6 +58,28 @@ def recalls(label: str, *shown: str) -> Layout:
     ]
 
 
+def default_model(strategy: str) -> Rows:
+    """Its rows in the table of updates, under the name of the `strategy`."""
+    wanted = {"model": "attentive + prior", "strategy": strategy}
+    rows = load("updates")["rows"]
+    return [row | {"model": strategy} for row in rows if wanted.items() <= row.items()]
+
+
+def updates(rows: Rows) -> Rows:
+    lines: dict[tuple[str, str], dict] = {}
+    for row in rows:
+        line = lines.setdefault((row["data"], row["model"]), {k: row[k] for k in ("data", "model")})
+        line |= {
+            f"{name}, {row['strategy']}": with_spread(*row[key]) for key, name in _MAIN.items()
+        }
+    return list(lines.values())
+
+
+def rivals_headline(rows: Rows) -> Rows:
+    ours = default_model("frozen") + default_model("default")
+    return recalls("model", "boosted", "frozen", "default")(rows + ours)
+
+
 def groups(rows: Rows) -> Rows:
     return [
         {"model": row["model"]} | {title: f"{row[key][0]:.3f}" for key, title in _GROUPS.items()}
@@ -142,7 +164,13 @@ def front_page() -> Rows:
     """The README's table, which draws on several benchmarks."""
 
     def recall(data: str, model: str) -> str:
-        return with_spread(*find("rivals", data=data, model=model)["recall@20"])
+        rows = load("rivals")["rows"] + default_model("default")
+        (row,) = (row for row in rows if (row["data"], row["model"]) == (data, model))
+        return with_spread(*row["recall@20"])
+
+    def continued(column: str) -> str:
+        means = (float(row[column].partition(" ")[0]) for row in load("own_loop")["rows"])
+        return with_spread(statistics.mean(means))
 
     def mrr(options: str) -> str:
         row = find("tgb", Command=f"`tgplug tgb wikipedia.csv {options}`")
@@ -161,6 +189,12 @@ def front_page() -> Rows:
     beauty = "Beauty with its item table"
     cost = find("update_cost", Work="Update of PyG TGN, defaults")
     rows = [
+        (
+            "`update` of a PyG TGN that its owner trained, mean MRR on four logs",
+            continued("`update`"),
+            f"{continued('Frozen')} frozen, and {continued('Own loop at 0.001')} for its own loop "
+            "continued",
+        ),
         (
             "Links on Wikipedia, Recall@20",
             recall("Wikipedia", "default"),
@@ -207,7 +241,8 @@ LAYOUTS: dict[str, tuple[str, Layout]] = {
     "links_headline": ("links_all", without("AUC")),
     "update_cost_headline": ("update_cost", default_updates),
     "acceleration_headline": ("acceleration", without("Accuracy", "Speed-up")),
-    "rivals_headline": ("rivals", recalls("model", "boosted", "default")),
+    "rivals_headline": ("rivals", rivals_headline),
+    "updates": ("updates", updates),
 }
 
 

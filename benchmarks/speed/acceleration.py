@@ -54,6 +54,7 @@ def reducer_rows(periods: list[Events]) -> list[dict]:
     model, pages = tgat(Events.cat(periods[:30])), Events.cat(periods).dst.unique()
     steps = sum(len(split_chunks(period, BATCH)) for period in periods[30:32])  # One pass.
     settings = {"advance": "event", "loss": "bce", "batch_size": BATCH, "guard": False}
+    settings["serve"] = "newest"
 
     def update(reducer: tgplug.EdgeReducer | None) -> tuple:
         online = tgplug.OnlineMetaWrapper(

@@ -28,7 +28,8 @@ def fit(name: str, *, prior: bool = False, epochs: int, **settings: Any) -> Call
 
 
 def after_the_past() -> tuple[OnlineMetaWrapper, Any]:
-    online, past = OnlineMetaWrapper(untrained("attentive", DATA, 0)), first_periods(DATA, PERIODS)
+    online = OnlineMetaWrapper.from_preset("tgonline", untrained("attentive", DATA, 0))
+    past = first_periods(DATA, PERIODS)
     online.observe(past)
     return online, events_of(DATA)[len(past) :]
 

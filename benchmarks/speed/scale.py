@@ -40,7 +40,7 @@ def timings(name: str, count: int) -> Iterator[tuple[str, float]]:
     """Each piece of work and its seconds, on a history of `count` events."""
     events = power_law(count + 2 * REPEATS * PERIOD, count // 10)
     model = build_model(name, events, num_nodes=count // 10)
-    online = OnlineMetaWrapper(model)
+    online = OnlineMetaWrapper.from_preset("tgonline", model)
     model.chunk_size = 100_000  # Only to load a TGN's history quickly.
     for first in range(0, count, 500_000):
         model.observe(events[first : first + 500_000])
@@ -90,7 +90,9 @@ def scale_rows(name: str) -> list[dict]:
 def long_run(past: int, max_history: int | None) -> dict:
     events = power_law(past + UPDATES * 1000, 5000)
     model = build_model("tgn", events, dim=32, num_neighbors=8)
-    online = OnlineMetaWrapper(model, steps=4, negatives=64, max_history=max_history)
+    online = OnlineMetaWrapper.from_preset(
+        "tgonline", model, steps=4, negatives=64, max_history=max_history
+    )
     # In two parts, or the whole past would be one period of the first update's support set.
     online.observe(events[: max(past - 1000, 0)])
     online.observe(events[max(past - 1000, 0) : past])

@@ -47,7 +47,7 @@ def against_retraining(
     epochs = best_epoch(name, settings)
 
     def retrained(periods: int) -> OnlineMetaWrapper:
-        online = OnlineMetaWrapper(untrained(name, DATA, 0), meta_steps=0, **settings)
+        online = OnlineMetaWrapper(untrained(name, DATA, 0), **settings)
         return online.fit(Events.cat(PERIODS[:periods]), periods=periods, epochs=epochs)
 
     start, tests = retrained(FIRST), range(FIRST + 1, FIRST + 1 + count)
