@@ -1,11 +1,13 @@
 """The built-in models read event features of any size and skew."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
 from tests.user_models import stream
 from tests.zoo import all_scores, assert_same, built_in, wrap
-from tgplug import OnlineMetaWrapper
+from tgplug import Deployment, OnlineMetaWrapper
 
 
 def with_amounts(unit):
@@ -37,3 +39,10 @@ def test_a_later_outlier_is_bounded():
         found.append(all_scores(online))
     assert_same(*found)
     assert found[0].abs().max() < 10
+
+
+def test_amounts_near_a_million_cost_nothing(tmp_path):
+    files = Path(__file__).parents[1] / "deployment" / "mistakes"
+    run = Deployment.fit(files / "big_amount.csv", tmp_path / "run", periods=6, epochs=2)
+    assert run.load_wrapper().model.history["msg"].max() > 1e5
+    assert run.update(files / "big_amount_next.csv")["before"]["model"]["recall@20"] > 0.99

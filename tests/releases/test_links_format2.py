@@ -62,3 +62,10 @@ def test_each_version_of_a_deployment_answers_as_it_did_after_a_new_one(tmp_path
     for version in (4, 3, 2, 1):
         run.rollback(to=version)
         assert answers(run) == pytest.approx(EXPECTED["deployment"][version - 1], abs=1e-4)
+
+
+def test_a_wrapper_that_named_its_guard_goes_on_as_it_was():
+    """The release wrote it after `observe(EVENTS[:160])`, with `guard="holdout"`."""
+    online = OnlineMetaWrapper.load(STORED.with_name("holdout_format2"), blank("tgn"))
+    assert (online.guard, online.serve, online.restart) == (True, "newest", "previous")
+    assert online.update(EVENTS[160:]).support == len(EVENTS)
