@@ -172,6 +172,10 @@ def front_page() -> Rows:
         means = (float(row[column].partition(" ")[0]) for row in load("own_loop")["rows"])
         return with_spread(statistics.mean(means))
 
+    def cost(column: str) -> str:
+        values = [row[column] for row in load("own_loop_cost")["rows"]]
+        return f"{min(values)} to {max(values)}"
+
     def mrr(options: str) -> str:
         row = find("tgb", Command=f"`tgplug tgb wikipedia.csv {options}`")
         return with_spread(*map(float, row["Test MRR"].split(" ± ")))
@@ -187,13 +191,17 @@ def front_page() -> Rows:
         )
 
     beauty = "Beauty with its item table"
-    cost = find("update_cost", Work="Update of PyG TGN, defaults")
     rows = [
         (
             "`update` of a PyG TGN that its owner trained, mean MRR on four logs",
             continued("`update`"),
             f"{continued('Frozen')} frozen, and {continued('Own loop at 0.001')} for its own loop "
             "continued",
+        ),
+        (
+            "The time of that update, in passes of its own loop",
+            cost("Ratio"),
+            f"Retraining takes as long as {cost('Retraining for 5 epochs, in updates')} updates",
         ),
         (
             "Links on Wikipedia, Recall@20",
@@ -212,11 +220,6 @@ def front_page() -> Rows:
         ),
         new_classes("Newsgroups"),
         new_classes("DBLP"),
-        (
-            "One update of PyG's TGN on Wikipedia, without the prior",
-            f"{cost['Ours (s)']:.1f} s",
-            f"{cost['Theirs (s)']:.0f} s for {cost['Beside'].partition(' (')[0]}",
-        ),
     ]
     return [dict(zip(("Test", "Ours", "Beside"), row, strict=True)) for row in rows]
 
