@@ -373,6 +373,13 @@ def shareable(method: Callable[..., Any]) -> Callable[..., Any]:
     return stand_ins.get({}).get(method, method)
 
 
+def with_cold_destinations(model: HistoryModel, destinations: Tensor) -> Tensor:
+    """The distinct `destinations`, and those that only the attributes know."""
+    if model.node_attributes is None:
+        return destinations
+    return torch.cat([destinations, model.node_attributes.destinations()]).unique()
+
+
 def pairs_at_once(model: HistoryModel) -> int:
     return _COSTLY_PAIRS_AT_ONCE if model.scores_pairs else PAIRS_AT_ONCE
 

@@ -9,9 +9,9 @@ from torch_geometric.data import TemporalData
 from tgplug._common import Progress
 from tgplug.core import HistoryModel
 from tgplug.core.freezing import frozen
+from tgplug.core.history_model import with_cold_destinations
 from tgplug.graph import Events
 from tgplug.graph.events import split_periods
-from tgplug.online.serving import with_cold_destinations
 from tgplug.online.settings import Settings
 from tgplug.online.train.fit import Fit
 from tgplug.online.train.step_objective import objective_for

@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from tgplug._common import mode, safe_for_times
 from tgplug._random import own_stream
 from tgplug.core import HistoryModel
-from tgplug.core.history_model import Ranking
+from tgplug.core.history_model import Ranking, with_cold_destinations
 from tgplug.errors import EventError
 from tgplug.graph.history import SOURCE
 from tgplug.graph.ragged import find, where_set
@@ -113,13 +113,6 @@ class Ranker:
         revisions = model.history.revision, attributes and attributes.revision
         state = revisions, versions, model.settings(), model.num_nodes, precision
         return state, torch.stack([total.to(model.device) for total in sums])
-
-
-def with_cold_destinations(model: HistoryModel, destinations: Tensor) -> Tensor:
-    """The distinct `destinations`, and those that only the attributes know."""
-    if model.node_attributes is None:
-        return destinations
-    return torch.cat([destinations, model.node_attributes.destinations()]).unique()
 
 
 @dataclass(frozen=True)

@@ -104,6 +104,11 @@ class Settings:
         return self.serve == "leader" and bool(self.guard)
 
     @property
+    def holds_out(self) -> bool:
+        """Whether a `Guard` keeps events from training. A contest has its own tests."""
+        return callable(self.guard) or (bool(self.guard) and not self.is_contested)
+
+    @property
     def continues_a_loop(self) -> bool:
         """Whether updates go on as the loops do in which such models are usually trained."""
         return _continues_a_loop(vars(self))

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from tgplug._common import require_choice, require_count
+from tgplug.core.history_model import with_cold_destinations
 from tgplug.deployment.ids import Ids, as_names, ids_of, is_many, known
 from tgplug.errors import SettingError
 from tgplug.io.id_map import OTHER_ROLE, Role, composed
 from tgplug.online import OnlineMetaWrapper
-from tgplug.online.serving import with_cold_destinations
 
 Among = Ids | Iterable[Ids] | Mapping[Any, Ids]
 _NODES_AT_ONCE = 1 << 12

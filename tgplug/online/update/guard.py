@@ -9,7 +9,6 @@ from torch import Tensor
 
 from tgplug._common import require_number
 from tgplug.graph import Events
-from tgplug.online.settings import Settings
 from tgplug.online.train.objective import Objective
 from tgplug.online.update.window import Window
 
@@ -80,13 +79,6 @@ class Guard:
             return False
         noise = self.standard_errors * harm.double().std() / len(harm) ** 0.5
         return bool(harm.mean() > self.tolerance * scale and harm.mean() > noise)
-
-
-def guard_of(settings: Settings) -> Guard | None:
-    """A contest needs none, since it tests on whole new periods."""
-    if callable(settings.guard):
-        return settings.guard
-    return Guard() if settings.guard and not settings.is_contested else None
 
 
 def held_out(events: int) -> int:

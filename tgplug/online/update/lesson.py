@@ -10,14 +10,14 @@ from torch import Tensor
 from tgplug._common import seeded
 from tgplug.core import StepReport
 from tgplug.core.freezing import frozen
+from tgplug.core.history_model import with_cold_destinations
 from tgplug.graph import Events
-from tgplug.online.serving import with_cold_destinations
 from tgplug.online.settings import Settings
 from tgplug.online.train.loop import MaskedEvents, reduced
 from tgplug.online.train.objective import Marks
 from tgplug.online.train.step_objective import objective_for
 from tgplug.online.update.contest import Contest, Trained
-from tgplug.online.update.guard import GROSS, HoldoutMetrics, evaluate_held_out, guard_of, held_out
+from tgplug.online.update.guard import GROSS, Guard, HoldoutMetrics, evaluate_held_out, held_out
 from tgplug.online.update.window import Window
 from tgplug.online.weights.descent import Adaptation, adaptation
 from tgplug.online.weights.parameters import (
@@ -140,8 +140,9 @@ class Lesson:
         # A wreck can pass a small test by luck.
         if last > GROSS * (max(first, self.objective.guessing) + 1):
             return f"the training loss rose from {first:.3g} to {last:.3g}"
-        if (guard := guard_of(self.settings)) is None:
+        if not self.settings.holds_out:
             return None
+        guard = self.settings.guard if callable(self.settings.guard) else Guard()
         return guard(self._held_out(contest.served), self._held_out(trained.weights)) or None
 
     def _descend(
@@ -176,7 +177,7 @@ class Lesson:
     def _support(self) -> list[MaskedEvents]:
         """The support set, without what the guard holds out and what the reducer skips."""
         support = [self.objective.targets(period) for period in self.periods]
-        for period, kept in support if guard_of(self.settings) else ():
+        for period, kept in support if self.settings.holds_out else ():
             kept[len(period) - held_out(len(period)) :] = False
         lookback = self.support_window.lookback(self.model, self.period)
         return reduced(support, lookback, self.settings.reducer)
