@@ -133,6 +133,12 @@ def test_noise_does_not_unseat_a_better_learner_and_harm_does():
     assert next(served_after(noise - 0.03)) == "reference"
 
 
+def test_a_single_mark_unseats_the_learner_only_by_a_wide_margin():
+    """A step that returns one loss for its batch may give no more in a period."""
+    assert next(served_after([torch.tensor([-0.1])])) == "learner"
+    assert next(served_after([torch.tensor([-0.5])])) == "reference"
+
+
 def test_a_model_that_came_trained_goes_on_as_its_loop_and_keeps_its_threshold():
     events = stream(2400, sources=SOURCES, items=ITEMS)
     owner = Owner(events, dim=8, seed=0)

@@ -159,9 +159,10 @@ class Contest:
         if contest.standings.serving == REFERENCE:
             return contest
         lead = standings.lead.after(test(contest.served).score - test(self.reference).score)
-        return (
-            contest._fallen_back(lead) if lead.certainty < -_CLEAR else contest._noting(lead=lead)
-        )
+        is_far_behind = lead.shows(-_CLEAR) and lead.mean < -_TOLERATED_RISE * abs(level)
+        if is_far_behind or lead.certainty < -_CLEAR:  # One or two marks never reach the latter.
+            return contest._fallen_back(lead)
+        return contest._noting(lead=lead)
 
     def doubt(self, trained: Trained, test: Test, test_on_the_past: Test) -> str | None:
         """Why `trained` may not be served yet.
