@@ -98,10 +98,9 @@ plt.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
 plt.show()
 
 # %% [markdown]
-# On this short stream, updates change little for the TGN as it is, and with other settings they can
-# even cost a little. All that it knows about a student is in its memory, which moves on anyway.
-# Embeddings do go stale, so the model with ids gains from updates. Both stay behind the untrained
-# rule, and it takes the prior to beat it.
+# The TGN as it is keeps all that it knows about a student in its memory, which moves on even when
+# frozen, so updates add only a little. Embeddings do go stale, so the model with ids gains more.
+# Both stay behind the untrained rule, and it takes the prior to beat it.
 #
 # [Wrap a TGN](../wrap-tgn.md) covers models that are already trained.
 
