@@ -133,10 +133,9 @@ class Contest:
             global_weights = GlobalWeights(self.global_weights.fitted, starts)
             standings = Standings(serving=self.standings.serving, lr=settings.lr)
             return Uncontested(global_weights=global_weights, standings=standings)
-        contest = Contest(**vars(self))
         if settings.lr == self.standings.first_lr:
-            return contest
-        return contest._noting(lr=settings.lr, first_lr=settings.lr)
+            return self
+        return self._noting(lr=settings.lr, first_lr=settings.lr)
 
     def judged(self, test: Test) -> Contest:
         """After a `test` on a period that none of the weights has trained on."""

@@ -54,7 +54,7 @@ class LateLabels:
     def go_back(self) -> tuple[Window, Events]:
         """To the first period that has labels. Gives the window of then, and what follows it."""
         window = self.window
-        sizes = window.sizes[len(window.sizes) - len(window.snapshots) :]
+        sizes = window.rewindable_sizes
         starts = np.cumsum([0, *sizes]).tolist()
         period = bisect_right(starts, int(self.rows.min())) - 1
         undone = len(sizes) - period

@@ -95,10 +95,10 @@ class Window:
     @property
     def depth(self) -> int:
         """How many observed events belong to the next support set."""
-        return sum(self._rewindable_sizes)
+        return sum(self.rewindable_sizes)
 
     @property
-    def _rewindable_sizes(self) -> tuple[int, ...]:
+    def rewindable_sizes(self) -> tuple[int, ...]:
         return self.sizes[len(self.sizes) - len(self.snapshots) :]
 
     def events(self, model: HistoryModel) -> Events:
@@ -108,7 +108,7 @@ class Window:
     def periods(self, model: HistoryModel) -> list[Events]:
         """Those events by period, as copies, since going back overwrites the history's rows."""
         events = Events.cat([self.events(model)])
-        cuts = accumulate(self._rewindable_sizes, initial=0)
+        cuts = accumulate(self.rewindable_sizes, initial=0)
         return [events[first:end] for first, end in pairwise(cuts)]
 
     def lookback(self, model: HistoryModel, new: Events) -> Events:
