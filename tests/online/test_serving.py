@@ -8,7 +8,7 @@ from torch_geometric.data import TemporalData
 
 import tgplug
 from tests.user_models import stream
-from tests.zoo import NODES, built_in, every_model_and_own, user_tgn, with_prior, wrap
+from tests.zoo import NODES, assert_same, built_in, every_model_and_own, user_tgn, with_prior, wrap
 from tgplug.core import history_model
 from tgplug.errors import EventError
 from tgplug.online import serving
@@ -98,6 +98,17 @@ def test_destinations_are_prepared_once_for_each_state(change):
     assert not torch.equal(after, before)
 
 
+@every_model_and_own
+def test_what_one_ranker_exports_gives_another_the_same_answers(make):
+    online, other = wrap(make()), wrap(make())
+    online.observe(EVENTS)
+    other.load_state_dict(online.state_dict())
+    exported = online.ranker.export()
+    other.ranker.adopt(exported)
+    assert_same(other.recommend([0, 1], 5), online.recommend([0, 1], 5))
+    assert all(value is exported[name] for name, value in other.ranker.export().items())
+
+
 def test_a_subclass_of_the_prior_is_ranked_by_its_own_scores():
     class Reversed(tgplug.RecencyPrior):
         def score_rows(self, src, dst, t):
@@ -114,10 +125,8 @@ def test_a_reader_that_outlasts_another_gets_no_dropout_and_leaves_the_generator
     online.observe(EVENTS)
     expected = online.recommend([0, 1], 4)
     entered, other_left, state = threading.Event(), threading.Event(), torch.get_rng_state()
-    states = []
 
     def pause(*_):
-        states.append(torch.get_rng_state())
         entered.set()
         assert other_left.wait(60)
 
@@ -127,7 +136,7 @@ def test_a_reader_that_outlasts_another_gets_no_dropout_and_leaves_the_generator
             assert entered.wait(60)
         other_left.set()
         torch.testing.assert_close(late.result(), expected, rtol=0, atol=0)
-    assert all(torch.equal(state, seen) for seen in states)
+    assert torch.equal(state, torch.get_rng_state())
     assert all(module.training for module in online.model.modules())
 
 

@@ -19,6 +19,7 @@ from tgplug.core.history_model import (
     HistoryModel,
     Ranking,
     float_like,
+    kept,
     query_nodes,
     shareable,
 )
@@ -210,7 +211,7 @@ class EncoderModel(BorrowingModel):
         def embed(nodes: Tensor) -> Tensor:
             return self._embed_once(nodes, t.expand(len(nodes)))
 
-        z_dst = torch.cat([embed(block) for block in dst.split(NODES_AT_ONCE)]).unsqueeze(0)
+        z_dst = kept("embeddings", lambda: torch.cat([*map(embed, dst.split(NODES_AT_ONCE))]))[None]
         return lambda src, **query: self.decoder(embed(src), z_dst, **query)
 
     def parameter_groups(self) -> list[ParameterGroup]:

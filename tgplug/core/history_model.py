@@ -44,6 +44,7 @@ _TRIAL_QUERIES = 4
 
 stand_ins: ContextVar[Mapping[object, Callable[..., Any]]] = ContextVar("stand_ins")
 """What runs in place of a `shareable` method while several processes share a batch."""
+_kept: ContextVar[tuple[State, State] | None] = ContextVar("kept", default=None)
 
 
 class HistoryModel(TemporalModel):
@@ -84,6 +85,8 @@ class HistoryModel(TemporalModel):
 
     looks_back = True
     shares_embeddings = False
+    is_built_in = False
+    """All its code is tgplug's, whose reading changes nothing and draws no random number."""
     default_settings: Mapping[str, Any] = {}
     query_attributes: tuple[str, ...] = ()
     saved_settings: tuple[str, ...] = ()
@@ -371,6 +374,25 @@ class HistoryModel(TemporalModel):
 def shareable(method: Callable[..., Any]) -> Callable[..., Any]:
     """Offers a costly `method`, which gives a row for each of its first argument's, for sharing."""
     return stand_ins.get({}).get(method, method)
+
+
+def kept(name: str, compute: Callable[[], Tensor]) -> Tensor:
+    """For `prepare_ranking`: a costly tensor about the destinations, which may be stored."""
+    given, made = _kept.get() or ({}, {})
+    name = f"{name} {len(made)}"  # A model may hold several of one kind.
+    made[name] = given[name] if name in given else compute()
+    return made[name]
+
+
+@contextmanager
+def keeping(given: State) -> Iterator[State]:
+    """Collects all that is `kept` in the block. What was `given` is not computed."""
+    made: State = {}
+    token = _kept.set((given, made))
+    try:
+        yield made
+    finally:
+        _kept.reset(token)
 
 
 def with_cold_destinations(model: HistoryModel, destinations: Tensor) -> Tensor:

@@ -81,7 +81,9 @@ def build_model(
             refuse_large_ids(getattr(events, field), field, TemporalModel.max_nodes)
     size = max(num_nodes or 1, events.num_nodes)
     if name in HEURISTICS:
-        return HEURISTICS[name](size, by_last_time=by_last_time)
+        rule: Any = HEURISTICS[name](size, by_last_time=by_last_time)
+        rule.is_built_in = True
+        return rule
     if x is not None and attributes is not None:
         raise SettingError("Give x or attributes, not both. Attributes may hold the numbers of x.")
     clock = Clock.fitted(events.t)
@@ -107,6 +109,7 @@ def build_model(
             attributes.attach(model)
         model.num_neighbors = int(num_neighbors)
         model.feature_scale = FeatureScale.of(events.msg)
+    model.is_built_in = True
     model.default_settings = {"loss": "softmax", "advance": "period"}
     if name == "attentive":
         # On validation periods this does as well as the usual 20 steps of 0.001, at half the cost.

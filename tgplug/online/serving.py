@@ -1,31 +1,34 @@
 """Scores sources against a catalogue, for `recommend`, the protocols and monitoring."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from tgplug._common import mode, safe_for_times
-from tgplug._random import own_stream
-from tgplug.core import HistoryModel
-from tgplug.core.history_model import Ranking, with_cold_destinations
+from tgplug._common import mode, safe_for_times, seeded
+from tgplug.core import HistoryModel, State
+from tgplug.core.history_model import Ranking, keeping, with_cold_destinations
 from tgplug.errors import EventError
 from tgplug.graph.history import SOURCE
 from tgplug.graph.ragged import find, where_set
 
-_SCORES_AT_ONCE, _SOURCES_AT_ONCE = 1 << 22, 256
-_KEPT, _SAMPLED = 2, 1024
+Value = TypeVar("Value")
+_SCORES_AT_ONCE = 1 << 22
+_SOURCES_AT_ONCE = 256
+_SAMPLED = 1024
+_CATALOGUE = "catalogue"
 
 
 class _Prepared(NamedTuple):
-    state: tuple[Any, ...]
-    tensors: tuple[Tensor, ...]
+    dst: Tensor
+    moment: tuple[Any, ...]
     ranking: Ranking
+    tensors: State
 
 
 class Ranker:
@@ -37,28 +40,80 @@ class Ranker:
 
     def __init__(self, model: HistoryModel) -> None:
         self.model = model
-        self._prepared: tuple[_Prepared, ...] = ()
-        self._preparing, self._counting = threading.Lock(), threading.Lock()
-        self._readers, self._evaluation_mode = 0, ExitStack()
+        self._remembered: dict[Hashable, Any] = {}
+        self._state: tuple[Any, ...] = ()
+        self._sampled: list[Tensor] = []
+        self._sample = torch.zeros(0, device="cpu")
+        self._is_checked = False
+        self._is_fixed = False
+        self._computing = threading.RLock()
+        self._counting = threading.Lock()
+        self._readers = 0
+        self._evaluation_mode = ExitStack()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Ranker, (self.model,)
 
+    def fix(self) -> "Ranker":
+        """Promise that the model will never change again, so that no call has to look."""
+        if not self._is_fixed:
+            with self.steady():
+                self._check()
+                self._is_fixed = True
+        return self
+
     @contextmanager
-    def reading(self) -> Iterator[None]:
-        """No gradients, no dropout, and a random stream that is this thread's own."""
-        with self._counting:  # The last reader to leave gives the modules their modes back.
-            if not self._readers:
+    def steady(self) -> Iterator[None]:
+        """The model is in eval mode, and is taken not to change, until the last reader leaves."""
+        with self._counting:
+            if not self._readers and not self._is_fixed:
                 self._evaluation_mode.enter_context(mode(self.model, training=False))
             self._readers += 1
         try:
-            with torch.no_grad(), own_stream("read"), safe_for_times(self.model.device):
-                yield
+            yield
         finally:
             with self._counting:
                 self._readers -= 1
-                if not self._readers:
+                if not self._readers and not self._is_fixed:
                     self._evaluation_mode.close()
+                    self._is_checked = False
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """No gradients, no dropout, and a random stream of its own for a model that may draw."""
+        device = self.model.device
+        stream = nullcontext() if self.model.is_built_in else seeded(device, "read", wait=False)
+        with self.steady(), torch.no_grad(), stream, safe_for_times(device):
+            yield
+
+    def remembered(self, name: Hashable, compute: Callable[[], Value]) -> Value:
+        """What `compute` gave when the model was last as it is now."""
+        with self.steady():
+            self._check()
+            if name not in self._remembered:
+                with self._computing:
+                    if name not in self._remembered:
+                        self._remembered[name] = compute()
+            found: Value = self._remembered[name]
+        return found
+
+    def catalogue(self) -> Tensor:
+        """The sorted destinations [C] of events or attributes, but for those that nobody wanted."""
+        return self.remembered(_CATALOGUE, lambda: _catalogue_of(self.model))
+
+    def export(self) -> State:
+        """The catalogue, and what is costly to prepare for ranking it now, by name."""
+        with self.reading():
+            dst = self.catalogue()
+            tensors = self._prepared(dst, self.model.history.now()).tensors if len(dst) else {}
+        return {_CATALOGUE: dst, **tensors}
+
+    def adopt(self, exported: Mapping[str, Tensor]) -> None:
+        """Take the `export` of a model in the same state, without copying or computing it."""
+        tensors = {name: value.to(self.model.device) for name, value in exported.items()}
+        with self.reading():
+            if len(dst := self.remembered(_CATALOGUE, lambda: tensors[_CATALOGUE])):
+                self._prepared(dst, self.model.history.now(), tensors)
 
     def each_block(
         self,
@@ -77,42 +132,63 @@ class Ranker:
         t = t[:1] if len(t) > 1 and bool((t == t[0]).all()) else t
         results = []
         with self.reading():
-            shared = self._ranking(dst, t) if len(t) == 1 else None
-            for block, first in enumerate(range(0, len(src), height)):
-                if wanted(block):
-                    rows = slice(first, first + height)
-                    ranking = shared or HistoryModel.prepare_ranking(self.model, dst, t[rows])
-                    asked = {name: values[rows] for name, values in query.items()}
-                    results.append(use(rows, ranking(src[rows], **asked)))
+            shared = self._prepared(dst, t).ranking if len(t) == 1 else None
+            # A user's model may keep a tensor that it made, and train with it later.
+            with torch.inference_mode() if self.model.is_built_in else nullcontext():
+                for block, first in enumerate(range(0, len(src), height)):
+                    if wanted(block):
+                        rows = slice(first, first + height)
+                        ranking = shared or HistoryModel.prepare_ranking(self.model, dst, t[rows])
+                        asked = {name: values[rows] for name, values in query.items()}
+                        results.append(use(rows, ranking(src[rows], **asked)))
         return results
 
-    def _ranking(self, dst: Tensor, t: Tensor) -> Ranking:
-        state, sample = self._fingerprint()
-        state, tensors = (*state, t.dtype), (sample, t.clone(), dst.clone())
-        with self._preparing:
-            current = tuple(one for one in self._prepared if one.state == state)
-            for one in current:
-                if all(map(torch.equal, one.tensors, tensors)):
-                    return one.ranking
-            # The longest list is the dearest to prepare again, so short ones never evict it.
-            by_size = sorted(current, key=lambda one: len(one.tensors[2]))
-            self._prepared = tuple(by_size[1 - _KEPT :])
-            ranking = self.model.prepare_ranking(tensors[2], tensors[1])
-            self._prepared += (_Prepared(state, tensors, ranking),)
-        return ranking
-
-    def _fingerprint(self) -> tuple[tuple[Any, ...], Tensor]:
-        """What changes when the scores may. A write through `.data` shows only in the sample."""
-        model, attributes = self.model, self.model.node_attributes
-        tensors = (*model.parameters(), *model.buffers())
-        weights = [w for w in tensors if not is_lazy(w) and w.layout == torch.strided]
-        versions = [(id(w), w.shape, w.is_inference() or w._version) for w in weights]
-        sums = [w.reshape(-1)[:: w.numel() // _SAMPLED | 1].sum().double() for w in weights]
-        kind = model.device.type
+    def _prepared(self, dst: Tensor, t: Tensor, given: State | None = None) -> _Prepared:
+        kind = self.model.device.type
         precision = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+        moment = t.item(), t.dtype, precision
+        held: list[_Prepared] = self.remembered("prepared", list)
+        with self._computing:
+            for one in held:
+                if one.moment == moment and (one.dst is dst or torch.equal(one.dst, dst)):
+                    return one
+            # The longest list is the dearest to prepare again, so short ones never evict it.
+            held[:] = sorted(held, key=lambda one: len(one.dst))[-1:]
+            with keeping(given or {}) as tensors:
+                ranking = self.model.prepare_ranking(dst, t.clone())
+            held.append(_Prepared(dst, moment, ranking, tensors))
+            return held[-1]
+
+    def _check(self) -> None:
+        """Forget all if the model has changed. A write through `.data` shows only in a sample."""
+        if self._is_checked:
+            return
+        model = self.model
+        attributes = model.node_attributes
+        tensors = (w for m in model.modules() for w in (*m.parameters(False), *m.buffers(False)))
+        weights = [w for w in tensors if not is_lazy(w) and w.layout == torch.strided]
+        versions = [(w.data_ptr(), w.shape, w.is_inference() or w._version) for w in weights]
         revisions = model.history.revision, attributes and attributes.revision
-        state = revisions, versions, model.settings(), model.num_nodes, precision
-        return state, torch.stack([total.to(model.device) for total in sums])
+        state = revisions, versions, model.settings(), model.num_nodes
+        with self._computing:
+            if state != self._state:
+                flat = (w.detach().reshape(-1) for w in weights if w.device == model.device)
+                self._sampled = [w[:: len(w) // _SAMPLED | 1] for w in flat]
+            sample = torch.cat(self._sampled)
+            if state != self._state or not torch.equal(sample, self._sample):
+                self._remembered = {}
+            self._state = state
+            self._sample = sample
+            self._is_checked = True
+
+
+def _catalogue_of(model: HistoryModel) -> Tensor:
+    history = model.history
+    known = with_cold_destinations(model, history.index("incoming").nodes())
+    if history.weight is None:
+        return known
+    is_disliked = torch.isin(known, history["dst"][history.weight <= 0])
+    return known[~is_disliked | torch.isin(known, history["dst"][history.weight > 0])]
 
 
 @dataclass(frozen=True)
@@ -127,8 +203,8 @@ class Recommender:
     ) -> tuple[Tensor, Tensor]:
         """`among` every known destination, or those seen with the type of link that is asked."""
         model = self.ranker.model
-        known = with_cold_destinations(model, model.history.index("incoming").nodes())
-        if not len(known):
+        known = self.ranker.catalogue()
+        if not len(known) and not len(model.history):
             raise EventError(
                 "There is no destination to recommend, since the history is empty. Call fit, "
                 "or give a trained model its past with observe(events) or history=events."

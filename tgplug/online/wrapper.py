@@ -339,7 +339,8 @@ class OnlineMetaWrapper:
         src = query_nodes(src, "src", model.id_limit, model.device)
         asked = src, model.read_times(t, len(src)), model.read_attributes(attributes, len(src))
         if candidates is None:
-            return best.among_known(*asked)
+            with self.ranker.steady():
+                return best.among_known(*asked)
         pool = query_nodes(candidates, "candidates", model.id_limit, model.device)
         return best.among(pool.unique(), *asked)
 

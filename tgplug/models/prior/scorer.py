@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from tgplug._common import full_precision
-from tgplug.core.history_model import Ranking
+from tgplug.core.history_model import Ranking, kept
 from tgplug.graph import History
 from tgplug.graph.grid import Grid
 from tgplug.graph.ragged import gather, where_each
@@ -74,10 +74,14 @@ class Scorer(nn.Module):
         """A function from the model's own logits [B, K] and `src` [B] to those with the prior."""
         with full_precision(t.device):  # Masses and ages overflow half precision.
             moment = Moment(history, t)
-            signals = self._inputs(node_signals(moment, grid.dst.T).transpose(0, 1))
+            nodes = grid.dst.T
+            signals = kept(
+                "signals", lambda: self._inputs(node_signals(moment, nodes).transpose(0, 1))
+            )
             described = None if attributes is None else Described(attributes, grid.dst.flatten())
-            networks = self.target(signals), self.reached_target(signals)
-        return partial(self, Candidates(moment, grid, signals, *networks, described))
+            appeal = kept("appeal", lambda: self.target(signals))
+            hidden = kept("hidden", lambda: self.reached_target(signals))
+        return partial(self, Candidates(moment, grid, signals, appeal, hidden, described))
 
     def forward(self, candidates: Candidates, own: Tensor, src: Tensor) -> Tensor:
         moment, grid, _, appeal, _, described = candidates

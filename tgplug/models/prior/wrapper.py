@@ -51,6 +51,7 @@ class RecencyPrior(ModelWrapper):
 
     def __init__(self, model: TemporalModel, *, attributes: NodeAttributes | None = None) -> None:
         super().__init__(model)
+        self.is_built_in = self.model.is_built_in and type(self) is RecencyPrior
         if self.default_settings.get("lr", 0) > _HIGHEST_RATE:
             self.default_settings = {**self.default_settings, "lr": _HIGHEST_RATE}
         if attributes is not None and attributes is not self.node_attributes:
