@@ -161,7 +161,8 @@ class NodeIndex:
 Selector = Callable[["History", int], Tensor | None]
 """Says which ends [E, 2] (source, destination) of the events from an `e_id` on to index.
 
-It may give `None` for as long as the log lacks a column that it needs.
+It may give `None` for as long as the log lacks a column that it needs. In place of a mask, it may
+give the events' `kinds` to list them under, with -1 for the ends to leave out.
 """
 
 
@@ -239,6 +240,11 @@ class History:
     @property
     def weight(self) -> Tensor | None:
         return self[_ATTRIBUTE + WEIGHT] if _ATTRIBUTE + WEIGHT in self._columns else None
+
+    def kinds(self, e_id: Tensor | slice) -> Tensor | None:
+        """`as_kinds` of the types of the events `e_id`."""
+        types = self.attributes.get("edge_type")
+        return as_kinds(None if types is None else types[e_id])
 
     @property
     def total(self) -> int:
@@ -345,7 +351,9 @@ class History:
         self._columns = {name: c for name, c in self._columns.items() if name in rows}
         if self._indexes_whole and kept < len(self):
             self._indexes_whole = False
-            nodes = self.events[kept:].nodes.unique()
+            kinds = self.kinds(slice(kept, None))
+            nodes = self.events[kept:].nodes
+            nodes = (nodes if kinds is None else torch.cat([nodes, kinds])).unique()
             counts = {name: index.truncate(nodes, kept) for name, index in self._indexes.items()}
             self._undone = _Undone(kept, undone, nodes, counts)
             self._resize(kept)
@@ -412,10 +420,16 @@ class History:
                     entries = torch.arange(2 * first, 2 * len(self), device=self.device)
                     self._indexes[name].append(nodes, entries, len(self))
                 elif (ends := selector(self, first)) is not None:
-                    picked = where_set(ends.flatten())
-                    owners = nodes.index_select(0, picked)
+                    is_mask = ends.dtype == torch.bool
+                    picked = where_set((ends if is_mask else ends >= 0).flatten())
+                    owners = (nodes if is_mask else ends.flatten()).index_select(0, picked)
                     self._indexes[name].append(owners, picked.add_(2 * first), len(self))
         self._indexes_whole = True
+
+
+def as_kinds(edge_type: Tensor | None) -> Tensor | None:
+    """Types [E] as numbers below 65,536, by which events can be listed. One-hot rows are none."""
+    return None if edge_type is None or edge_type.dim() != 1 else edge_type.long() & 0xFFFF
 
 
 def both_ends(history: History, first: int) -> Tensor:
