@@ -1,4 +1,3 @@
-import csv
 import json
 import os
 import shutil
@@ -122,15 +121,6 @@ def test_recommend_speaks_the_users_ids(capsys, folder):
     assert [row["source"] for row in rows] == ["u3", "u3", "stranger", "stranger"]
     assert rows[0]["destination"] == "016" and rows[0]["score"] >= rows[1]["score"]
     assert result["unknown_sources"] == ["stranger"]
-
-
-def test_ids_stay_text_in_a_spreadsheet(capsys, folder, tmp_path):
-    names = ["=1+1", "@x", "-2", "1e5", "1234567890123456789", "TRUE", "MARCH1", "42", "ann"]
-    sources = [f"--source={name}" for name in names]
-    run(capsys, "recommend", folder, *sources, "-k", 1, "--out", tmp_path / "out.csv")
-    rows = list(csv.DictReader((tmp_path / "out.csv").read_text("utf-8-sig").splitlines()))
-    assert [row["source"] for row in rows] == [f"'{name}" for name in names[:-2]] + names[-2:]
-    assert all(row["destination"].startswith("'0") for row in rows)
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

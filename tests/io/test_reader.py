@@ -159,6 +159,7 @@ def test_labels_counters_and_ids_are_no_features(write):
         ("from to time\na b 1970-01-02 00:01:00\n", [("a", "b", 86460)]),
         ("src,dst,date,time\na,b,1970-01-02,00:01\n", [("a", "b", 86460)]),
         ("# FromNodeId\tToNodeId\tTime\n1\t2\t3\n", [("1", "2", 3)]),
+        ("from,to,subject,t\na,b,hello,1\n", [("a", "b", 1)]),
         ("hashtag,user,t\n#ml,ann,1\n", [("ann", "#ml", 1)]),
         ('"a\nb",c,1\nd,e,2\n', [("a\nb", "c", 1), ("d", "e", 2)]),
         ("src,dst,t,tags\na,b,1,x;y;z\nc,d,2,x;y;z\n", [("a", "b", 1), ("c", "d", 2)]),

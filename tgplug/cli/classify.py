@@ -10,6 +10,7 @@ from tgplug.cli import options
 from tgplug.cli.command import Flags, Given, Result, flag
 from tgplug.cli.table_options import TABLE
 from tgplug.cli.terminal import print_outcomes, print_table, progress_bars, say
+from tgplug.cli.write import write_table
 
 _LABELS = options.LABELS | {
     "label_time": flag(str, "The column of the labels' times, if it is not called time.")
@@ -80,7 +81,7 @@ def predict(
         more = f" (the first of {len(rows):,}; --out writes all)" if len(shown) < len(rows) else ""
         print_table(f"Predictions{more}", list(rows), shown.itertuples(index=False))
     else:
-        options.write_csv(out, rows)
+        write_table(out, rows)
         say(f"Wrote {len(rows):,} predictions.")
     if unknown := rows["node"][rows["label"].isna()].tolist():
         say(f"Unknown, since no table has named them: {', '.join(unknown)}.")

@@ -12,7 +12,7 @@ from tgplug.cli import options
 from tgplug.cli.command import Flags, Given, Result, flag
 from tgplug.cli.table_options import TABLE, Table, load_links
 from tgplug.cli.terminal import print_outcomes, print_served, print_table, progress_bars, say
-from tgplug.storage.files import write_whole
+from tgplug.cli.write import write_table
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -128,16 +128,13 @@ def similar(
 
 def embeddings(
     folder: options.Folder,
-    out: Annotated[Path, typer.Option(help="The .csv or .parquet file to write.")],
+    out: Annotated[Path, options.ROWS],
     given: Annotated[Given, _ROLE],
     device: options.Device = "auto",
 ) -> Result:
     """Export the present embedding of every destination, or of every source."""
     found = tgplug.Deployment(folder, device=device).embeddings(**given)
-    if out.suffix.lower() == ".parquet":
-        write_whole(out, found.reset_index().to_parquet(index=False))
-    else:
-        options.write_csv(out, found.reset_index())
+    write_table(out, found.reset_index())
     rows, width = found.shape
     say(f"Wrote {rows:,} embeddings of width {width} to {out}.")
     return {"rows": rows, "width": width, "version": found.attrs["version"]}
@@ -147,7 +144,7 @@ def _shown(table: "pd.DataFrame", key: str, out: Path | None) -> Result:
     if out is None:
         print_table(key.capitalize(), list(table.columns), table.itertuples(index=False))
     else:
-        options.write_csv(out, table)
+        write_table(out, table)
     return {key: table, "version": table.attrs["version"]}
 
 

@@ -30,12 +30,14 @@ def inspect(file: Data, table: Table) -> Result:
         "distinct_pairs": pairs,
         "repeat_share": 1 - pairs / len(events.t),
         "features": events.msg.shape[1] if "msg" in events else 0,
+        "edge_types": found.ids.edge_types,
     }
     if reading:
         result |= {
             "format": reading.description,
             "columns": {role: reading.options[role] for role in ("src", "dst", "time", "features")},
             "weight": reading.options["weight"],
+            "edge_type": reading.options["edge_type"] if found.ids.edge_types else None,
             "ignored_columns": list(reading.ignored),
             "ignored_because": list(reading.ignored.values()),
             "time_format": reading.options["time_format"],
@@ -61,6 +63,7 @@ def _rows(result: dict[str, Any]) -> list[tuple[str, str]]:
             ("Times", f"dates{order}" if dates else "numbers, as written"),
             ("Feature columns", _listed(columns["features"])),
             ("Weight column", _listed([] if result["weight"] is None else [result["weight"]])),
+            ("Type column", _listed([] if result["edge_type"] is None else [result["edge_type"]])),
             ("Ignored columns", _listed(result["ignored_columns"], result["ignored_because"])),
             ("Skipped rows", f"{result['skipped_rows']:,}"),
         ]

@@ -1,7 +1,6 @@
 """Options that several commands share, and the files that `--out` and `--plot` name."""
 
 import io
-import re
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -11,11 +10,11 @@ import typer
 
 from tgplug.cli.command import Flags, Given, flag
 from tgplug.cli.terminal import say
+from tgplug.cli.write import FORMATS
 from tgplug.errors import SettingError
 from tgplug.storage.files import write_whole
 
 if TYPE_CHECKING:
-    import pandas as pd
     from matplotlib.figure import Figure
 
 
@@ -77,7 +76,8 @@ Settings = Annotated[
 ]
 LABEL_TABLE = typer.Option(help="A table with ids in its first column, and their labels.")
 Plot = Annotated[Path | None, output("--plot", "Also draw the result", ".png", ".svg", ".pdf")]
-Rows = Annotated[Path | None, typer.Option(help="Write the rows to this CSV file.")]
+ROWS = output("--out", "Write the rows", *FORMATS)
+Rows = Annotated[Path | None, ROWS]
 
 FITTING = Flags(
     keep=flag(int, "Versions to keep, for rollback. At first 5.", min=1),
@@ -107,11 +107,6 @@ AttributeColumns = flag(str, "The attributes to use, with commas between.", call
 Described = Annotated[
     Given, Flags(FEATURES, attributes=flag(Path, "The same for whichever kind its ids are."))
 ]
-
-_SHORT_NUMBER = re.compile(r"0|[1-9][0-9]{0,10}")
-_LOOKS_LIKE_A_VALUE = re.compile(
-    r"(true|false)$|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[-/ ]?\d", re.IGNORECASE
-)
 
 
 def link_settings(given: Iterable[str]) -> dict[str, Any]:
@@ -157,17 +152,3 @@ def save_plot(figure: "Figure", path: Path) -> None:
     figure.savefig(image, format=path.suffix[1:].lower())
     write_whole(path, image.getvalue())
     say(f"Wrote {path}.", aside=True)
-
-
-def write_csv(path: Path, table: "pd.DataFrame") -> None:
-    """Write `table` so that a spreadsheet neither runs nor converts a user's text."""
-    names = table.select_dtypes(exclude="number")
-    texts = {name: table[name].map(_text, na_action="ignore") for name in names}
-    csv = table.assign(**texts).to_csv(index=False, lineterminator="\r\n")
-    write_whole(path, csv.encode("utf-8-sig"))
-
-
-def _text(name: str) -> str:
-    """`name`, behind an apostrophe if a spreadsheet would run it, or read it as another value."""
-    is_word = name[:1].isalpha() and not _LOOKS_LIKE_A_VALUE.match(name)
-    return name if is_word or _SHORT_NUMBER.fullmatch(name) else f"'{name}"

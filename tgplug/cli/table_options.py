@@ -19,6 +19,10 @@ def _features(text: str | None) -> list[str] | None:
     return names and list(filter(None, names))
 
 
+def _column(text: str | None) -> str | list[str] | None:
+    return [] if text == "none" else text
+
+
 def _separator(text: str | None) -> str | None:
     return "\t" if text in ("tab", "\\t") else text
 
@@ -31,6 +35,7 @@ TABLE = Flags(
     time=_flag(str, f"The time column, {_BY_NAME}; or year,month,day columns."),
     features=_flag(str, "The feature columns, with commas between, or 'none'.", callback=_features),
     weight=_flag(str, f"A column of event weights, such as ratings, {_BY_NAME}."),
+    edge_type=_flag(str, "A column of types, such as view and buy; or 'none'.", callback=_column),
     bipartite=_flag(bool, "Whether sources and destinations have separate ids."),
     time_format=_flag(str, "number, date, or a pattern such as '%d.%m.%Y %H:%M'."),
     dayfirst=_flag(bool, "Whether 01/02/2024 is in February.", "--dayfirst/--monthfirst"),

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from itertools import chain
 from typing import Any
@@ -16,7 +15,14 @@ from tgplug.io.id_map import ROLES, IdMap, Role, fingerprint
 from tgplug.io.parse import column_names
 from tgplug.io.parse.columns import ColumnFinder, Roles, is_unix_time
 from tgplug.io.parse.formats import Source, read_source
-from tgplug.io.parse.rows import IdColumn, Rows, may_be_two_kinds, number_nodes, without_blank_rows
+from tgplug.io.parse.rows import (
+    IdColumn,
+    Rows,
+    may_be_two_kinds,
+    number_nodes,
+    number_types,
+    without_blank_rows,
+)
 from tgplug.io.parse.table import READ_OPTIONS, Column, ReadOptions, Table, option
 from tgplug.io.parse.times import Times
 
@@ -68,6 +74,7 @@ def read_events(
     time: Column | Sequence[Column] | None = None,
     features: Sequence[Column] | None = None,
     weight: Column | None = None,
+    edge_type: Column | Sequence[Column] | None = None,
     bipartite: bool | None = None,
     time_format: str | None = None,
     dayfirst: bool | None = None,
@@ -90,6 +97,8 @@ def read_events(
         features: The columns of `msg`; `[]` for none. By default, those that `ids` was first
             read with, in that order; else the numeric ones that are not labels, ids or counters.
         weight: A column of numbers, such as ratings, that becomes the events' float32 `weight`.
+        edge_type: A column of types, such as view and purchase, that becomes the events' int64
+            `edge_type`; `[]` for none. By default, one called `edge_type` or `relation`.
         bipartite: Whether sources and destinations are separate id spaces. By default they are
             if the columns are named like user and item.
         time_format: `"number"`, `"date"` or a strptime pattern.
@@ -138,6 +147,9 @@ def read_table(source: Source, options: ReadOptions, *, ids: IdMap | None = None
     if ids is not None and options.features is None and ids.feature_columns is not None:
         inherited = (*options.inherited, "features")
         options = replace(options, features=ids.feature_columns, inherited=inherited)
+    if ids is not None and options.edge_type in (None, []):
+        column = ids.edge_type_column if ids.edge_types else []
+        options = replace(options, edge_type=column, inherited=(*options.inherited, "edge_type"))
     if ids is not None and options.bipartite not in (None, ids.bipartite):
         raise SettingError(
             f"bipartite={options.bipartite} contradicts the earlier ids, which have "
@@ -159,9 +171,8 @@ def _read(table: Table, options: ReadOptions, ids: IdMap | None) -> Reading:
     rows = Rows(finder, roles, head, options, table.row_word)
     for block in chain([head], blocks):
         rows.add(block)
-    # Arrow releases the GIL, so the two columns of ids are hashed side by side.
-    with ThreadPoolExecutor(2) as threads:
-        ends = list(threads.map(rows.ids, ("src", "dst"), (ids, ids)))
+    ends = [rows.ids("src", roles.src, ids), rows.ids("dst", roles.dst, ids)]
+    types = [rows.ids("edge_type", column, None) for column in roles.edge_type]
     times = rows.times()
     t, order = _in_time_order(times.values, rows.usable())
     ends = [replace(end, codes=end.codes[order]) for end in ends]
@@ -195,6 +206,11 @@ def _read(table: Table, options: ReadOptions, ids: IdMap | None) -> Reading:
         fields["msg"] = rows.numbers(roles.features, order)
     if roles.weight:
         fields["weight"] = rows.numbers(roles.weight, order)[:, 0]
+    for column, kinds in zip(roles.edge_type, types, strict=True):
+        # Earlier events without types count as type 0.
+        known = ids.edge_types or ([] if is_first else [""])
+        names, fields["edge_type"] = number_types(replace(kinds, codes=kinds.codes[order]), known)
+        ids = ids.with_edge_types(names, finder.label(column))
     time, features = (list(map(finder.label, part)) for part in (roles.time, roles.features))
     understood = replace(
         options,
@@ -203,6 +219,7 @@ def _read(table: Table, options: ReadOptions, ids: IdMap | None) -> Reading:
         time=time if len(time) > 1 else time[0],
         features=features,
         weight=finder.label(roles.weight[0]) if roles.weight else None,
+        edge_type=finder.label(roles.edge_type[0]) if types else [],
         bipartite=ids.bipartite,
         time_format=times.time_format,
         dayfirst=times.dayfirst,
@@ -211,7 +228,7 @@ def _read(table: Table, options: ReadOptions, ids: IdMap | None) -> Reading:
         header=options.header if table.names else False,
     )
     used = {roles.src, roles.dst, *roles.time, *roles.clock, *roles.weight, *roles.features}
-    unused = [column for column in finder.all if column not in used]
+    unused = [column for column in finder.all if column not in (*used, *roles.edge_type)]
     return Reading(
         TemporalData(**{name: torch.from_numpy(value) for name, value in fields.items()}),
         ids.with_feature_columns(features),
@@ -279,6 +296,8 @@ def _no_events(table: Table, options: ReadOptions, ids: IdMap | None) -> Reading
         events.msg = torch.zeros(0, len(options.features))
     if options.weight is not None:
         events.weight = torch.zeros(0)
+    if ids.edge_types:
+        events.edge_type = torch.zeros(0, dtype=torch.long)
     return Reading(events, ids, _options_to_store(options), table.description, {}, 0)
 
 

@@ -50,6 +50,9 @@ class IdMap:
         self._feature_columns: list[str] | None = None
         self.barred: frozenset[str] = frozenset()
         """The fingerprints of the ids whose rows the readers leave out. See `barring`."""
+        self.edge_types: list[str] = []
+        """The names of the events' types. A name's place is its number in `events.edge_type`."""
+        self.edge_type_column: str | int | None = None
 
     @property
     def bipartite(self) -> bool:
@@ -131,6 +134,13 @@ class IdMap:
         nested: list[Any] = names.reshape(numbers.shape).tolist()
         return nested
 
+    def edge_type(self, name: str | int) -> int:
+        """The number of a type of event. An unknown `name` raises a `DataError`."""
+        if composed(name) not in self.edge_types:
+            known = ", ".join(map(repr, self.edge_types[:20])) or "none: see --edge-type COLUMN"
+            raise DataError(f"There is no edge type {name!r}. The events' types are {known}.")
+        return self.edge_types.index(composed(name))
+
     def nodes(self, role: Role) -> np.ndarray:
         """The numbers of all sources or of all destinations; if they share their ids, of both."""
         return np.flatnonzero(self._in_destination_space == self._space(role))
@@ -170,6 +180,11 @@ class IdMap:
         if self._feature_columns is not None or len(names) < len(features):
             return self
         return self._with(_feature_columns=names)
+
+    def with_edge_types(self, names: list[str], column: str | int) -> "IdMap":
+        """The map with these names of types. It keeps the column that they first came from."""
+        first = self.edge_type_column if self.edge_types else column
+        return self._with(edge_types=names, edge_type_column=first)
 
     def without(self, nodes: Tensor | Iterable[int]) -> "IdMap":
         """A copy from which the ids of `nodes` are erased. All node numbers stay as they are.
@@ -233,6 +248,8 @@ class IdMap:
         }
         if self._feature_columns is not None:
             tensors["feature_columns"] = _utf8(json.dumps(self._feature_columns))
+        if self.edge_types:
+            tensors["edge_types"] = _utf8(json.dumps([self.edge_type_column, *self.edge_types]))
         if self.barred:
             tensors["barred"] = _utf8(" ".join(sorted(self.barred)))
         return tensors
@@ -250,6 +267,8 @@ class IdMap:
             ids._names.validate(full=True)
             if "feature_columns" in tensors:
                 ids._feature_columns = json.loads(_bytes(tensors["feature_columns"]))
+            if "edge_types" in tensors:
+                ids.edge_type_column, *ids.edge_types = json.loads(_bytes(tensors["edge_types"]))
             if "barred" in tensors:
                 ids.barred = frozenset(_bytes(tensors["barred"]).decode().split())
         except (KeyError, ValueError, pa.ArrowException) as error:

@@ -44,6 +44,11 @@ ITEM = _ids(
     "item product business movie page article track song artist video book game hashtag tag "
     "subreddit asin parentasin sku venue poi ad post course"
 ) | {"iid"}
+# These two count only as a pair, since a mail has a subject too.
+SUBJECT = _ids("subject subj s")
+OBJECT = _ids("object obj o")
+ONE_KIND = SOURCE | DESTINATION | SUBJECT | OBJECT
+EDGE_TYPE = _ids("edgetype etype relation relationtype rel predicate")
 
 
 def key(name: object) -> str:

@@ -56,6 +56,7 @@ class Roles:
     """The time of day, where it has a column of its own."""
     features: list[int]
     weight: list[int]
+    edge_type: list[int]
     bipartite: bool | None
     """None where the ids themselves must tell."""
 
@@ -126,21 +127,26 @@ class ColumnFinder:
         src, dst, time, features, weight = (
             self._given(role, options) for role in ("src", "dst", "time", "features", "weight")
         )
-        time = time or self._time(self._others(*src, *dst, *weight))
+        kind = self._given("edge_type", options)
+        if options.edge_type is None:
+            kind = self._called(usual.EDGE_TYPE, self._others(*src, *dst, *features, *weight))
+            kind = [c for c in kind if not (self.values[c].is_sparse or self.values[c].fractions)]
+        time = time or self._time(self._others(*src, *dst, *weight, *kind))
         clock = self._clock_of(time)
-        free = self._others(*src, *dst, *time, *clock, *weight)
+        free = self._others(*src, *dst, *time, *clock, *weight, *kind)
         ends = [*src, *dst] if src and dst else self._ends(src, dst, free)
         if len({*ends, *time}) != 2 + len(time):
             raise DataError("src, dst and time must be three different columns.")
         if options.features is None:
-            rest = {c: self.no_feature(c) for c in self._others(*ends, *time, *clock)}
+            rest = {c: self.no_feature(c) for c in self._others(*ends, *time, *clock, *kind)}
             features = [column for column, reason in rest.items() if not reason]
             self.warnings += [
                 f"Column {self.label(c)!r} was left out ({reason}). {_DOUBTFUL[reason]}."
                 for c, reason in rest.items()
                 if reason in _DOUBTFUL and c not in weight and len(self.values[c].distinct) > 1
             ][:5]
-        return Roles(ends[0], ends[1], time, clock, features, weight, self._bipartite(*ends))
+        kind = kind[:1]
+        return Roles(ends[0], ends[1], time, clock, features, weight, kind, self._bipartite(*ends))
 
     def position(self, given: Column, role: str, options: ReadOptions) -> int:
         exact = [c for c, name in enumerate(self.names or []) if name == given]
@@ -274,7 +280,7 @@ class ColumnFinder:
 
         # A whole pair wins, so that "source" or "target" beside user and item is no end.
         pairs = [called(usual.SOURCE, usual.DESTINATION), called(usual.USER, usual.ITEM)]
-        whole = [pair for pair in pairs if all(pair)]
+        whole = [*filter(all, pairs)] or [*filter(all, [called(usual.SUBJECT, usual.OBJECT)])]
         found = called(usual.SOURCE | usual.USER, usual.DESTINATION | usual.ITEM)
         if not self.names:
             free = [c for c in free if not self.values[c].mostly(cells.is_date)]
@@ -285,12 +291,20 @@ class ColumnFinder:
         ends = [self._only(sources, "src"), self._only(destinations, "dst")]
         known = whole or self._bipartite(*ends)
         for role, end in zip(("src", "dst"), ends, strict=True):
-            # A row counter is as doubtful an end as a column with few values.
-            count = 0 if self.values[end].counts_rows(least=5) else len(self.values[end].distinct)
-            richer = (c for c in free if c not in ends and len(self.values[c].distinct) > 2 * count)
-            if not known and end in free and (rival := next(richer, None)) is not None:
-                self._doubt(role, end, f"column {self.label(rival)!r} looks more like ids")
+            rivals = [c for c in free if c not in ends and self._beats(c, end, ends[0])]
+            if rivals and end in free and not known:
+                self._refuse(role, [end, *rivals])
         return ends
+
+    def _beats(self, rival: int, end: int, src: int) -> bool:
+        """Whether `rival` looks more like ids than `end`, as an object does beside a relation."""
+        theirs, mine, sources = (self.values[column] for column in (rival, end, src))
+        if theirs.counts_rows(least=20) or usual.is_feature(str(self.label(rival))):
+            return False
+        shares_more = theirs.overlap(sources) > 2 * mine.overlap(sources)
+        # Small numbers, such as ratings, equal some ids by accident.
+        least = theirs.mostly(cells.is_number) if shares_more else 2
+        return len(theirs.distinct) > least * len(mine.distinct) or mine.counts_rows(least=5)
 
     def _may_hold_ids(self, column: int, free: list[int]) -> bool:
         values = self.values[column]
@@ -310,7 +324,7 @@ class ColumnFinder:
         ends = usual.key(self.names[src]), usual.key(self.names[dst])
         items = sum(end in usual.ITEM for end in ends)
         # TGN's and DyGLib's files have "u" and "i" for both kinds of graph.
-        directed = ends != ("u", "i") and set(ends) <= usual.SOURCE | usual.DESTINATION
+        directed = ends != ("u", "i") and set(ends) <= usual.ONE_KIND
         return items == 1 if items or directed else None
 
     def _doubt(self, role: str, column: int, why: str) -> None:
@@ -331,7 +345,8 @@ class ColumnFinder:
             "without times cannot be used"
             if role == "time"
             else f"{option('src')} and {option('dst')}, and add bipartite=True (--bipartite) if "
-            "they are two kinds of node, such as users and items"
+            "they are two kinds of node, such as users and items. A column of relations is "
+            f"{option('edge_type')}"
         )
         raise DataError(
             f"The {_ROLE_WORDS.get(role, role)} column {cause}. Choose with {cure}. "

@@ -25,6 +25,7 @@ _PLACEHOLDER = re.compile(
     r"([ _-]?(user|customer))?\W?"
 )
 _ZEROS_OR_NINES = re.compile(r"[0-]+|-?9+")
+_SMALL_NUMBER = re.compile(r"0|[1-9][0-9]{0,2}")
 _EVENTS_TO_JUDGE = 200_000
 
 
@@ -95,7 +96,9 @@ class Rows:
         self._options = options
         self._row_word = row_word
         self._widths = {column: cells.feature_width(head.columns[column]) for column in numeric}
-        self._parts: dict[int, list[pa.Array]] = {roles.src: [], roles.dst: []}
+        self._parts: dict[int, list[pa.Array]] = {
+            column: [] for column in (roles.src, roles.dst, *roles.edge_type)
+        }
         self._times: list[pa.Array] = []
         self._numbers: dict[int, list[np.ndarray]] = {column: [] for column in numeric}
         self._lines: list[Sequence[int]] = []
@@ -116,8 +119,7 @@ class Rows:
             parts.append(self._feature(block, column))
         self._count += len(block.lines)
 
-    def ids(self, role: str, earlier: IdMap | None) -> IdColumn:
-        column = getattr(self._roles, role)
+    def ids(self, role: str, column: int, earlier: IdMap | None) -> IdColumn:
         ids = IdColumn.of(*self._parts.pop(column))
         if not (tidy := tidy_ids(ids.names, earlier)).equals(ids.names):
             merged = IdColumn.of(tidy)
@@ -280,6 +282,16 @@ def number_nodes(
     ranks, firsts = pd.factorize(np.stack(pairs, axis=1).ravel())
     ids, numbers = ids.extended(both.names.take(firsts), "source")
     return ids, numbers[ranks[0::2]], numbers[ranks[1::2]]
+
+
+def number_types(kinds: IdColumn, known: list[str]) -> tuple[list[str], np.ndarray]:
+    """The `known` names of types followed by the new ones, and the number of each row's type."""
+    codes, firsts = pd.factorize(kinds.codes)
+    given = kinds.names.take(firsts).to_pylist()
+    names = list(dict.fromkeys(known + given))
+    if all(map(_SMALL_NUMBER.fullmatch, names)):  # These keep their numbers.
+        names = list(map(str, range(max(map(int, names), default=-1) + 1)))
+    return names, pd.Index(names).get_indexer(given)[codes]
 
 
 def may_be_two_kinds(ids: IdMap, src: np.ndarray, dst: np.ndarray) -> bool:

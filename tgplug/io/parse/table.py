@@ -21,6 +21,7 @@ class ReadOptions:
     time: Column | Sequence[Column] | None = None
     features: Sequence[Column] | None = None
     weight: Column | None = None
+    edge_type: Column | Sequence[Column] | None = None
     bipartite: bool | None = None
     time_format: str | None = None
     dayfirst: bool | None = None
