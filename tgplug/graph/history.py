@@ -242,9 +242,9 @@ class History:
         return self[_ATTRIBUTE + WEIGHT] if _ATTRIBUTE + WEIGHT in self._columns else None
 
     def kinds(self, e_id: Tensor | slice) -> Tensor | None:
-        """`as_kinds` of the types of the events `e_id`."""
-        types = self.attributes.get("edge_type")
-        return as_kinds(None if types is None else types[e_id])
+        """`as_kinds` of the types of the events `e_id`. Rows, such as one-hot ones, are no type."""
+        types = self._columns.get(_ATTRIBUTE + "edge_type")
+        return None if types is None or types.data.dim() > 1 else as_kinds(types.data[e_id])
 
     @property
     def total(self) -> int:
@@ -427,9 +427,9 @@ class History:
         self._indexes_whole = True
 
 
-def as_kinds(edge_type: Tensor | None) -> Tensor | None:
-    """Types [E] as numbers below 65,536, by which events can be listed. One-hot rows are none."""
-    return None if edge_type is None or edge_type.dim() != 1 else edge_type.long() & 0xFFFF
+def as_kinds(edge_type: Tensor) -> Tensor:
+    """Types as numbers below 65,536, by which events can be listed."""
+    return edge_type.long() & 0xFFFF
 
 
 def both_ends(history: History, first: int) -> Tensor:
