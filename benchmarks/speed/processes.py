@@ -1,13 +1,15 @@
-"""`fit` and evaluation in 2 single-thread processes under `torchrun`, beside 1."""
+"""The default `fit` in several single-thread processes under `torchrun`, beside one."""
 
+import argparse
 import json
 import os
 import subprocess
 import sys
-from collections.abc import Callable
-from functools import partial
+import time
 from statistics import mean
+from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -16,66 +18,60 @@ from benchmarks.accuracy.links import events_of, first_periods, untrained
 from benchmarks.record import record
 from benchmarks.timing import timed
 from tgplug import OnlineMetaWrapper, RecencyPrior
-from tgplug.evaluation import evaluate_tgb
+from tgplug.evaluation.online import OnlineResult, rank_then_update
+from tgplug.graph.events import split_periods
+from tgplug.online.train.processes import Exchange
 
-DATA, PERIODS, REPEATS = "Wikipedia", 8, 2
-
-
-def fit(name: str, *, prior: bool = False, epochs: int, **settings: Any) -> Callable[[], Any]:
-    model = untrained(name, DATA, 0)
-    online = OnlineMetaWrapper(RecencyPrior(model) if prior else model, **settings)
-    return partial(online.fit, first_periods(DATA, PERIODS), periods=PERIODS, epochs=epochs)
-
-
-def after_the_past() -> tuple[OnlineMetaWrapper, Any]:
-    online = OnlineMetaWrapper.from_preset("tgonline", untrained("attentive", DATA, 0))
-    past = first_periods(DATA, PERIODS)
-    online.observe(past)
-    return online, events_of(DATA)[len(past) :]
+PERIODS = 40
+OFFLINE = 30
+VALIDATION = 2
+DIGITS = {"fit (s)": 1, "CPU (s)": 1, "MB sent": 1, "Ranking (s)": 1, "Recall@20": 4}
 
 
-def ranking() -> Callable[[], Any]:
-    online, future = after_the_past()
-    online.model.refresh = 200
-    destinations = events_of(DATA).dst
-    return partial(evaluate_tgb, online, future[:15_000], destinations=destinations, batch_size=1)
+def measured(data: str, seed: int) -> dict[str, float]:
+    """This process's figures. The weights stay as fitted, so that no update evens out a loss."""
+    steps: list[object] = []
+    sent = []
+    all_reduce = dist.all_reduce
+
+    def counting(tensor: torch.Tensor) -> None:
+        sent.append(tensor.nbytes)
+        all_reduce(tensor)
+
+    model = RecencyPrior(untrained("attentive", data, seed))
+    counter = SimpleNamespace(on_step=steps.append)
+    online = OnlineMetaWrapper.from_preset("frozen", model, seed=seed, callbacks=[counter])
+    past = first_periods(data, OFFLINE)
+    dist.barrier()
+    with (
+        patch.object(dist, "all_reduce", counting),
+        patch.object(Exchange, "_merge", autospec=True, side_effect=Exchange._merge) as merge,
+    ):
+        began = time.process_time()
+        seconds, _ = timed(lambda: online.fit(past))
+        cpu = time.process_time() - began
+    parts = split_periods(events_of(data), PERIODS)
+    ranking, periods = timed(lambda: list(rank_then_update(online, parts, OFFLINE, VALIDATION)))
+    return {
+        "fit (s)": seconds,
+        "CPU (s)": cpu,
+        "Steps": len(steps),
+        "Exchanges": merge.call_count,
+        "MB sent": sum(sent) / 1e6,
+        "Ranking (s)": ranking,
+        "Recall@20": OnlineResult(name=data, periods=periods).test["recall@20"],
+    }
 
 
-def updates() -> Callable[[], Any]:
-    online, future = after_the_past()
-    return lambda: [online.update(future[first : first + 4000]) for first in (0, 4000)][-1]
-
-
-WORK = {
-    "`fit`, PyG's TGN": partial(fit, "PyG TGN", epochs=1),
-    "`fit`, `attentive`": partial(fit, "attentive", epochs=2, meta_steps=1),
-    "`fit`, `attentive` with the prior": partial(
-        fit, "attentive", prior=True, epochs=1, meta_steps=1
-    ),
-    "Meta-training, `meta_tasks=2`": partial(
-        fit, "attentive", epochs=0, meta_steps=1, meta_tasks=2
-    ),
-    "TGB evaluation": ranking,
-    "`update`, which is not shared": updates,
-}
-
-
-def worker() -> None:
-    torch.set_num_threads(1)
+def worker(options: argparse.Namespace) -> None:
     dist.init_process_group("gloo")
     torch.optim.Adam([torch.zeros(1)])  # The first optimiser imports much of torch.
     found = {}
-    for name, prepare in WORK.items():
-        seconds = []
-        for _ in range(REPEATS):
-            work = prepare()
-            dist.barrier()
-            took, result = timed(work)
-            seconds.append(took)
-        if isinstance(result, OnlineMetaWrapper):
-            future = events_of(DATA)[len(first_periods(DATA, PERIODS)) :][:500]
-            result = evaluate_tgb(result, future, destinations=events_of(DATA).dst, batch_size=500)
-        found[name] = mean(seconds), result["mrr"] if isinstance(result, dict) else None
+    for data in options.data:
+        runs = [measured(data, seed) for seed in options.seeds]
+        means = torch.tensor([mean(run[name] for run in runs) for name in runs[0]]).double()
+        dist.all_reduce(means, dist.ReduceOp.MAX)
+        found[data] = dict(zip(runs[0], means.tolist(), strict=True))
     if dist.get_rank() == 0:
         print(json.dumps(found))
     dist.destroy_process_group()
@@ -83,25 +79,34 @@ def worker() -> None:
 
 def launch(processes: int) -> dict[str, Any]:
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
-    command = [*torchrun, f"--nproc-per-node={processes}", "-m", "benchmarks.speed.processes"]
+    script = ["-m", "benchmarks.speed.processes", *sys.argv[1:]]
     output = subprocess.check_output(
-        command, text=True, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+        [*torchrun, f"--nproc-per-node={processes}", *script],
+        text=True,
+        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"},
     )
     return json.loads(output.splitlines()[-1])
 
 
-def main() -> None:
-    torch.set_num_threads(1)
-    alone, together, rows = launch(1), launch(2), []
-    for name in WORK:
-        (one, one_mrr), (two, two_mrr) = alone[name], together[name]
-        row = {"Work": name, "1 process (s)": round(one, 2), "2 processes (s)": round(two, 2)}
-        row["Speed-up"] = round(one / two, 2)
-        row["MRR, 1 / 2"] = "" if one_mrr is None else f"{one_mrr:.4f} / {two_mrr:.4f}"
-        print(row)
-        rows.append(row)
-    record("processes", rows, seeds=[0])
+def main(options: argparse.Namespace) -> None:
+    found = {processes: launch(processes) for processes in options.processes}
+    rows = []
+    for data in options.data:
+        for processes, by_data in found.items():
+            figures = by_data[data]
+            row = {"Data": data, "Processes": processes}
+            row |= {name: round(value, DIGITS.get(name)) for name, value in figures.items()}
+            slowest = found[options.processes[0]][data]["fit (s)"]
+            row["Speed-up of fit"] = round(slowest / figures["fit (s)"], 2)
+            print(row)
+            rows.append(row)
+    record("processes", rows, seeds=options.seeds)
 
 
 if __name__ == "__main__":
-    worker() if "RANK" in os.environ else main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", nargs="+", default=["Wikipedia", "CollegeMsg", "Beauty"])
+    parser.add_argument("--processes", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
+    torch.set_num_threads(1)
+    (worker if "RANK" in os.environ else main)(parser.parse_args())

@@ -10,7 +10,6 @@ from tests.devices.waits import waits_of_an_update
 from tests.user_models import stream
 from tests.zoo import built_in, user_tgat, wrap
 from tgplug.graph import as_events
-from tgplug.online.train import processes
 
 EVENTS = as_events(stream(100))
 
@@ -51,15 +50,12 @@ def test_processes_send_only_what_nccl_takes(device, monkeypatch):
 
     def all_reduce(tensor):
         sent.append((tensor.device, tensor.is_sparse, tensor.is_contiguous()))
-
-    def all_to_all_single(received, tensor):
-        all_reduce(received.copy_(tensor))
+        tensor.mul_(2)
 
     group = {"is_initialized": lambda: True, "get_rank": lambda: 0, "get_world_size": lambda: 2}
-    group |= {"all_reduce": all_reduce, "all_to_all_single": all_to_all_single}
+    group |= {"all_reduce": all_reduce, "broadcast_object_list": lambda box, device: None}
     for name, stand_in in group.items():
         monkeypatch.setattr(dist, name, stand_in)
-    monkeypatch.setattr(processes, "_LEAST_GRID", 0)
     online = wrap(user_tgat(dropout=0).to(device), steps=1, meta_steps=1, support=1)
     for work in (
         lambda: online.fit(EVENTS[:60], periods=4, epochs=1),

@@ -21,7 +21,6 @@ from tgplug.core.history_model import (
     float_like,
     kept,
     query_nodes,
-    shareable,
 )
 from tgplug.errors import CheckpointError, EventError, ModelError
 from tgplug.graph.dedup import embed_ends, unique_pairs
@@ -63,9 +62,6 @@ class Decoder(nn.Module):
             if len(z_dst) == 1:
                 return z_src @ z_dst[0].T
             return (z_dst @ z_src.unsqueeze(2)).squeeze(2)
-        return shareable(self.in_tiles)(z_src, z_dst, **query)
-
-    def in_tiles(self, z_src: Tensor, z_dst: Tensor, **query: Tensor) -> Tensor:
         large, size = (_LARGE, _TILE) if z_src.is_cpu else (_GPU_TILE, _GPU_TILE)
         if z_src.numel() * z_dst.size(1) <= large:
             return self._logits(z_src, z_dst, query)
@@ -225,9 +221,9 @@ class EncoderModel(BorrowingModel):
 
     def _encode_once(self, nodes: Tensor, t: Tensor) -> tuple[list[Tensor], Tensor]:
         if not self.dedup:
-            return shareable(self.encode)(nodes, t), torch.arange(len(nodes), device=self.device)
+            return self.encode(nodes, t), torch.arange(len(nodes), device=self.device)
         nodes, t, inverse = unique_pairs(nodes, t)
-        return shareable(self.encode)(nodes, t), inverse
+        return self.encode(nodes, t), inverse
 
 
 def further_arguments(function: Callable[..., Any], *, after: int) -> dict[str, bool]:

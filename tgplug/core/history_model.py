@@ -42,8 +42,6 @@ PAIRS_AT_ONCE = 1 << 18
 NODES_AT_ONCE = _COSTLY_PAIRS_AT_ONCE = 1 << 12
 _TRIAL_QUERIES = 4
 
-stand_ins: ContextVar[Mapping[object, Callable[..., Any]]] = ContextVar("stand_ins")
-"""What runs in place of a `shareable` method while several processes share a batch."""
 _kept: ContextVar[tuple[State, State] | None] = ContextVar("kept", default=None)
 
 
@@ -158,7 +156,7 @@ class HistoryModel(TemporalModel):
             return self._like.new_zeros(shape)
         query = self.read_attributes(attributes, len(src))
         with safe_for_times(self.device):
-            scores = shareable(self.score_rows)(src, ids.reshape(len(ids), -1), times, **query)
+            scores = self.score_rows(src, ids.reshape(len(ids), -1), times, **query)
         return scores.reshape(shape)
 
     @abstractmethod
@@ -371,11 +369,6 @@ class HistoryModel(TemporalModel):
         return self
 
 
-def shareable(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Offers a costly `method`, which gives a row for each of its first argument's, for sharing."""
-    return stand_ins.get({}).get(method, method)
-
-
 def kept(name: str, compute: Callable[[], Tensor]) -> Tensor:
     """For `prepare_ranking`: a costly tensor about the destinations, which may be stored."""
     given, made = _kept.get() or ({}, {})
@@ -426,7 +419,7 @@ def score_unchecked(
     model: HistoryModel, src: Tensor, dst: Tensor, t: Tensor, **query: Tensor
 ) -> Tensor:
     """`model.score` for `dst` [B, K] without its checks, each of which would wait for a GPU."""
-    return shareable(model.score_rows)(src, shared_row(dst), shared_row(t), **query)
+    return model.score_rows(src, shared_row(dst), shared_row(t), **query)
 
 
 def float_like(*modules: nn.Module | None) -> Tensor:

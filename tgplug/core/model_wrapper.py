@@ -10,7 +10,7 @@ from torch_geometric.data import TemporalData
 
 from tgplug.core.contract import ParameterGroup, State, TemporalModel, TemporalState
 from tgplug.core.foreign import with_history
-from tgplug.core.history_model import HistoryModel, shareable
+from tgplug.core.history_model import HistoryModel
 from tgplug.graph.events import Events
 
 
@@ -73,7 +73,7 @@ class ModelWrapper(HistoryModel):
         return self.model.can_reset
 
     def score_rows(self, src: Tensor, dst: Tensor, t: Tensor, **query: Tensor) -> Tensor:
-        return shareable(self.model.score_rows)(src, dst, t, **query)
+        return self.model.score_rows(src, dst, t, **query)
 
     def embed(self, nodes: Any, t: Any = None) -> Tensor:
         return self.model.embed(nodes, t)

@@ -3,8 +3,8 @@
 import hashlib
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,8 +15,8 @@ from tgplug.core.freezing import frozen
 from tgplug.errors import CheckpointError, EventError, SettingError
 from tgplug.graph import Events
 from tgplug.online.train.objective import Objective
-from tgplug.online.train.processes import workers_for
-from tgplug.online.weights.descent import step_with
+from tgplug.online.train.processes import Exchange, Processes
+from tgplug.online.weights.descent import gradients, step_with
 from tgplug.online.weights.parameters import (
     Weights,
     grouped,
@@ -135,13 +135,11 @@ class Fit:
         ids = tables(self.model)
         restarts = fresh_ids and len(ids) < len(self.adam.parameters)
         self.first_ids = {name: p.detach().clone() for name, p in ids.items() if restarts}
+        self.processes = Processes(self.model, self._identity)
 
     def run(self, checkpoint: StrPath | None, progress: Progress, fixed: Sequence[Tensor]) -> None:
         """Train all but the `fixed` weights."""
-        done = self._resume(checkpoint)
-        workers = workers_for(self.model, lambda: (self._identity(), done))
-        self.objective = replace(self.objective, workers=workers)
-        for epoch in range(done, self.epochs):
+        for epoch in range(self._resume(checkpoint), self.epochs):
             with frozen(fixed):
                 report = EpochReport(epoch=epoch, loss=self._train(epoch, progress))
             if not all(bool(p.isfinite().all()) for p in self.adam.parameters.values()):
@@ -149,7 +147,7 @@ class Fit:
                     f"Training diverged in epoch {epoch + 1}: the weights are not finite. Lower "
                     "fit_lr, or give the model a time_origin and a time_unit that keep times small."
                 )
-            stop = workers.any(self.settings.callbacks.tell("on_epoch_end", report))
+            (stop,) = self.processes.totals(self.settings.callbacks.tell("on_epoch_end", report))
             if checkpoint is not None:
                 self._save(checkpoint, self.epochs if stop else epoch + 1)
             if stop:
@@ -157,29 +155,40 @@ class Fit:
 
     def _train(self, epoch: int, progress: Progress) -> float:
         """One epoch, and its mean loss."""
-        model, total, seen = self.model, self.epochs * len(self.periods), []
+        model = self.model
+        processes = self.processes
+        total = self.epochs * len(self.periods)
+        losses = []
         model.reset()
         for name, values in self.first_ids.items():
             if self.adam.parameters[name].requires_grad:
                 self.adam.parameters[name].detach().copy_(values)
                 self.adam.forget(name)
+        if processes.size > 1:  # A checkpoint holds only the first one's moments.
+            self.adam.load(processes.of_first(self.adam.state()))
         weights = trainable(model)
+        exchange = Exchange(processes, weights)
 
         def step(loss: Tensor) -> None:
-            self.adam.step(self.objective.workers.gradients(loss, weights))
-            seen.append(loss.detach())
-            report = StepReport(phase="fit", step=self.steps, loss=seen[-1])
+            self.adam.step(gradients(loss, weights))
+            exchange.after_step()
+            losses.append(loss.detach())
+            report = StepReport(phase="fit", step=self.steps, loss=losses[-1])
             self.settings.callbacks.tell("on_step", report)
             self.steps += 1
 
         for done, period in enumerate(self.periods, start=epoch * len(self.periods)):
             self.adam.anneal(min(1.0, 2 - 2 * done / total))
-            stream = seeded(model.device, self.settings.seed, "fit", done)
+            own = processes.own_part(self.objective.targets(period), self.settings.advance)
+            stream = seeded(model.device, self.settings.seed, "fit", done + total * processes.rank)
             with stream, learning(model, statistics=True):
-                parts, share = [self.objective.targets(period)], 1 / len(self.periods)
-                self.objective.train(parts, step, share_of_epoch=share)
+                share = 1 / (len(self.periods) * processes.size)
+                self.objective.train([own], step, share_of_epoch=share)
+            exchange.after_period()
             progress("training", done + 1, total)
-        return float(torch.stack(seen).mean()) if seen else math.nan
+        processes.align_buffers()
+        loss, count = processes.totals(float(sum(loss.float() for loss in losses)), len(losses))
+        return loss / count if count else math.nan
 
     def _identity(self, settings: object = None) -> str:
         """Tells this fit from one with other events, or with settings that train differently."""
@@ -202,9 +211,11 @@ class Fit:
 
     def _resume(self, checkpoint: StrPath | None) -> int:
         """Load the last finished epoch, if there is one, and say how many are done."""
-        if checkpoint is None or not (Path(checkpoint) / MANIFEST).exists():
+        # The others may not see the folder, or not yet the epoch that the first is writing.
+        stored = self.processes.of_first(None if self.processes.rank else _stored(checkpoint))
+        if stored is None:
             return 0
-        meta, tensors = read_checkpoint(checkpoint, _KIND)
+        meta, tensors = stored
         earlier = map(self._identity, format_1_fit_settings(vars(self.settings)))
         if meta["identity"] != self._identity() and meta["identity"] not in earlier:
             raise CheckpointError(
@@ -221,5 +232,11 @@ class Fit:
 
 def prepare_to_resume(model: HistoryModel, checkpoint: StrPath | None) -> None:
     """Give `model` the form that it had in the unfinished fit at `checkpoint`, if there is one."""
-    if checkpoint is not None and (Path(checkpoint) / MANIFEST).exists():
-        model.prepare_for(section("weights", read_checkpoint(checkpoint, _KIND)[1]))
+    if stored := _stored(checkpoint):
+        model.prepare_for(section("weights", stored[1]))
+
+
+def _stored(checkpoint: StrPath | None) -> tuple[dict[str, Any], dict[str, Tensor]] | None:
+    if checkpoint is None or not (Path(checkpoint) / MANIFEST).exists():
+        return None
+    return read_checkpoint(checkpoint, _KIND)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -19,7 +19,6 @@ from tgplug.graph.ragged import reduce_by, where_set
 from tgplug.online.settings import Settings
 from tgplug.online.train.loop import Batch, MaskedEvents, Queries, even_shares, visit_batches
 from tgplug.online.train.negatives import sampler_for
-from tgplug.online.train.processes import OneProcess
 from tgplug.online.train.replay import visit_replayed
 from tgplug.online.weights.parameters import trainable
 
@@ -154,7 +153,6 @@ class Objective:
     settings: Settings
     destinations: Tensor
     """Each known destination once, those of every batch among them. Negatives come from here."""
-    workers: OneProcess = field(default_factory=OneProcess)
 
     passes = 2
     """Over a period, in an update whose number of steps is not set."""
@@ -168,7 +166,7 @@ class Objective:
         return MaskedEvents.whole(events)
 
     def __call__(self, score: Scorer, batch: Batch) -> Tensor:
-        with safe_for_times(self.model.device), self.workers.scoring():
+        with safe_for_times(self.model.device):
             scores = self.scores(score, batch, pairwise=self.settings.loss == "bce")
             if callable(self.settings.loss):
                 return UsersLoss(self.settings.loss)(scores)

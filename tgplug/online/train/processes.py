@@ -1,191 +1,124 @@
-"""Shares each training batch out among the processes of `torchrun`.
+"""Shares training out among the processes of `torchrun`.
 
-All processes draw the same batch and the same negatives, and compute the same loss. On the way
-there, each runs the model's costly methods on only its own rows, and gets the rest from the others.
+Each process takes steps of its own on a part of every period. Now and then they add up how far
+their weights have moved, and all go on from the result.
 """
 
 import hashlib
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+import torch.distributed as dist
+from torch import Tensor
+from torch.linalg import vector_norm
+from torch.utils._pytree import tree_map_only
 
-from tgplug._distributed import averaged, of_each, padded, rank_and_size, summed
-from tgplug._random import global_generator
-from tgplug.adapters.encoder_model import Decoder, EncoderModel
-from tgplug.core import HistoryModel, ModelWrapper
-from tgplug.core.history_model import stand_ins
-from tgplug.online.weights.descent import gradients
+from tgplug._distributed import rank_and_size, summed
+from tgplug.core import HistoryModel
+from tgplug.graph.ragged import where_set
+from tgplug.online.train.loop import MaskedEvents
 
-_ROUNDING = 1e-4
-# A smaller grid of pairs is decoded in less time than a message takes.
-_LEAST_GRID = 1 << 12
+Value = TypeVar("Value")
 
-
-class OneProcess:
-    """One process does all the work."""
-
-    @contextmanager
-    def scoring(self) -> Iterator[None]:
-        """The block that scores a batch."""
-        yield
-
-    def gradients(self, loss: Tensor, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return gradients(loss, weights)
-
-    def any(self, wish: bool) -> bool:
-        """Whether any of the processes has the `wish`."""
-        return wish
+_LOCAL_STEPS = 64
+# Processes that all make the same move get this many times that move. From 2 on, it could diverge.
+_GAIN = 1.5
 
 
-class SharedBatches(OneProcess):
-    """Processes that hold equal copies of `model`, and make the same calls in the same order.
+class Processes:
+    """Those that train `model` together: all, if they agree on its weights and on `job()`.
 
-    A method that draws random numbers (dropout) or mixes its rows (batch norm) would give another
-    result in parts. Every process runs such a method whole.
+    Otherwise this one is alone. Together, they must make the same calls in the same order.
     """
 
-    def __init__(self, model: HistoryModel) -> None:
-        self.device = model.device
-        self._stand_ins: dict[object, Callable[..., Any]] = {
-            method: partial(self._call, owner, method, least)
-            for owner, method, least in _costly_methods(model)
-        }
-        self._calls: Counter[object] = Counter()
-        self._whole: set[object] = set()
-        self._inside = self._is_partial = False
+    def __init__(self, model: HistoryModel, job: Callable[[], object]) -> None:
+        self.model = model
+        self.rank, self.size = rank_and_size()
+        if self.size > 1 and not self._agree(job()):
+            self.rank = 0
+            self.size = 1
 
-    @contextmanager
-    def scoring(self) -> Iterator[None]:
-        self._is_partial = False
-        token = stand_ins.set(self._stand_ins)
-        try:
-            yield
-        finally:
-            stand_ins.reset(token)
+    def _agree(self, job: object) -> bool:
+        sums = [float(weight.detach().double().sum()) for weight in self.model.parameters()]
+        digest = list(hashlib.sha256(repr((job, sums)).encode()).digest())
+        return self.totals(*digest) == [byte * self.size for byte in digest]
 
-    def gradients(self, loss: Tensor, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Of the `loss` that was scored last."""
-        found = gradients(loss, weights)
-        return averaged(found, weights) if self._is_partial else found
+    def summed(self, tensor: Tensor) -> Tensor:
+        return summed(tensor) if self.size > 1 else tensor
 
-    def any(self, wish: bool) -> bool:
-        return bool(summed(torch.tensor([int(wish)], device=self.device)))
+    def totals(self, *numbers: float) -> list[float]:
+        return self.summed(torch.tensor(numbers, device=self.model.device).float()).tolist()
 
-    def _call(
-        self, owner: nn.Module, method: Callable[..., Any], least: int, /, *args: Any, **query: Any
-    ) -> Any:
-        rank, size = rank_and_size()
-        rows = len(args[0])
-        whole = partial(method, *args, **query)
-        key = (method, owner.training)
-        width = max((each.size(1) for each in args if each.dim() > 1), default=1)
-        is_small = rows < 2 * size or rows * width < least
-        if self._inside or key in self._whole or is_small or _keeps_statistics(owner):
-            return whole()
+    def of_first(self, value: Value) -> Value:
+        """The `value` that the first process has."""
+        box = [value]
+        if self.size > 1:
+            box = tree_map_only(Tensor, Tensor.cpu, box)
+            dist.broadcast_object_list(box, device=self.model.device)
+        return box[0]
 
-        def mine(values: Tensor) -> Tensor:
-            return values[rank::size] if values.shape[:1] == (rows,) else values
+    def align_buffers(self) -> None:
+        """Take the first process's running statistics, and whatever else moves without a step."""
+        if self.size > 1:
+            state = self.model.state_dict(keep_vars=True)
+            buffers = {name: value for name, value in state.items() if not value.requires_grad}
+            self.model.load_state_dict(state | self.of_first(buffers))
 
-        with self._trial() as drew:
-            inputs, options = tree_map_only(Tensor, mine, _pooling_gradients((args, query)))
-            own, form = tree_flatten(method(*inputs, **options))
-            differs = drew()
-            self._calls[key] += 1
-            # An untrained model without a history hides much, so look again at 2, 4, 8, ... calls.
-            if self._calls[key].bit_count() == 1 and not differs:
-                with torch.no_grad():
-                    differs = not _are_close(own, [mine(part) for part in tree_leaves(whole())])
-        flags = torch.tensor([differs, *(part.requires_grad for part in own)], device=self.device)
-        flags, *stacks = of_each(flags, *(padded(part, -(-rows // size)) for part in own))
-        told = flags.tolist()
-        if any(differs for differs, *_ in told):
-            self._whole.add(key)
-        # A process with no backward pass to make would leave the others waiting in theirs.
-        if key in self._whole or told.count(told[0]) < size:
-            return whole()
-        self._is_partial |= any(part.requires_grad for part in own)
-        joined = (stack.transpose(0, 1).flatten(0, 1)[:rows] for stack in stacks)
-        return tree_unflatten(list(map(_AmongOthers.apply, own, joined)), form)
-
-    @contextmanager
-    def _trial(self) -> Iterator[Callable[[], bool]]:
-        """Undoes the block's random draws, and gives a function that says if there were any."""
-        generators = [global_generator(place) for place in {torch.device("cpu"), self.device}]
-        before = {generator: generator.get_state() for generator in generators}
-        self._inside = True
-        try:
-            yield lambda: any(not state.equal(each.get_state()) for each, state in before.items())
-        finally:
-            self._inside = False
-            for generator, state in before.items():
-                generator.set_state(state)
+    def own_part(self, period: MaskedEvents, advance: str) -> MaskedEvents:
+        """Some of the sources or else a stretch of time, so that fewer batches hold any target."""
+        src = period.events.src
+        if advance == "period":
+            return period.only(src.unique(return_inverse=True)[1] % self.size == self.rank)
+        place = torch.arange(len(src), device=src.device)
+        return period.only(place * self.size // len(src) == self.rank)
 
 
-class _AmongOthers(torch.autograd.Function):
-    """All rows, in place of this process's own. The gradient is scaled for averaging."""
+class Exchange:
+    """Keeps the `weights` of several `processes` together while each takes its own steps."""
 
-    @staticmethod
-    def forward(context: Any, own: Tensor, joined: Tensor) -> Tensor:
-        return joined.clone()
+    def __init__(self, processes: Processes, weights: Mapping[str, Tensor]) -> None:
+        self._processes = processes
+        self._weights = [w.detach() for w in weights.values() if processes.size > 1 and w.numel()]
+        self._agreed = [_as_rows(weight).clone() for weight in self._weights]
+        self._steps = 0
 
-    @staticmethod
-    def backward(context: Any, *gradient: Tensor) -> tuple[Tensor, None]:
-        rank, size = rank_and_size()
-        return gradient[0][rank::size] * size, None
+    def after_step(self) -> None:
+        self._steps += 1
+        if self._weights and self._steps % _LOCAL_STEPS == 0:
+            self._merge(is_busy=True)
 
+    def after_period(self) -> None:
+        """Merge until every process has ended the period, since some take more steps."""
+        self._steps = 0
+        while self._weights and self._merge(is_busy=False):
+            pass
 
-class _PoolGradients(torch.autograd.Function):
-    """Changes nothing, but its inputs get the mean of all processes' gradients."""
+    def _merge(self, *, is_busy: bool) -> bool:
+        """Give all the same weights, and say whether any is busy. Only rows that moved travel.
 
-    @staticmethod
-    def forward(context: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return tuple(each.view_as(each) for each in inputs)
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
-        return tuple(stack.mean(0) for stack in of_each(*gradients))
-
-
-def _pooling_gradients(inputs: Any) -> Any:
-    """An earlier method's own rows need the gradient of every process's use of them."""
-    learning = [each for each in tree_leaves(inputs) if getattr(each, "requires_grad", False)]
-    pooled = dict(zip(learning, _PoolGradients.apply(*learning), strict=True)) if learning else {}
-    return tree_map_only(Tensor, lambda each: pooled.get(each, each), inputs)
-
-
-def workers_for(model: HistoryModel, job: Callable[[], object]) -> OneProcess:
-    """`SharedBatches`, if several processes run and agree on the weights and on `job()`."""
-    if rank_and_size()[1] == 1:
-        return OneProcess()
-    sums = [float(weight.detach().double().sum()) for weight in model.parameters()]
-    digest = hashlib.sha256(repr((job(), sums)).encode()).digest()
-    (digests,) = of_each(torch.tensor(list(digest), device=model.device))
-    return SharedBatches(model) if bool((digests == digests[0]).all()) else OneProcess()
+        Moves in unrelated directions add up, as they would in one process. Where the processes
+        have learned the same thing, the sum would overshoot, and shrinks towards their mean.
+        """
+        pairs = list(zip(self._weights, self._agreed, strict=True))
+        moves = [(_as_rows(weight) - agreed).float() for weight, agreed in pairs]
+        own = [vector_norm(move, dim=1).square() for move in moves]
+        *squares, busy = _summed_at_once([*own, own[0].new_tensor([is_busy])])
+        moved = [where_set(square != 0) for square in squares]
+        sums = _summed_at_once([move[rows] for move, rows in zip(moves, moved, strict=True)])
+        for (weight, agreed), square, rows, total in zip(pairs, squares, moved, sums, strict=True):
+            share = (_GAIN * square[rows] / total.square().sum(1)).clamp(max=1)
+            agreed[rows] += (total * share.unsqueeze(1)).to(agreed.dtype)
+            weight.copy_(agreed.view(weight.shape))
+        return bool(busy)
 
 
-def _costly_methods(model: HistoryModel) -> Iterator[tuple[nn.Module, Callable[..., Any], int]]:
-    """The `shareable` methods that are worth sharing, with their owners and their least grids."""
-    while isinstance(model, ModelWrapper):
-        model = model.model
-    # By node and not by query, since a batch's queries have their candidates in common.
-    yield model, model.encode if isinstance(model, EncoderModel) else model.score_rows, 0
-    for part in model.modules():
-        if isinstance(part, Decoder) and part.link_pred is not None:
-            yield part, part.in_tiles, _LEAST_GRID
+def _as_rows(weight: Tensor) -> Tensor:
+    return weight.reshape(len(weight) if weight.dim() else 1, -1)
 
 
-def _keeps_statistics(module: nn.Module) -> bool:
-    return any(m.training and getattr(m, "track_running_stats", False) for m in module.modules())
-
-
-def _are_close(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
-    return all(
-        a.shape == b.shape and bool((a - b).norm() <= _ROUNDING * b.norm())
-        for a, b in zip(found, expected, strict=True)
-    )
+def _summed_at_once(tensors: list[Tensor]) -> list[Tensor]:
+    """In one message, since a message costs more than its bytes."""
+    total = summed(torch.cat([tensor.flatten() for tensor in tensors]))
+    parts = total.split([tensor.numel() for tensor in tensors])
+    return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]

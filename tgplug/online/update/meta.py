@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
@@ -10,14 +10,13 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tgplug._common import Progress, mode, seeded, without_cudnn
-from tgplug._distributed import is_mine, rank_and_size, summed
 from tgplug.core import HistoryModel
 from tgplug.core.freezing import frozen
 from tgplug.graph import Events
 from tgplug.online.train.fit import Adam
 from tgplug.online.train.loop import MaskedEvents, reduced
 from tgplug.online.train.objective import Objective
-from tgplug.online.train.processes import SharedBatches, workers_for
+from tgplug.online.train.processes import Processes
 from tgplug.online.update.window import LOOKBACK
 from tgplug.online.weights.descent import Descent, adaptation, gradients
 from tgplug.online.weights.parameters import (
@@ -54,7 +53,6 @@ class Task:
 
     def first_order(self) -> dict[str, Tensor]:
         """The query loss's gradient at the adapted weights."""
-        gradients = self.objective.workers.gradients
         found = []
         with Trial(self.model).attempt() as rehearsal, learning(self.model, statistics=False):
             with frozen(self._fixed.values()):
@@ -132,11 +130,7 @@ def meta_train(
     if not total or not starts:
         return
     adam = Adam(model, settings.fit_lr * _OUTER_SHARE_OF_FIT_LR)
-    # Whole tasks are cheaper to share out than their batches, if there are enough to go round.
-    if settings.meta_tasks < rank_and_size()[1] and not settings.second_order:
-        workers = workers_for(model, lambda: (settings.seed, [p.fingerprint() for p in periods]))
-        objective = replace(objective, workers=workers)
-    by_task = not isinstance(objective.workers, SharedBatches)
+    processes = Processes(model, lambda: (settings.seed, total, [p.fingerprint() for p in periods]))
     found, position = [], len(periods)
     for number in range(total):
         start = starts[(number - total) % len(starts)]
@@ -146,7 +140,7 @@ def meta_train(
         for period in periods[position:start]:
             model.append(period)
         position = start
-        if not by_task or is_mine(number % settings.meta_tasks):
+        if number % settings.meta_tasks % processes.size == processes.rank:
             lookback = Events.cat(periods[max(start - LOOKBACK, 0) : start])
             parts = [objective.targets(period) for period in periods[start : start + reach]]
             support = reduced(parts[: settings.support], lookback, settings.reducer)
@@ -159,9 +153,10 @@ def meta_train(
                 found.append(task.second_order() if settings.second_order else task.first_order())
         if (number + 1) % settings.meta_tasks == 0:
             step = _total(found, adam.parameters)
-            adam.step({name: summed(part) for name, part in step.items()} if by_task else step)
+            adam.step({name: processes.summed(part) for name, part in step.items()})
             found.clear()
             progress("meta-training", number + 1, total)
+    processes.align_buffers()
 
 
 def _total(found: Sequence[Mapping[str, Tensor]], like: Mapping[str, Tensor]) -> dict[str, Tensor]:

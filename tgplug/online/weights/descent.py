@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from tgplug._common import describe, full_precision
-from tgplug._distributed import padded
 from tgplug.core import State, TemporalModel
 from tgplug.errors import SettingError
 from tgplug.online.settings import Settings
@@ -299,7 +298,7 @@ def _resumed(key: str, value: Tensor, weight: Tensor) -> tuple[str, Any]:
     if not value.dim() and (weight.dim() or key == "step"):
         return key, value.clone()
     if value.dim() and value.shape[1:] == weight.shape[1:]:
-        value = padded(value[: len(weight)], len(weight))
+        value = torch.cat([value, torch.zeros_like(weight[len(value) :]).to(value)])[: len(weight)]
     return key, value.to(weight, copy=True)
 
 
