@@ -1,19 +1,21 @@
 """Edge reduction (TGOnline, Section 3.5)."""
 
-from bisect import bisect_left
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch_geometric.data import TemporalData
 
 from tgplug._common import require_choice, require_count, require_number, seeded
-from tgplug.graph.adjacency import ID_LIMIT, Adjacency
-from tgplug.graph.events import Events, checked_rows
-from tgplug.graph.ragged import find, pair_key, split_key, where_set
+from tgplug.graph.events import Events, as_times, checked_rows
 
 Reducer = Callable[[TemporalData, TemporalData], Tensor]
+_Columns = tuple[Tensor, ...]
+_Partners = defaultdict[int, dict[int, float]]
+"""Each node's partners in either direction, with the time of the pair's newest event."""
 
 
 class EdgeReducer:
@@ -37,7 +39,7 @@ class EdgeReducer:
         tensor([False, False,  True])
     """
 
-    _seen: "_Seen | None" = None
+    _index: "_Index | None" = None
 
     def __init__(
         self, *, hops: int = 2, window: float | None = None, random: bool = False, seed: int = 0
@@ -46,99 +48,92 @@ class EdgeReducer:
         require_count("seed", seed, least=0)
         if window is not None:
             require_number("window", window)
-        self.hops, self.random, self.seed = int(hops), bool(random), int(seed)
+        self.hops = int(hops)
+        self.random = bool(random)
+        self.seed = int(seed)
         self.window = None if window is None else float(window)
 
     def __call__(self, events: TemporalData | Events, history: TemporalData | Events) -> Tensor:
         """A mask [E] over `events`, in their order: true for those to keep in the loss."""
-        new, columns = checked_rows(events), _columns(history)
-        seen = self._seen = _continued(self._seen, columns, link=self.window is None)
-        device, size = new.src.device, len(columns[0])
-        if seen.links is not None and new.num_nodes < ID_LIMIT:
-            place = columns[0].device
-            src, dst, links = new.src.to(place), new.dst.to(place), seen.links
-        else:
-            old = self._recent(new, seen)
-            (src, dst, links), size = _around(new, old), len(old)
-        keep = ~_within_reach(src, dst, links, self.hops).to(device)
+        new = checked_rows(events)
+        if not len(new):
+            return new.src.bool()
+        columns = _columns(history)
+        partners = self._partners(new, columns)
+        start = new.t.min().item()
+        pairs = list(zip(new.src.tolist(), new.dst.tolist(), strict=True))
+        is_close = {pair: self._are_close(partners, *pair, start) for pair in set(pairs)}
+        keep = ~torch.tensor([is_close[pair] for pair in pairs], device=new.src.device)
         if not self.random:
             return keep
-        with seeded(device, self.seed, "reduce", len(new), size):
-            return keep[torch.randperm(len(keep), device=device)]
+        size = int(self._is_recent(columns[2], new).sum())
+        with seeded(keep.device, self.seed, "reduce", len(new), size):
+            return keep[torch.randperm(len(keep), device=keep.device)]
 
-    def _recent(self, new: Events, seen: "_Seen") -> Events:
-        """The events within `window` of the first of `new`."""
-        if self.window is None or not len(new):
-            return _rows(seen.given, 0).to(new.src.device)
-        start, t = new.t.min(), seen.given[2]
-        now, first = start.item(), 0
-        if seen.in_order:
-            first = bisect_left(range(len(t)), -self.window, key=lambda row: t[row].item() - now)
-        old = _rows(seen.given, first).to(new.src.device)
-        return old[(start - old.t).double() <= self.window]
+    def _partners(self, new: Events, columns: _Columns) -> _Partners:
+        """At least the recent ones of the ends of `new`."""
+        if (index := self._index) is not None and index.is_continued_by(columns):
+            return index.extend(columns)
+        # To index it all pays only if the next call continues this one, so that waits for it.
+        self._index = _Index(columns)
+        old = _rows(columns, 0).to(new.src.device)
+        old = old[self._is_recent(old.t, new)]
+        is_near = torch.isin(old.src, new.nodes) | torch.isin(old.dst, new.nodes)
+        return _link(defaultdict(dict), old[is_near])
+
+    def _is_recent(self, t: Tensor, new: Events) -> Tensor:
+        return (new.t.min().to(t.device) - as_times(t)).double() <= (self.window or math.inf)
+
+    def _are_close(self, partners: _Partners, src: int, dst: int, start: float) -> bool:
+        window = self.window or math.inf
+        ours = partners[src]
+        theirs = partners[dst]
+        if dst in ours and start - ours[dst] <= window:
+            return True
+        shared = ours.keys() & theirs.keys() if self.hops == 2 else ()  # It walks the shorter.
+        return any(start - min(ours[node], theirs[node]) <= window for node in shared)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_seen"}
+        return {name: value for name, value in vars(self).items() if name != "_index"}
 
 
-class _Seen(NamedTuple):
-    """The last history that a reducer saw, which the next one often continues."""
+class _Index:
+    """Follows a history that is given as ever longer slices of the same, unchanged tensors."""
 
-    given: tuple[Tensor, ...]
-    versions: tuple[int, ...]
-    in_order: bool
-    links: Adjacency | None
-    """`None` where there is a window, or an id too large for a pair key."""
+    def __init__(self, columns: _Columns) -> None:
+        self._columns = columns  # Held, so that no other tensor gets their addresses.
+        self._identity = _identity(columns)
+        self._partners: _Partners = defaultdict(dict)
+        self._count = 0
+
+    def is_continued_by(self, columns: _Columns) -> bool:
+        return _identity(columns) == self._identity and len(columns[0]) >= self._count
+
+    def extend(self, columns: _Columns) -> _Partners:
+        _link(self._partners, _rows(columns, self._count))
+        self._count = len(columns[0])
+        return self._partners
 
 
-def _columns(history: TemporalData | Events) -> tuple[Tensor, ...]:
+def _identity(columns: _Columns) -> list[object]:
+    return [(each.data_ptr(), each.stride(), each.dtype, each._version) for each in columns]
+
+
+def _columns(history: TemporalData | Events) -> _Columns:
     """The ends and the times, unchecked where checking would read the whole history."""
     found = tuple(getattr(history, name, None) for name in ("src", "dst", "t"))
     if all(isinstance(c, Tensor) and c.dim() == 1 and not c.is_inference() for c in found):
-        return cast(tuple[Tensor, ...], found)
+        return cast(_Columns, found)
     rows = checked_rows(history)
     with torch.inference_mode(False):
         return rows.src.clone(), rows.dst.clone(), rows.t.clone()
 
 
-def _rows(columns: Sequence[Tensor], first: int) -> Events:
+def _rows(columns: _Columns, first: int) -> Events:
     return checked_rows(TemporalData(*(column[first:] for column in columns)))
 
 
-def _continued(seen: _Seen | None, columns: tuple[Tensor, ...], *, link: bool) -> _Seen:
-    """`seen` with the rows that `columns` add, if they are a longer slice of the same tensors."""
-    versions = tuple(column._version for column in columns)
-    if seen is None or seen.versions != versions or not all(map(_extends, columns, seen.given)):
-        # Indexing pays only if the next call continues this one, so it waits for that call.
-        rows = _rows(columns, 0)
-        return _Seen(columns, versions, bool((rows.t[1:] >= rows.t[:-1]).all()), None)
-    rows = _rows(columns, max(len(seen.given[0]) - 1, 0))
-    in_order = seen.in_order and bool((rows.t[1:] >= rows.t[:-1]).all())
-    rows = _rows(columns, 0) if link and seen.links is None else rows
-    links = None
-    if link and rows.num_nodes < ID_LIMIT:
-        links = (seen.links or Adjacency()).with_links(rows.src, rows.dst)
-    return _Seen(columns, versions, in_order, links)
-
-
-def _extends(column: Tensor, start: Tensor) -> bool:
-    layouts = [(each.data_ptr(), each.stride(), each.dtype) for each in (column, start)]
-    return layouts[0] == layouts[1] and len(column) >= len(start)
-
-
-def _within_reach(src: Tensor, dst: Tensor, links: Adjacency, hops: int) -> Tensor:
-    pairs, pair = pair_key(src, dst).unique(return_inverse=True)
-    close = links.are_linked(*split_key(pairs))
-    if hops == 2:
-        apart = where_set(~close)
-        close[apart] = links.share_a_neighbor(*split_key(pairs[apart]))
-    return close[pair]
-
-
-def _around(new: Events, old: Events) -> tuple[Tensor, Tensor, Adjacency]:
-    """The ends of `new` and their links in `old`, renumbered, since ids may be of any size."""
-    ends = new.nodes.unique()
-    old = old[find(ends, old.src)[1] | find(ends, old.dst)[1]]
-    compact = torch.cat([new.nodes, old.nodes]).unique(return_inverse=True)[1]
-    src, dst, old_src, old_dst = compact.split([len(new), len(new), len(old), len(old)])
-    return src, dst, Adjacency().with_links(old_src, old_dst)
+def _link(partners: _Partners, new: Events) -> _Partners:
+    for src, dst, t in zip(new.src.tolist(), new.dst.tolist(), new.t.tolist(), strict=True):
+        partners[src][dst] = partners[dst][src] = max(t, partners[src].get(dst, t))
+    return partners
