@@ -1,7 +1,6 @@
 """Tests the contract's guarantees on a user's model."""
 
 import random
-from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -47,7 +46,7 @@ def check_model(model: TemporalModel, events: TemporalData) -> None:
     stream = seeded(history_model.device, "check")
     with history_model.transaction(commit=False), stream, other_generators_seeded():
         model.grow(max(model.num_nodes, sample[0].num_nodes))
-        for check in _CHECKS:
+        for check in (f for name, f in vars(_Trial).items() if name.startswith("check_")):
             try:
                 with mode(model, training=False), torch.no_grad():
                     cure = check(_Trial(model, sample[0]))
@@ -67,7 +66,10 @@ def _line(cure: str, clauses: list[str | None]) -> str:
 
 
 class _Trial:
-    """A model that has observed `past`, and queries from the `future` that follows."""
+    """A model that has observed `past`, and queries from the `future` that follows.
+
+    Each `check_` method states a guarantee in its docstring, and gives the cure if it fails.
+    """
 
     def __init__(self, model: TemporalModel, events: Events) -> None:
         times = events.t.unique()
@@ -90,6 +92,95 @@ class _Trial:
         state = self.model.snapshot() | dict(self.model.state_dict())
         return {name: value.clone() for name, value in state.items()}
 
+    def check_logits(self) -> str | None:
+        """Scores are finite logits, shaped like `dst`, with gradients."""
+        q = self.queries
+        with torch.enable_grad():
+            flat = self.scores()
+            wide = self.model.score(q.src, q.dst.expand(len(q), -1), q.t)
+        if flat.shape != q.dst.shape or wide.shape != (len(q), len(q)):
+            return "Return [B] for `dst` [B], and [B, K] for `dst` [B, K]."
+        if not wide.isfinite().all():
+            return "Look for a division by zero on nodes without history, or for raw Unix times."
+        if any(p.requires_grad for p in self.model.parameters()) and not flat.requires_grad:
+            return "Do not detach the scores or compute them under no_grad."
+        return None
+
+    def check_reads(self) -> str | None:
+        """Reads change nothing."""
+        before = self.everything()
+        first = self.scores()
+        self.model.train().eval().train().eval()
+        if _equal(self.scores(), first) and _same(self.everything(), before):
+            return None
+        return "Change state only in `observe`, not `score`, `train` or `eval`; no dropout in eval."
+
+    def check_no_leak(self) -> str | None:
+        """No score depends on an event at its own time or later."""
+        tie = self.future[self.future.t == self.future.t[0]]
+        asked = self.queries
+        asked = Events(asked.src, asked.dst, tie.t[:1].expand(len(asked)).contiguous(), asked.msg)
+        before = self.scores(asked)
+        self.observe(tie)
+        if not _close(self.scores(asked), before):
+            return "Hide the newest timestamp's events from queries at that same time."
+        self.observe(self.future[len(tie) :])
+        try:
+            looked_back = self.scores(asked)
+        except ValueError:
+            return None
+        if _close(looked_back, before):
+            return None
+        return "Use only events strictly before `t`, or raise a ValueError for a query in the past."
+
+    def check_replay(self) -> str | None:
+        """Replay is exact."""
+        start = self.model.snapshot()
+        first = self.scores()
+        ends = []
+        for _ in range(3):
+            self.observe(self.future)
+            ends.append(self.everything())
+            self.model.restore(start)
+            if not _equal(self.scores(), first) or not _same(ends[0], ends[-1]):
+                return "Put all temporal state in `snapshot`, and copy it there and in `restore`."
+        self.model.reset()
+        self.observe(self.past)
+        return None if _equal(self.scores(), first) else "Clear all temporal state in `reset`."
+
+    def check_rows(self) -> str | None:
+        """A row's score does not depend on the rest of its batch."""
+        q = self.queries
+        alone = torch.cat([self.scores(q[row : row + 1]) for row in range(len(q))])
+        wide = self.model.score(q.src, q.dst.expand(len(q), -1), q.t)
+        if _close(self.scores(), alone) and _close(wide.diagonal(), alone):
+            return None
+        return "Do not normalise, pool or aggregate across the rows of a batch in eval mode."
+
+    def check_exact_time(self) -> str | None:
+        """Time is exact."""
+        if self.model.last_time == self.past.t[-1].item():
+            return None
+        return "Keep times as int64 or float64, and set `last_time` in `observe`."
+
+    def check_refusal(self) -> str | None:
+        """Late events are refused, and a refused call changes nothing."""
+        before = self.everything()
+        try:
+            self.observe(self.past)
+        except ValueError:
+            return None if _same(self.everything(), before) else "Check before changing anything."
+        return "Raise a ValueError in `observe` for events older than `last_time`."
+
+    def check_random_state(self) -> str | None:
+        """The global random state is left alone."""
+        device = float_like(self.model).device
+        before = _generators(device)
+        self.scores()
+        self.observe(self.future)
+        used = [name for name, state in _generators(device).items() if state != before[name]]
+        return f"Draw nothing in eval mode. It drew from {' and '.join(used)}." if used else None
+
 
 def _same(a: State, b: State) -> bool:
     return a.keys() == b.keys() and all(_equal(a[name], b[name]) for name in a)
@@ -104,120 +195,8 @@ def _close(a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape and torch.allclose(a, b, rtol=1e-5, atol=1e-5)
 
 
-def _logits(trial: _Trial) -> str | None:
-    """Scores are finite logits, shaped like `dst`, with gradients."""
-    q = trial.queries
-    with torch.enable_grad():
-        flat = trial.scores()
-        wide = trial.model.score(q.src, q.dst.expand(len(q), -1), q.t)
-    if flat.shape != q.dst.shape or wide.shape != (len(q), len(q)):
-        return "Return [B] for `dst` [B], and [B, K] for `dst` [B, K]."
-    if not wide.isfinite().all():
-        return "Look for a division by zero on nodes without history, or for raw Unix times."
-    if any(p.requires_grad for p in trial.model.parameters()) and not flat.requires_grad:
-        return "Do not detach the scores or compute them under no_grad."
-    return None
-
-
-def _reads(trial: _Trial) -> str | None:
-    """Reads change nothing."""
-    before = trial.everything()
-    first = trial.scores()
-    trial.model.train().eval().train().eval()
-    if _equal(trial.scores(), first) and _same(trial.everything(), before):
-        return None
-    return (
-        "Change state only in `observe`, never in `score`, `train` or `eval`; no dropout in eval."
-    )
-
-
-def _no_leak(trial: _Trial) -> str | None:
-    """No score depends on an event at its own time or later."""
-    tie = trial.future[trial.future.t == trial.future.t[0]]
-    asked = trial.queries
-    asked = Events(asked.src, asked.dst, tie.t[:1].expand(len(asked)).contiguous(), asked.msg)
-    before = trial.scores(asked)
-    trial.observe(tie)
-    if not _close(trial.scores(asked), before):
-        return "Hide the newest timestamp's events from queries at that same time."
-    trial.observe(trial.future[len(tie) :])
-    try:
-        looked_back = trial.scores(asked)
-    except ValueError:
-        return None
-    if _close(looked_back, before):
-        return None
-    return "Use only events strictly before `t`, or raise a ValueError for a query from the past."
-
-
-def _replay(trial: _Trial) -> str | None:
-    """Replay is exact."""
-    model = trial.model
-    start = trial.model.snapshot()
-    first = trial.scores()
-    ends = []
-    for _ in range(3):
-        trial.observe(trial.future)
-        ends.append(trial.everything())
-        model.restore(start)
-        if not _equal(trial.scores(), first) or not _same(ends[0], ends[-1]):
-            return "Put all temporal state in `snapshot`, and copy it there and in `restore`."
-    model.reset()
-    trial.observe(trial.past)
-    return None if _equal(trial.scores(), first) else "Clear all temporal state in `reset`."
-
-
-def _rows(trial: _Trial) -> str | None:
-    """A row's score does not depend on the rest of its batch."""
-    q = trial.queries
-    alone = torch.cat([trial.scores(q[row : row + 1]) for row in range(len(q))])
-    wide = trial.model.score(q.src, q.dst.expand(len(q), -1), q.t)
-    if _close(trial.scores(), alone) and _close(wide.diagonal(), alone):
-        return None
-    return "Do not normalise, pool or aggregate across the rows of a batch in eval mode."
-
-
-def _exact_time(trial: _Trial) -> str | None:
-    """Time is exact."""
-    if trial.model.last_time == trial.past.t[-1].item():
-        return None
-    return "Keep times as int64 or float64, and set `last_time` in `observe`."
-
-
-def _refusal(trial: _Trial) -> str | None:
-    """Late events are refused, and a refused call changes nothing."""
-    before = trial.everything()
-    try:
-        trial.observe(trial.past)
-    except ValueError:
-        return None if _same(trial.everything(), before) else "Check before changing anything."
-    return "Raise a ValueError in `observe` for events older than `last_time`."
-
-
-def _random_state(trial: _Trial) -> str | None:
-    """The global random state is left alone."""
-    device = float_like(trial.model).device
-    before = _generators(device)
-    trial.scores()
-    trial.observe(trial.future)
-    used = [name for name, state in _generators(device).items() if state != before[name]]
-    return f"Draw nothing in eval mode. It drew from {' and '.join(used)}." if used else None
-
-
 def _generators(device: torch.device) -> dict[str, object]:
     _, words, *place = np.random.get_state()
     places = {torch.device("cpu"), device}
     states = {f"torch on {p.type}": global_generator(p).get_state().tolist() for p in places}
     return states | {"NumPy": (list(words), place), "Python's random": random.getstate()}
-
-
-_CHECKS: tuple[Callable[[_Trial], str | None], ...] = (
-    _logits,
-    _reads,
-    _no_leak,
-    _replay,
-    _rows,
-    _exact_time,
-    _refusal,
-    _random_state,
-)

@@ -1,17 +1,24 @@
 """The base of a model that adds something to another model."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch_geometric.data import TemporalData
 
-from tgplug.core.contract import ParameterGroup, State, TemporalModel, TemporalState
+from tgplug.core.contract import ParameterGroup, TemporalModel
 from tgplug.core.foreign import with_history
 from tgplug.core.history_model import HistoryModel
 from tgplug.graph.events import Events
+
+
+def _inner(name: str) -> Any:
+    """A property or a method that is the inner model's."""
+    if isinstance(getattr(HistoryModel, name), property):
+        return property(lambda self: getattr(self.model, name))
+    return lambda self, *args, **kwargs: getattr(self.model, name)(*args, **kwargs)
 
 
 class ModelWrapper(HistoryModel):
@@ -37,6 +44,24 @@ class ModelWrapper(HistoryModel):
         0.5
     """
 
+    num_nodes = _inner("num_nodes")
+    scores_pairs = _inner("scores_pairs")
+    node_attributes = _inner("node_attributes")
+    can_reset = _inner("can_reset")
+    embed = _inner("embed")
+    layers = _inner("layers")
+    decode = _inner("decode")
+    newest = _inner("newest")
+    read_times = _inner("read_times")
+    add_state = _inner("add_state")
+    received = _inner("received")
+    resize = _inner("resize")
+    snapshot = _inner("snapshot")
+    restore = _inner("restore")
+    keep_way_back = _inner("keep_way_back")
+    reset = _inner("reset")
+    truncate = _inner("truncate")
+
     def __init__(self, model: TemporalModel) -> None:
         base = with_history(model)
         like = torch.empty(0, dtype=base.dtype, device=base.device)
@@ -56,48 +81,11 @@ class ModelWrapper(HistoryModel):
                 stacklevel=3,
             )
 
-    @property
-    def num_nodes(self) -> int:
-        return self.model.num_nodes
-
-    @property
-    def scores_pairs(self) -> bool:
-        return self.model.scores_pairs
-
-    @property
-    def node_attributes(self) -> Any:
-        return self.model.node_attributes
-
-    @property
-    def can_reset(self) -> bool:
-        return self.model.can_reset
-
     def score_rows(self, src: Tensor, dst: Tensor, t: Tensor, **query: Tensor) -> Tensor:
         return self.model.score_rows(src, dst, t, **query)
 
-    def embed(self, nodes: Any, t: Any = None) -> Tensor:
-        return self.model.embed(nodes, t)
-
-    def layers(self, nodes: Any, t: Any = None) -> list[Tensor]:
-        return self.model.layers(nodes, t)
-
-    def decode(self, z_src: Tensor, z_dst: Tensor) -> Tensor:
-        return self.model.decode(z_src, z_dst)
-
     def parameter_groups(self) -> list[ParameterGroup]:
         return [*self.model.parameter_groups(), *super().parameter_groups()]
-
-    def newest(self) -> Tensor | None:
-        return self.model.newest()
-
-    def read_times(self, t: Any, rows: int) -> Tensor:
-        return self.model.read_times(t, rows)
-
-    def add_state(self, name: str, state: TemporalState) -> None:
-        self.model.add_state(name, state)
-
-    def received(self, data: TemporalData | Events) -> TemporalData | Events:
-        return self.model.received(data)
 
     def validate(self, data: TemporalData | Events) -> Events:
         self.model.max_nodes = self.max_nodes
@@ -106,24 +94,6 @@ class ModelWrapper(HistoryModel):
     def append(self, events: Events) -> None:
         self.grow(events.num_nodes)
         self.model.append(events)
-
-    def resize(self, num_nodes: int, x: Tensor | None = None) -> None:
-        self.model.resize(num_nodes, x)
-
-    def snapshot(self, nodes: Tensor | None = None, depth: int = 0) -> State:
-        return self.model.snapshot(nodes, depth)
-
-    def restore(self, state: State) -> None:
-        self.model.restore(state)
-
-    def keep_way_back(self, snapshots: Iterable[State]) -> None:
-        self.model.keep_way_back(snapshots)
-
-    def reset(self) -> None:
-        self.model.reset()
-
-    def truncate(self, count: int) -> None:
-        self.model.truncate(count)
 
     def settings(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in (*self.saved_settings, "max_nodes")}
