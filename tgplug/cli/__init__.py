@@ -12,12 +12,7 @@ from tgplug.cli.command import add_commands
 from tgplug.cli.terminal import printable
 from tgplug.errors import TgplugError
 
-app = typer.Typer(
-    help="Keep a temporal graph model accurate after deployment.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 
 def _print_version(asked: bool) -> None:
@@ -33,7 +28,7 @@ def _options(
         typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    pass
+    """Keep a temporal graph model accurate after deployment."""
 
 
 add_commands(app, measure.online, continual.continual, measure.links, measure.tgb, inspect.inspect)

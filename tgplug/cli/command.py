@@ -60,6 +60,9 @@ def _command(function: Callable[..., Result]) -> Callable[..., None]:
 
     keyword = inspect.Parameter.KEYWORD_ONLY
     own += [inspect.Parameter(n, keyword, default=None, annotation=a) for n, a in added.items()]
+    for option in (parameter.annotation.__metadata__[0] for parameter in own):
+        if option.min is not None:  # Beside typer's "<int range>", a long flag is cut short.
+            option.metavar = "N"
     run.__signature__ = inspect.Signature(own)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in own}
     return run

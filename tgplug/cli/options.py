@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -95,9 +96,10 @@ INTAKE = Flags(
     ),
     dry_run=flag(bool, "Do everything but save.", "--dry-run"),
 )
+_attributes = partial(flag, Path, rich_help_panel="Attributes")
 FEATURES = Flags(
-    source_features=flag(Path, "A table of the sources' attributes, with their ids first."),
-    destination_features=flag(Path, "The same for destinations."),
+    source_features=_attributes("A table of the sources' attributes, with their ids first."),
+    destination_features=_attributes("The same for destinations."),
 )
 LABELS = Flags(
     label=flag(str, "The labels' column, if it is not the second."),
@@ -105,7 +107,7 @@ LABELS = Flags(
 )
 AttributeColumns = flag(str, "The attributes to use, with commas between.", callback=listed)
 Described = Annotated[
-    Given, Flags(FEATURES, attributes=flag(Path, "The same for whichever kind its ids are."))
+    Given, Flags(FEATURES, attributes=_attributes("The same for whichever kind its ids are."))
 ]
 
 
