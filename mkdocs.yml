@@ -6,8 +6,14 @@ exclude_docs: |
   *.mplstyle
 validation: {anchors: warn, omitted_files: warn}
 watch: [gallery, examples]
-hooks: [docs/hooks/gallery.py, docs/hooks/run_code.py, docs/hooks/mathml.py, docs/hooks/layout.py]
+hooks:
+  - docs/hooks/gallery.py
+  - docs/hooks/run_code.py
+  - docs/hooks/mathml.py
+  - docs/hooks/layout.py
+  - docs/hooks/search.py
 extra_css: [assets/site.css]
+extra_javascript: [assets/search.js]
 theme:
   name: material
   font: false
@@ -28,7 +34,7 @@ theme:
       primary: teal
       toggle: {icon: material/weather-sunny, name: Light mode}
 plugins:
-  - search
+  - search: {separator: '[\s\-.,=()\[\]]+'}
   - markdown-exec: {languages: [python, bash]}
   - mkdocstrings:
       handlers:
