@@ -1,4 +1,4 @@
-"""Wrap a stock PyG TGN, and run a short form of TGOnline's protocol on it."""
+"""Wrap a stock PyG TGN, train it, update it and ask it for recommendations."""
 
 import torch
 from torch_geometric.nn import TGNMemory, TransformerConv
@@ -6,7 +6,8 @@ from torch_geometric.nn.models.tgn import IdentityMessage, LastAggregator, LastN
 
 import tgplug
 
-events = tgplug.datasets.load("collegemsg").events[:2000]
+events = tgplug.datasets.load("collegemsg").events[:2400]
+history, today = events[:2000], events[2000:]
 torch.manual_seed(0)
 dim = 32
 
@@ -37,13 +38,15 @@ gnn, link_pred = Attention(memory.time_enc), LinkPredictor()
 neighbor_loader = LastNeighborLoader(events.num_nodes, size=10)
 
 # What tgplug adds.
-# --8<-- [start:wrap]
 model = tgplug.from_tgn(
     memory, gnn, link_pred, neighbor_loader, time_origin=events.t[0], time_unit=3600
 )
-tgplug.check_model(model, events)
-short = {"periods": 7, "offline": 5, "validation": 1, "epochs": 1, "steps": 4}
-for name, candidate in (("TGN", model), ("TGN + prior", tgplug.RecencyPrior(model))):
-    result = tgplug.evaluation.evaluate_online(candidate, events, negatives=64, **short)
-    print(f"{name}: Recall@20 {result.test['recall@20']:.3f}")
-# --8<-- [end:wrap]
+tgplug.check_model(model, history)
+online = tgplug.OnlineMetaWrapper(tgplug.RecencyPrior(model), negatives=64)
+online.fit(history, periods=5, epochs=1)
+
+report = online.update(today)
+print(f"Added {report.events} events, and serves the {report.serving} weights.")
+best, scores = online.recommend([8, 40], k=5)
+print(best)
+print(scores)
