@@ -77,7 +77,7 @@ def test_a_large_update_is_scored_on_a_sample_of_its_sources(rule, monkeypatch):
     monkeypatch.setattr(rules, "_MOST_PAIRS", 5 * 8)
     monkeypatch.setattr(rules, "_LEAST_SOURCES", 1)
     result = rule.update(DAYS[0])
-    assert (result["scored"], result["new_events"]) == (5, 40)
+    assert (result["scored"], result["sources"]) == (5, DAYS[0]["user"].nunique())
 
 
 @pytest.mark.parametrize("weighted", [False, True])
@@ -95,3 +95,8 @@ def test_the_rules_score_as_the_built_in_ones_without_observing_the_history(weig
     monkeypatch.delattr(type(online.history_model.history), "append")
     found = rules.score_before(online, Arrival(new))["before"]
     assert all(found[name] == pytest.approx(scores) for name, scores in expected.items())
+
+
+def test_a_destination_that_could_not_be_offered_is_a_miss(rule):
+    day = DAYS[0].drop_duplicates("user")[:4].assign(item=["i1", "new", "i2", "newer"])
+    assert {one["recall@20"] for one in rule.update(day)["before"].values()} == {0.5}

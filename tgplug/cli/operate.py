@@ -168,7 +168,9 @@ def _print_leads(found: dict[str, Any]) -> None:
     header = ["Update", "Events", first["metric"], *(f"Lead over {rule}" for rule in overall)]
     print_table("On each update's events, before learning them", header, rows)
     verdicts = {rule: _verdict(lead) for rule, lead in overall.items()}
-    print_legend({"±": "Half the width of a 95% interval.", **verdicts})
+    is_sampled = any(one.get("sources", 0) > one.get("scored", 0) for _, one in numbered)
+    sample = " Large updates are scored on a sample of their sources, which widens it." * is_sampled
+    print_legend({"±": f"Half the width of a 95% interval.{sample}", **verdicts})
 
 
 def _shown(lead: dict[str, Any] | None) -> str | None:

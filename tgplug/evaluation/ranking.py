@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tgplug._distributed import is_mine, summed
 from tgplug.graph import Events
-from tgplug.graph.ragged import pair_key, rank_in_group, reduce_by, running_sum
+from tgplug.graph.ragged import find, pair_key, rank_in_group, reduce_by, running_sum, where_set
 from tgplug.online import OnlineMetaWrapper
 from tgplug.online.serving import Ranker
 from tgplug.online.train.loop import Batch, MaskedEvents, Queries
@@ -46,7 +46,10 @@ def rank_sources(ranker: Ranker, period: Events, destinations: Tensor) -> dict[s
 
 
 def rank_links(ranker: Ranker, period: Events, destinations: Tensor) -> tuple[Tensor, Batch]:
-    """The ranks [P] of the period's distinct links with a weight above 0, and those links."""
+    """The ranks [P] of the period's distinct links with a weight above 0, and those links.
+
+    A link to anything but the `destinations` ranks behind every cutoff.
+    """
     model = ranker.model
     period = period.to(model.device)
     destinations = destinations.to(model.device)
@@ -54,16 +57,17 @@ def rank_links(ranker: Ranker, period: Events, destinations: Tensor) -> tuple[Te
     now = model.read_times(None, 1)
     queries = Queries(MaskedEvents.whole(targets), now, model.query_attributes)
     links = queries.batch(torch.arange(len(queries), device=model.device))
-    column = torch.searchsorted(destinations, links.dst)
+    column, is_listed = find(destinations, links.dst)
+    listed = where_set(is_listed)
     rank = torch.zeros_like(links.row)
-    starts = [*queries.first.tolist(), len(rank)]
+    starts = [*torch.searchsorted(listed, queries.first).tolist(), len(listed)]
 
     def note_ranks(rows: slice, scores: Tensor) -> None:
-        own = slice(starts[rows.start], starts[rows.start + len(scores)])
+        own = listed[starts[rows.start] : starts[rows.start + len(scores)]]
         rank[own] = target_ranks(scores, links.row[own] - rows.start, column[own], max(CUTOFFS))
 
     ranker.each_block(note_ranks, links.src, destinations, now, links.attributes, is_mine)
-    return summed(rank), links
+    return summed(rank).where(is_listed, max(CUTOFFS) + 1), links
 
 
 def target_ranks(scores: Tensor, row: Tensor, column: Tensor, depth: int) -> Tensor:

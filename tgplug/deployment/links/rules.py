@@ -7,11 +7,11 @@ from torch import Tensor
 
 from tgplug.core import HistoryModel
 from tgplug.deployment.monitoring import compared
-from tgplug.evaluation.ranking import rank_sources
+from tgplug.evaluation.ranking import CUTOFFS, rank_sources
 from tgplug.graph import Events
 from tgplug.graph.events import split_periods
 from tgplug.graph.grid import Grid
-from tgplug.graph.ragged import pair_key, reduce_by
+from tgplug.graph.ragged import find, pair_key, reduce_by
 from tgplug.models.heuristics import DECAY_PER_PERIOD, last_links
 from tgplug.online import OnlineMetaWrapper
 from tgplug.online.serving import Ranker
@@ -19,13 +19,15 @@ from tgplug.online.train.loop import MaskedEvents
 from tgplug.online.update.arrival import Arrival, as_sent
 
 _POPULARITY_PERIODS = 30
-# Against a large catalogue, a sample of the sources keeps scoring about as cheap as learning.
-_MOST_PAIRS = 100_000_000
-_LEAST_SOURCES = 500
+_POPULARITY_EVENTS = 1_000_000
+# A sample of the sources keeps scoring about as cheap as learning.
+_MOST_PAIRS = 20_000_000
+_LEAST_SOURCES = 100
+_MOST_SOURCES = 2000
 
 
 def score_before(online: OnlineMetaWrapper, arrival: Arrival) -> dict[str, Any]:
-    """The figures of a log entry."""
+    """The figures of a log entry. A destination that could not be offered yet is a miss."""
     model = online.history_model
     past = model.history.events
     events = arrival.events
@@ -33,23 +35,30 @@ def score_before(online: OnlineMetaWrapper, arrival: Arrival) -> dict[str, Any]:
         t = as_sent(events).t
         events = events[t > past.t[-1] if len(arrival.replaced) else t >= past.t[-1]]
     targets = events[MaskedEvents.whole(events).kept]
-    if not len(past) or not len(targets):
+    catalogue = online.ranker.catalogue()
+    if not len(past) or not len(targets) or not len(catalogue):
         return {"before": {}}
-    destinations = torch.cat([model.history.index("incoming").nodes(), events.dst]).unique()
     sources = targets.src.unique()
-    if len(sources) > (most := max(_MOST_PAIRS // len(destinations), _LEAST_SOURCES)):
-        generator = torch.Generator().manual_seed(0)
-        some = torch.randperm(len(sources), generator=generator, device="cpu")[:most]
-        targets = targets[torch.isin(targets.src, sources[some.to(sources.device)])]
-    visitors = _recent_visitors(past, max(model.num_nodes, events.num_nodes))
-    rankers = {
-        "model": online.ranker,
-        "recency": Ranker(_Rule(model, visitors, own_first=True)),
-        "popularity": Ranker(_Rule(model, visitors, own_first=False)),
-    }
-    return compared(
-        {name: rank_sources(one, targets, destinations) for name, one in rankers.items()}
-    )
+    most = min(max(_MOST_PAIRS // len(catalogue), _LEAST_SOURCES), _MOST_SOURCES)
+    generator = torch.Generator().manual_seed(model.history.total)
+    some = torch.randperm(len(sources), generator=generator, device="cpu")[:most]
+    targets = targets[torch.isin(targets.src, sources[some.to(sources.device)])]
+    visitors = _recent_visitors(past[-_POPULARITY_EVENTS:], model.num_nodes)
+    shortlist = _shortlist(model, targets, catalogue, visitors)
+    scores = {"model": rank_sources(online.ranker, targets, catalogue)}
+    for name in ("recency", "popularity"):
+        rule = _Rule(model, visitors, own_first=name == "recency")
+        scores[name] = rank_sources(Ranker(rule), targets, shortlist)
+    return compared(scores) | {"sources": len(sources)}
+
+
+def _shortlist(model: HistoryModel, targets: Events, catalogue: Tensor, visitors: Tensor) -> Tensor:
+    """The part of `catalogue` outside which nothing can change a rule's ranks up to the cutoff."""
+    sources, links = targets.src.unique(return_counts=True)
+    popular = visitors[catalogue].topk(min(max(CUTOFFS) + int(links.max()), len(catalogue))).indices
+    own = model.history.other_end(model.history.index().newest(sources, None, None)[1])
+    listed = torch.cat([catalogue[popular], own, targets.dst]).unique()
+    return listed[find(catalogue, listed)[1]]
 
 
 class _Rule(HistoryModel):
@@ -84,6 +93,5 @@ def _recent_visitors(past: Events, num_nodes: int) -> Tensor:
         weight = weight[wanted].double()
         pairs, pair = pair_key(period.src[wanted], dst).unique(return_inverse=True)
         first = reduce_by(pair, torch.arange(len(pair), device=pair.device), len(pairs), "amin")
-        visitors = torch.zeros_like(total).index_add_(0, dst[first], weight[first])
-        total = total * DECAY_PER_PERIOD + visitors
+        total.mul_(DECAY_PER_PERIOD).index_add_(0, dst[first], weight[first])
     return total

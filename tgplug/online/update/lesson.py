@@ -30,6 +30,10 @@ from tgplug.online.weights.parameters import (
 )
 
 _OUTER_SHARE_OF_STEPS = 0.4
+# In a large graph, most rows that training reaches belong to random negatives and their neighbours.
+# They hardly move, but each would be stored several times in a deployment's version.
+_ROWS_PER_EVENT = 8
+_FEW_ROWS = 2048
 
 
 class Figures(NamedTuple):
@@ -108,6 +112,9 @@ class Lesson:
             with frozen(shared.values()):
                 phases.append(adaptation(model, settings, kept, contest.moments, training))
                 self._descend(phases, support, steps - outer_steps, passes)
+            if settings.is_contested and not callable(settings.optimizer):
+                for phase in phases:
+                    phase.keep_furthest_rows(max(_ROWS_PER_EVENT * len(self.period), _FEW_ROWS))
             losses = [loss for phase in phases for loss in phase.losses]
             figures = Figures(
                 support=sum(len(period.events) for period in support),

@@ -160,13 +160,24 @@ class Adaptation(ABC):
     def follow(self, found: Mapping[str, Tensor], pace: float = 1.0) -> None:
         """As `step`, given the gradients `found` of the loss."""
 
-    @abstractmethod
     def offsets(self) -> Iterable[Tensor]:
         """θ − θ_global, for the weights that have moved."""
+        began = self.start.items()
+        return [Values.read(self.parameters[name], at.rows).data - at.data for name, at in began]
 
     @abstractmethod
     def moments(self) -> State:
         """The optimiser's state, for the next update."""
+
+    def keep_furthest_rows(self, most: int) -> None:
+        """Of each id table, put back all rows but the `most` that have moved furthest."""
+        for (name, (rows, start)), offset in zip(self.start.items(), self.offsets(), strict=True):
+            if rows is not None and len(rows) > most:
+                moved = vector_norm(offset.flatten(1), dim=1)
+                kept, others = moved.argsort(descending=True, stable=True).tensor_split([most])
+                Values(rows[others], start[others]).write(self.parameters[name])
+                kept = kept.sort().values
+                self.start[name] = Values(rows[kept], start[kept])
 
     def go_halfway_back(self) -> None:
         for name, (rows, start) in self.start.items():
@@ -198,9 +209,6 @@ class RowAdaptation(Adaptation):
         for name in found:
             rows, start = self.start[name]
             Values(rows, start + self.descent.offsets[name]).write(self.parameters[name])
-
-    def offsets(self) -> Iterable[Tensor]:
-        return self.descent.offsets.values()
 
     def moments(self) -> State:
         return self.descent.moments
@@ -274,9 +282,6 @@ class TorchAdaptation(Adaptation):
         for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
             group["lr"] = rate * pace
         step_with([self.optimizer], self.parameters, found)
-
-    def offsets(self) -> Iterable[Tensor]:
-        return [self.parameters[name].detach() - at.data for name, at in self.start.items()]
 
     def moments(self) -> State:
         found = {}
