@@ -1,8 +1,11 @@
 """What NodeDedup and EdgeReducer save on a 2-layer, 16-neighbour TGAT."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from statistics import median
+from unittest.mock import patch
 
 import torch
 
@@ -34,14 +37,29 @@ def forward_and_backward(model, batches, pages) -> torch.Tensor:
     return torch.cat(outputs)
 
 
+@contextmanager
+def without_dedup() -> Iterator[None]:
+    """The adapters and their sampler take every row for a distinct one."""
+
+    def as_they_are(nodes, t):
+        return nodes, t, torch.arange(len(nodes), device=nodes.device)
+
+    with (
+        patch("tgplug.adapters.encoder_model.unique_pairs", as_they_are),
+        patch("tgplug.graph.subgraph.unique_pairs", as_they_are),
+    ):
+        yield
+
+
 def dedup_rows(periods: list[Events]) -> list[dict]:
     model, rows = tgat(Events.cat(periods[:32])).eval(), []
     support, pages = Events.cat(periods[30:32]), Events.cat(periods).dst.unique()
     forward_and_backward(model, [support[:BATCH]], pages)
     for size, count in ((BATCH, 10), (2000, 2)):
         batches, runs = [support[i * size : (i + 1) * size] for i in range(count)], []
-        for model.dedup in (True, False):
-            runs.append(timed(partial(forward_and_backward, model, batches, pages)))
+        for how in (nullcontext(), without_dedup()):
+            with how:
+                runs.append(timed(partial(forward_and_backward, model, batches, pages)))
         (ours, scores), (theirs, plain) = runs
         work = f"Forward and backward at batch {size:,}"
         gap = f"scores differ by {(scores - plain).abs().max():.0e}"

@@ -1,5 +1,8 @@
+from contextlib import nullcontext
+
 import torch
 
+from benchmarks.speed.acceleration import without_dedup
 from tests.user_models import stream
 from tests.zoo import user_tgat
 from tgplug import NodeDedup
@@ -26,18 +29,16 @@ def test_nanoseconds_that_float64_cannot_tell_apart_stay_distinct():
 
 
 def test_every_layer_of_the_sampler_is_deduplicated_without_changing_the_result():
-    events, results = stream(), []
-    for dedup in (True, False):
+    events, results, edges = stream(), [], []
+    for how in (nullcontext(), without_dedup()):
         model = user_tgat().eval()
-        model.dedup = dedup
         model.observe(events)
-        scores = model.score(events.src, events.dst, events.t)
+        with how:
+            scores = model.score(events.src, events.dst, events.t)
+            graph = sample_subgraph(model.history, events.dst, events.t, hops=2, size=8)
         results.append((scores, torch.autograd.grad(scores.mean(), list(model.parameters()))))
+        edges.append(len(graph.e_id))
     torch.testing.assert_close(*results)
-    edges = [
-        len(sample_subgraph(model.history, events.dst, events.t, hops=2, size=8, dedup=on).e_id)
-        for on in (True, False)
-    ]
     assert edges[0] < edges[1] / 2
 
 

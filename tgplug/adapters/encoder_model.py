@@ -159,9 +159,6 @@ class BorrowingModel(HistoryModel):
 class EncoderModel(BorrowingModel):
     """A model whose `gnn` embeds each node by itself."""
 
-    dedup = True
-    """Off only to measure what deduplication saves."""
-
     @abstractmethod
     def encode(self, nodes: Tensor, t: Tensor) -> list[Tensor]:
         """Distinct `nodes` [U] at `t` [U], at each depth [U, D_l]."""
@@ -220,8 +217,6 @@ class EncoderModel(BorrowingModel):
         return depths[-1].index_select(0, inverse)
 
     def _encode_once(self, nodes: Tensor, t: Tensor) -> tuple[list[Tensor], Tensor]:
-        if not self.dedup:
-            return self.encode(nodes, t), torch.arange(len(nodes), device=self.device)
         nodes, t, inverse = unique_pairs(nodes, t)
         return self.encode(nodes, t), inverse
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tgplug._common import mode, safe_for_times, seeded
-from tgplug.core.contract import ParameterGroup, State, TemporalModel, TemporalState, TrainingStage
+from tgplug.core.contract import State, TemporalModel, TemporalState, TrainingStage
 from tgplug.core.freezing import weights_before
 from tgplug.core.history_model import HistoryModel, float_like, query_nodes, query_times
 from tgplug.errors import ModelError
@@ -35,10 +35,20 @@ def overrides(model: object, base: type, method: str) -> bool:
     return getattr(type(model), method) is not getattr(base, method)
 
 
+def passed_on(name: str) -> Any:
+    """For a model around another: a property or a method that is that of its `model`."""
+    if isinstance(getattr(HistoryModel, name), property):
+        return property(lambda self: getattr(self.model, name))
+    return lambda self, *args, **kwargs: getattr(self.model, name)(*args, **kwargs)
+
+
 class ForeignModel(HistoryModel):
     """Assumes no more than the contract: every snapshot is whole, and the past is closed."""
 
     looks_back = False
+    num_nodes = passed_on("num_nodes")
+    decode = passed_on("decode")
+    parameter_groups = passed_on("parameter_groups")
 
     def __init__(self, model: TemporalModel) -> None:
         for name in ("num_nodes", "last_time"):
@@ -51,10 +61,6 @@ class ForeignModel(HistoryModel):
         self._decodes: bool | None = None
         if not all(overrides(model, TemporalModel, name) for name in ("embed", "decode")):
             self._decodes = False
-
-    @property
-    def num_nodes(self) -> int:
-        return self.model.num_nodes
 
     @property
     def scores_pairs(self) -> bool:
@@ -122,12 +128,6 @@ class ForeignModel(HistoryModel):
     def layers(self, nodes: Any, t: Any = None) -> list[Tensor]:
         with safe_for_times(self.device):
             return self.model.layers(*self._nodes_at(nodes, t))
-
-    def decode(self, z_src: Tensor, z_dst: Tensor) -> Tensor:
-        return self.model.decode(z_src, z_dst)
-
-    def parameter_groups(self) -> list[ParameterGroup]:
-        return self.model.parameter_groups()
 
     def training_stages(self) -> list[TrainingStage]:
         # Inherited stages would pass by the model's own `score`.

@@ -9,16 +9,9 @@ from torch import Tensor
 from torch_geometric.data import TemporalData
 
 from tgplug.core.contract import ParameterGroup, TemporalModel
-from tgplug.core.foreign import with_history
+from tgplug.core.foreign import passed_on, with_history
 from tgplug.core.history_model import HistoryModel
 from tgplug.graph.events import Events
-
-
-def _inner(name: str) -> Any:
-    """A property or a method that is the inner model's."""
-    if isinstance(getattr(HistoryModel, name), property):
-        return property(lambda self: getattr(self.model, name))
-    return lambda self, *args, **kwargs: getattr(self.model, name)(*args, **kwargs)
 
 
 class ModelWrapper(HistoryModel):
@@ -44,23 +37,23 @@ class ModelWrapper(HistoryModel):
         0.5
     """
 
-    num_nodes = _inner("num_nodes")
-    scores_pairs = _inner("scores_pairs")
-    node_attributes = _inner("node_attributes")
-    can_reset = _inner("can_reset")
-    embed = _inner("embed")
-    layers = _inner("layers")
-    decode = _inner("decode")
-    newest = _inner("newest")
-    read_times = _inner("read_times")
-    add_state = _inner("add_state")
-    received = _inner("received")
-    resize = _inner("resize")
-    snapshot = _inner("snapshot")
-    restore = _inner("restore")
-    keep_way_back = _inner("keep_way_back")
-    reset = _inner("reset")
-    truncate = _inner("truncate")
+    num_nodes = passed_on("num_nodes")
+    scores_pairs = passed_on("scores_pairs")
+    node_attributes = passed_on("node_attributes")
+    can_reset = passed_on("can_reset")
+    embed = passed_on("embed")
+    layers = passed_on("layers")
+    decode = passed_on("decode")
+    newest = passed_on("newest")
+    read_times = passed_on("read_times")
+    add_state = passed_on("add_state")
+    received = passed_on("received")
+    resize = passed_on("resize")
+    snapshot = passed_on("snapshot")
+    restore = passed_on("restore")
+    keep_way_back = passed_on("keep_way_back")
+    reset = passed_on("reset")
+    truncate = passed_on("truncate")
 
     def __init__(self, model: TemporalModel) -> None:
         base = with_history(model)

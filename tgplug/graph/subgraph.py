@@ -25,14 +25,7 @@ class Subgraph(NamedTuple):
 
 
 def sample_subgraph(
-    history: History,
-    nodes: Tensor,
-    t: Tensor,
-    *,
-    hops: int,
-    size: int,
-    dedup: bool = True,
-    index: str = "all",
+    history: History, nodes: Tensor, t: Tensor, *, hops: int, size: int, index: str = "all"
 ) -> Subgraph:
     """The `size` newest earlier events of `nodes` [B] at `t` [B], then those of their neighbours.
 
@@ -51,12 +44,13 @@ def sample_subgraph(
         next_first = first + len(nodes)
         nodes = history.other_end(entries)
         t = history["t"][entries >> 1]
-        if not dedup or (hop == hops and not nodes.is_cpu and len(nodes) <= _FEW_LEAVES):
-            row = torch.arange(len(nodes), device=nodes.device)
-        elif hop < hops:
+        if hop < hops:
             nodes, t, row = unique_pairs(nodes, t)
-        else:  # A leaf is only its features, whatever its time.
-            nodes, row = nodes.unique(return_inverse=True)
+        elif nodes.is_cpu or len(nodes) > _FEW_LEAVES:
+            # A leaf is only its features, whatever its time.
+            nodes, _, row = unique_pairs(nodes, t[:1].expand_as(t))
+        else:
+            row = torch.arange(len(nodes), device=nodes.device)
         levels.append(nodes)
         edges.append(torch.stack([row + next_first, centre + first]))
         first = next_first

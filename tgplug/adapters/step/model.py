@@ -102,6 +102,7 @@ class StepModel(HistoryModel):
     """A partial snapshot is the number of a version in the journal, which it keeps alive."""
 
     looks_back = False
+    scores_pairs = True
     default_settings: Mapping[str, Any] = {
         "loss": "bce",
         "advance": "event",
@@ -137,10 +138,6 @@ class StepModel(HistoryModel):
         self._unlisted = set(self.parts.modules()) - set(nn.ModuleList(reached + norms).modules())
         self._register_state_dict_hook(_without_state)
         self._register_load_state_dict_pre_hook(_with_present_state, with_module=True)
-
-    @property
-    def scores_pairs(self) -> bool:
-        return True
 
     @property
     def can_reset(self) -> bool:

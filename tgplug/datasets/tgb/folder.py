@@ -8,7 +8,7 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import redirect_stderr
 from importlib.metadata import version
 from pathlib import Path
@@ -32,31 +32,21 @@ NODE_FEATURES = "node_features.npy"
 RECIPE = f"1, py-tgb {version('py-tgb')}"
 """How the cached arrays were made."""
 _EDGE_LIST = re.compile(rf"({NAME})(?<!_static)_edgelist(?:_v(\d+))?\.csv")
-PARSERS = {
-    "tgbl-coin": pre_process.csv_to_pd_data_sc,
-    "tgbl-comment": pre_process.csv_to_pd_data_rc,
-    "tgbl-enron": pre_process.load_edgelist_wiki,
-    "tgbl-flight": pre_process.csv_to_pd_data,
-    "tgbl-lastfm": pre_process.load_edgelist_wiki,
-    "tgbl-review": pre_process.csv_to_pd_data_sc,
-    "tgbl-subreddit": pre_process.load_edgelist_wiki,
-    "tgbl-uci": pre_process.load_edgelist_wiki,
-    "tgbl-wiki": pre_process.load_edgelist_wiki,
-    "tkgl-icews": pre_process.csv_to_tkg_data,
-    "tkgl-polecat": pre_process.csv_to_tkg_data,
-    "tkgl-smallpedia": pre_process.csv_to_wikidata,
-    "tkgl-wikidata": pre_process.csv_to_wikidata,
-    "tkgl-yago": pre_process.csv_to_tkg_data,
-    "thgl-forum": pre_process.csv_to_forum_data,
-    "thgl-github": pre_process.csv_to_thg_data,
-    "thgl-myket": pre_process.csv_to_thg_data,
-    "thgl-software": pre_process.csv_to_thg_data,
-    "tgbn-genre": pre_process.load_edgelist_datetime,
-    "tgbn-reddit": pre_process.load_edgelist_sr,
-    "tgbn-token": pre_process.load_edgelist_token,
-    "tgbn-trade": pre_process.load_edgelist_trade,
+_LAYOUTS = {
+    pre_process.load_edgelist_wiki: "tgbl-enron tgbl-lastfm tgbl-subreddit tgbl-uci tgbl-wiki",
+    pre_process.csv_to_pd_data_sc: "tgbl-coin tgbl-review",
+    pre_process.csv_to_pd_data_rc: "tgbl-comment",
+    pre_process.csv_to_pd_data: "tgbl-flight",
+    pre_process.csv_to_tkg_data: "tkgl-icews tkgl-polecat tkgl-yago",
+    pre_process.csv_to_wikidata: "tkgl-smallpedia tkgl-wikidata",
+    pre_process.csv_to_forum_data: "thgl-forum",
+    pre_process.csv_to_thg_data: "thgl-github thgl-myket thgl-software",
+    pre_process.load_edgelist_datetime: "tgbn-genre",
+    pre_process.load_edgelist_sr: "tgbn-reddit",
+    pre_process.load_edgelist_token: "tgbn-token",
+    pre_process.load_edgelist_trade: "tgbn-trade",
 }
-_LABEL_ROWS_AT_ONCE = 1 << 20
+PARSERS = {name: parser for parser, names in _LAYOUTS.items() for name in names.split()}
 _Parsed = tuple[pd.DataFrame, np.ndarray, IdMap, Arrays]
 
 
@@ -156,29 +146,22 @@ def _affinity_set(folder: TgbFolder) -> _Parsed:
         ids = _id_map(destination=[*classes, *[""] * (room - len(classes))], source=nodes)
     if folder.name == "tgbn-token":
         np.log(msg[:, 0], out=msg[:, 0], where=msg[:, 0] > 0)
-    assert folder.node_file is not None
-    labels = pd.concat(_label_rows(folder.node_file, nodes, classes))
-    labels = labels.drop_duplicates(["t", "node", "destination"], keep="last")
-    labels = labels.sort_values("t", kind="stable")
+    labels = _labels(str(folder.node_file), nodes, classes)
     arrays = {f"labels/{name}": labels[name].to_numpy(copy=True) for name in labels}
     return table, msg, ids, arrays | {"labels/width": np.array(len(classes))}
 
 
-def _label_rows(
-    file: Path, nodes: dict[str, int], classes: dict[str, int]
-) -> Iterator[pd.DataFrame]:
-    """The labels as sparse rows. TGB's own reader makes a dense vector of each."""
-    kinds = {"t": np.int64, "node": str, "destination": str, "affinity": np.float32}
+def _labels(file: str, nodes: dict[str, int], classes: dict[str, int]) -> pd.DataFrame:
+    """The labels as sparse rows, in time order. TGB's own reader makes a dense vector of each."""
+    kinds = {"t": np.int64, "node": "category", "destination": "category", "affinity": np.float32}
     layout = {"header": None, "skiprows": 1, "names": list(kinds), "usecols": range(4)}
-    known = {"node": pd.Series(nodes), "destination": pd.Series(classes)}
-    for rows in pd.read_csv(
-        file, **layout, dtype=kinds, na_filter=False, chunksize=_LABEL_ROWS_AT_ONCE
-    ):
-        for column, numbers in known.items():
-            if (found := rows[column].map(numbers)).isna().any():
-                raise ValueError(f"{rows[column][found.isna()].iloc[0]!r} has labels but no event")
-            rows[column] = found.astype(np.int32)
-        yield rows
+    rows = pd.read_csv(file, **layout, dtype=kinds, na_filter=False)
+    for column, numbers in (("node", nodes), ("destination", classes)):
+        for name in sorted(set(rows[column].cat.categories) - numbers.keys()):
+            raise ValueError(f"{name!r} has labels but no event")
+        rows[column] = rows[column].map(numbers).astype(np.int32)
+    rows = rows.drop_duplicates(["t", "node", "destination"], keep="last")
+    return rows.sort_values("t", kind="stable")
 
 
 def _export(folder: TgbFolder) -> _Parsed:

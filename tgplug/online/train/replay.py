@@ -74,9 +74,12 @@ def visit_replayed(
     start. From any later time, it would find the answers in its own history.
     """
 
+    @torch.no_grad()
+    @mode(model, training=False)
     def score(events: Events) -> Tensor:
         parts = (events[i : i + _PAIRS_AT_ONCE] for i in range(0, len(events), _PAIRS_AT_ONCE))
-        return torch.cat([_present_scores(model, part) for part in parts])
+        asked = model.query_attributes
+        return torch.cat([model.score(part.src, part.dst, **part.picked(asked)) for part in parts])
 
     shares = even_shares(steps, len(periods))
     for index, (events, kept) in enumerate(periods):
@@ -100,9 +103,3 @@ def picked_for_replay(
     if not isinstance(picked, Events) or len(picked) != count:
         raise SettingError(f"replay must return {count} of the events that it is given.")
     return picked
-
-
-def _present_scores(model: HistoryModel, events: Events) -> Tensor:
-    asked = {k: v for k, v in events.attributes.items() if k in model.query_attributes}
-    with torch.no_grad(), mode(model, training=False):
-        return model.score(events.src, events.dst, **asked)
