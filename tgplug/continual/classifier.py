@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -14,8 +13,15 @@ from torch_geometric.data import TemporalData
 
 from tgplug._common import Progress, full_precision, require_count, seeded, silent
 from tgplug._random import own_stream
-from tgplug.continual.inference import node_features, read_rows
-from tgplug.continual.labels import KnownLabels, Label, encode_labels, label_array
+from tgplug.continual.inference import When, node_features, read_rows
+from tgplug.continual.labels import (
+    KnownLabels,
+    Label,
+    encode_labels,
+    kept_labels,
+    label_array,
+    thinned,
+)
 from tgplug.continual.report import TaskReport, report_on
 from tgplug.continual.strategies import (
     DEFAULT_STRATEGY,
@@ -31,9 +37,10 @@ from tgplug.core.callbacks import Callbacks, refuse_missing_callbacks
 from tgplug.core.freezing import Freezable, frozen, weight_names
 from tgplug.core.history_model import query_nodes, query_times
 from tgplug.errors import EventError, ModelError
-from tgplug.graph.events import Events, already_in, as_events, as_features, in_time_order
+from tgplug.graph.events import Events, already_in, as_events, as_features, as_tensor, in_time_order
 from tgplug.storage import StrPath, prefixed, read_checkpoint, section, write_checkpoint
 from tgplug.storage.migrations import upgraded_classifier
+from tgplug.storage.store import Checkpoint
 
 KIND = "ContinualClassifier"
 
@@ -150,8 +157,8 @@ class ContinualClassifier:
             EventError: If the input cannot be used, or a node has two labels at once.
         """
         model = self._model
-        strategy = self._strategy
         state = self._local_state()
+        is_built_in = isinstance(self._strategy, BuiltInStrategy)
         if validation is not None and (
             not isinstance(validation, tuple | list) or len(validation) != 2 + (t is not None)
         ):
@@ -171,25 +178,21 @@ class ContinualClassifier:
             if not len(train):
                 raise EventError("The task has no labelled node. Give events alone to observe.")
             val, all_classes = _checked_labels(model, classes, *(validation or ([], [])))
-            kept = None
-            if isinstance(strategy, BuiltInStrategy):
-                if relabel:
-                    state = strategy.with_labels(state, lambda old: old.without_contradicted(train))
-                kept = next(iter(strategy.labels(state).values()), None)
-            _refuse_conflicts(kept, train, val, all_classes)
+            if relabel and is_built_in:
+                state = thinned(state, lambda old: old.without_contradicted(train))
+            _refuse_conflicts(kept_labels(state if is_built_in else {}), train, val, all_classes)
             model.grow(int(torch.cat([train.nodes, val.nodes]).max()) + 1)
             val = val[val.y < len(classes)]
             sizes = len(self._classes), len(classes)
             columns = train.nodes, train.y, val.nodes, val.y
             task = Task(*columns, *sizes, progress, train.t, val.t, self._callbacks)
-            state = strategy.learn(model, dict(state), task)
-            state = _checked_state(state, self.strategy, "learn")
-            told = state if isinstance(strategy, BuiltInStrategy) else {}
-            report = report_on(model, told, task, partial(self._read, state, len(classes)))
+            state = self._checked(self._strategy.learn(model, dict(state), task), "learn")
+            logits = partial(self._read, state, len(classes))
+            report = report_on(model, state if is_built_in else {}, task, logits)
             report.warn()
         self._state = {k: v for k, v in state.items() if not k.startswith("held_out/")}
         self._classes = classes
-        self.num_tasks = self.num_tasks + 1
+        self.num_tasks += 1
         return report
 
     def observe(self, events: TemporalData | None, *, x: Tensor | None = None) -> None:
@@ -257,7 +260,7 @@ class ContinualClassifier:
         if self.num_tasks:
             ids = _node_ids(self._model, nodes)
             state = without_nodes(self._strategy, ids, dict(self._local_state()))
-            self._state = _checked_state(state, self.strategy, "forget")
+            self._state = self._checked(state, "forget")
 
     def save(self, path: StrPath) -> None:
         """Atomically write everything to the folder `path`, the model and its graph included."""
@@ -290,9 +293,11 @@ class ContinualClassifier:
         meta = upgraded_classifier(meta)
         if callbacks is None:
             refuse_missing_callbacks(meta["callbacks"])
-        return cls.unpack(meta, tensors, model, strategy=strategy, callbacks=callbacks or ())
+        # Both can be refused, which has to happen before the model changes.
+        strategy = unpack_strategy(meta, strategy)
+        return cls.unpack((meta, tensors), model, strategy, Callbacks(callbacks or ()))
 
-    def pack(self) -> tuple[dict[str, Any], State]:
+    def pack(self) -> Checkpoint:
         """What `save` writes, as JSON and tensors, to go into a checkpoint of your own."""
         model_meta, model_tensors = pack_model(self._model)
         meta = pack_strategy(self._strategy) | {
@@ -307,26 +312,14 @@ class ContinualClassifier:
 
     @classmethod
     def unpack(
-        cls,
-        meta: dict[str, Any],
-        tensors: State,
-        model: TemporalModel,
-        *,
-        strategy: str | Strategy | None = None,
-        callbacks: Iterable[Any] = (),
+        cls, stored: Checkpoint, model: TemporalModel, strategy: Strategy, callbacks: Any = ()
     ) -> ContinualClassifier:
         """As `load`, from what `pack` returned."""
-        # Refuse before the model changes.
-        strategy = unpack_strategy(meta, strategy)
-        callbacks = Callbacks(callbacks)
-        history_model = with_history(model)
-        unpack_model(history_model, meta["model"], section("model", tensors))
+        meta, tensors = stored
+        logged = with_history(model)
+        unpack_model(logged, meta["model"], section("model", tensors))
         learner = cls(
-            history_model,
-            strategy=strategy,
-            freeze=meta["freeze"],
-            callbacks=callbacks,
-            seed=meta["seed"],
+            logged, strategy=strategy, freeze=meta["freeze"], callbacks=callbacks, seed=meta["seed"]
         )
         learner.model = model
         learner._state = section("strategy", tensors)
@@ -334,8 +327,8 @@ class ContinualClassifier:
         learner.num_tasks = meta["num_tasks"]
         return learner
 
-    def _read(self, state: State, num_classes: int, nodes: Tensor, t: Tensor | None) -> Tensor:
-        def read(rows: Tensor, times: Tensor | None) -> Tensor:
+    def _read(self, state: State, num_classes: int, nodes: Tensor, t: When) -> Tensor:
+        def read(rows: Tensor, times: When) -> Tensor:
             when = [] if times is None else [times]  # A strategy need not take times.
             return self._strategy.logits(self._model, state, rows, *when)
 
@@ -344,6 +337,12 @@ class ContinualClassifier:
             wanted = f"for {len(nodes)} nodes and {num_classes} classes"
             raise ModelError(f"{self.strategy}.logits has shape {list(logits.shape)}, {wanted}.")
         return logits
+
+    def _checked(self, state: Any, method: str) -> State:
+        is_dict = isinstance(state, dict) and all(isinstance(name, str) for name in state)
+        if is_dict and all(isinstance(value, Tensor) for value in state.values()):
+            return {name: value.detach() for name, value in state.items()}
+        raise ModelError(f"{self.strategy}.{method} must return its state, a dict of tensors.")
 
     def _local_state(self) -> State:
         """The state, on the device that the model is on now."""
@@ -362,7 +361,7 @@ def _checked_labels(
 
 
 def _refuse_conflicts(
-    kept: KnownLabels | None, train: KnownLabels, val: KnownLabels, classes: list[Label]
+    kept: KnownLabels, train: KnownLabels, val: KnownLabels, classes: list[Label]
 ) -> None:
     """Raise if a node has two labels at once, in this task or beside those that were kept."""
     same_task = "Keep one, or say when each holds with t=."
@@ -374,14 +373,6 @@ def _refuse_conflicts(
                 f"Node {node} has both the labels {classes[first]!r} and {classes[second]!r}"
                 f"{'' if labels.t is None else ' at one time'}. {cure}"
             )
-
-
-def _checked_state(state: Any, strategy: str, method: str) -> State:
-    if not isinstance(state, dict) or not all(
-        isinstance(name, str) and isinstance(value, Tensor) for name, value in state.items()
-    ):
-        raise ModelError(f"{strategy}.{method} must return its state, a dict of tensors by name.")
-    return {name: value.detach() for name, value in state.items()}
 
 
 def extend_graph(model: HistoryModel, events: TemporalData | None, x: Any) -> None:
@@ -409,14 +400,14 @@ def add_to_graph(model: HistoryModel, new: Events, size: int = 0, x: Tensor | No
 
 def _node_ids(model: HistoryModel, nodes: Any) -> Tensor:
     """Checked ids [B], from ids or from a mask over the model's nodes."""
-    values = nodes if isinstance(nodes, Tensor) else np.asarray(nodes)
-    if values.dtype == (torch.bool if isinstance(values, Tensor) else bool):
+    values = as_tensor(nodes, "nodes", "Turn your own ids into node numbers with `ids.encode`.")
+    if values.dtype == torch.bool:
         if values.shape != (model.num_nodes,):
             raise EventError(
                 f"A mask must have one entry for each of the model's {model.num_nodes} nodes, "
                 f"not shape {list(values.shape)}."
             )
-        values = values.nonzero()[:, 0] if isinstance(values, Tensor) else values.nonzero()[0]
+        values = values.nonzero()[:, 0]
     ids = query_nodes(values, "nodes", model.id_limit, model.device)
     _require_features(model, ids, model.num_nodes)
     return ids

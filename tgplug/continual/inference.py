@@ -13,8 +13,10 @@ from tgplug.core import HistoryModel
 from tgplug.core.features import NodeFeatures
 
 READ_ROWS = 2048
-Read = Callable[[Tensor, Tensor | None], Tensor]
-"""From nodes [B] and their times [B], or `None` for the present, to rows [B, ...]."""
+When = Tensor | None
+"""The times [B or 1] at which nodes are read, or `None` for the present."""
+Read = Callable[[Tensor, When], Tensor]
+"""From nodes [B] and their times to rows [B, ...]."""
 
 
 @contextmanager
@@ -23,30 +25,28 @@ def reading(module: nn.Module) -> Iterator[None]:
         yield
 
 
-def batches(
-    nodes: Tensor, t: Tensor | None, size: int = READ_ROWS
-) -> Iterator[tuple[Tensor, Tensor | None]]:
+def batches(nodes: Tensor, t: When, size: int = READ_ROWS) -> Iterator[tuple[Tensor, When]]:
     """`nodes` [N] and their times [N or 1], if any, `size` at a time."""
     parts = nodes.split(size)
     times = [None] * len(parts) if t is None else t.expand(len(nodes)).split(size)
     return zip(parts, times, strict=True)
 
 
-def read_rows(module: nn.Module, read: Read, nodes: Tensor, t: Tensor | None) -> Tensor:
+def read_rows(module: nn.Module, read: Read, nodes: Tensor, t: When) -> Tensor:
     """`read(nodes, t)` [N, ...], a few thousand rows at a time."""
     with reading(module):
         return torch.cat([read(*part) for part in batches(nodes, t)])
 
 
-def or_now(model: HistoryModel, t: Tensor | None) -> Tensor:
+def or_now(model: HistoryModel, t: When) -> Tensor:
     return model.history.now() if t is None else t
 
 
-def embed(model: HistoryModel, nodes: Tensor, t: Tensor | None) -> Tensor:
+def embed(model: HistoryModel, nodes: Tensor, t: When) -> Tensor:
     return model.embed(nodes, or_now(model, t))
 
 
-def own_inputs(model: HistoryModel, nodes: Tensor, t: Tensor | None) -> Tensor:
+def own_inputs(model: HistoryModel, nodes: Tensor, t: When) -> Tensor:
     """[B, F] the nodes' features or ids, or else the first of the model's layers."""
     if (table := node_features(model)) is not None:
         return table(nodes)

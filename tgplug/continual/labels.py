@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral, Real
@@ -20,6 +20,9 @@ from tgplug.graph.clock import just_after
 from tgplug.graph.ragged import pair_key, where_set
 
 Label = str | int
+# Where the built-in strategies may keep labels in their state, the fullest table first.
+TABLES = ("labels/", "training/labels/", "classes/", "kept/", "kept/val_")
+_NOTHING = torch.zeros(0, dtype=torch.long, device="cpu")
 
 
 def encode_labels(
@@ -61,8 +64,8 @@ def _plain(value: Any) -> Label:
 class KnownLabels:
     """Nodes [L] and their classes [L]. With times [L], each holds until the node's next."""
 
-    nodes: Tensor
-    y: Tensor
+    nodes: Tensor = _NOTHING
+    y: Tensor = _NOTHING
     t: Tensor | None = None
 
     def __len__(self) -> int:
@@ -72,16 +75,16 @@ class KnownLabels:
         return KnownLabels(self.nodes[rows], self.y[rows], None if self.t is None else self.t[rows])
 
     @staticmethod
-    def from_state(state: State, prefix: str = "labels/") -> KnownLabels | None:
-        if f"{prefix}nodes" not in state:
-            return None
-        return KnownLabels(state[f"{prefix}nodes"], state[f"{prefix}y"], state.get(f"{prefix}t"))
+    def from_state(state: State, prefix: str = "labels/") -> KnownLabels:
+        """What `to_state` wrote, or else no labels."""
+        names = (prefix + column for column in ("nodes", "y", "t"))
+        return KnownLabels(*(state[name] for name in names if name in state))
 
     def to_state(self, prefix: str = "labels/") -> State:
         columns = {"nodes": self.nodes, "y": self.y, "t": self.t}
         return {prefix + name: v.clone() for name, v in columns.items() if v is not None}
 
-    def after(self, earlier: KnownLabels | None) -> KnownLabels:
+    def after(self, earlier: KnownLabels) -> KnownLabels:
         """`earlier`, followed by these."""
         if not earlier or not self:
             return earlier or self
@@ -96,6 +99,10 @@ class KnownLabels:
         """Without the rows that repeat an earlier row's node and time."""
         keys, order = self._sorted
         return self[order[keys.diff(prepend=keys.new_full((1,), -1)) != 0].sort().values]
+
+    def few(self, most: int) -> KnownLabels:
+        """Up to `most`, evenly spaced."""
+        return self[:: -(-len(self) // most)]
 
     def without(self, nodes: Tensor) -> KnownLabels:
         return self[where_set(~torch.isin(self.nodes, nodes))]
@@ -153,6 +160,19 @@ class KnownLabels:
     @cached_property
     def _sorted(self) -> tuple[Tensor, Tensor]:
         return pair_key(self.nodes, self._times[1]).sort(stable=True)
+
+
+def kept_labels(state: State) -> KnownLabels:
+    """The fullest table of labels in the `state` of a built-in strategy."""
+    return next(filter(None, (KnownLabels.from_state(state, t) for t in TABLES)), KnownLabels())
+
+
+def thinned(state: State, keep: Callable[[KnownLabels], KnownLabels]) -> State:
+    """That `state`, with only what `keep` leaves of each table."""
+    for table in TABLES:
+        if known := KnownLabels.from_state(state, table):
+            state = state | keep(known).to_state(table)
+    return state
 
 
 def _same_dtype(first: Tensor, second: Tensor) -> list[Tensor]:

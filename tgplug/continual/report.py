@@ -67,15 +67,11 @@ def report_on(
 ) -> TaskReport:
     """A strategy may have left the `logits` of nodes that it held out under `held_out/`."""
     known = KnownLabels.from_state(state) or task.labels
-    counts = known.y.bincount(minlength=task.num_classes)
-    scored = KnownLabels.from_state(state, "held_out/")
-    scores = state.get("held_out/logits")
-    validation = task.val_labels[counts[task.val_y] > 0]
-    held_out = scored is not None or len(validation) > 0
-    if scored is None or scores is None:
-        scored = validation if held_out else task.labels
-        scored = scored[:: -(-len(scored) // SCORED)]
-        scores = logits(scored.nodes, scored.t)
+    validation = task.val_labels[torch.isin(task.val_y, known.y)]
+    trial = KnownLabels.from_state(state, "held_out/")
+    held_out = bool(trial or validation)
+    scored = trial or (validation or task.labels).few(SCORED)
+    scores = state["held_out/logits"] if trial else logits(scored.nodes, scored.t)
     right = correct_answers(model, known, task.num_classes, scored, scores)
     accuracy, majority, vote = torch.stack(list(right.values())).double().mean(dim=1).tolist()
     return TaskReport(

@@ -1,15 +1,14 @@
 """What a strategy is: settings, and two functions of a state made of tensors."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from functools import partial
-from typing import Annotated, ClassVar, Literal, get_args
+from typing import Annotated, Literal, get_args
 
 from torch import Tensor
 
 from tgplug._common import Progress, require_choice, require_count, require_number, silent
-from tgplug.continual.labels import KnownLabels
+from tgplug.continual.labels import KnownLabels, thinned
 from tgplug.core import HistoryModel, State
 from tgplug.core.callbacks import Callbacks
 from tgplug.errors import ModelError
@@ -89,11 +88,6 @@ class Strategy(ABC):
         ['dog']
     """
 
-    def __post_init__(self) -> None:
-        for setting in fields(self):
-            if setting.type in _CHECKED:
-                get_args(setting.type)[1](setting.name, getattr(self, setting.name))
-
     @abstractmethod
     def learn(self, model: HistoryModel, state: State, task: Task) -> State:
         """Learn one task. Random draws are seeded, and a failure undoes changes to the model.
@@ -142,18 +136,12 @@ class Strategy(ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class BuiltInStrategy(Strategy):
-    """Says under which names its state may have `KnownLabels`, the fullest table first."""
+    """Checks its settings, and keeps any labels under the names in `TABLES`."""
 
-    label_tables: ClassVar[tuple[str, ...]] = ("labels/",)
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            if setting.type in _CHECKED:
+                get_args(setting.type)[1](setting.name, getattr(self, setting.name))
 
     def forget(self, nodes: Tensor, state: State) -> State:
-        return self.with_labels(state, lambda kept: kept.without(nodes))
-
-    def labels(self, state: State) -> dict[str, KnownLabels]:
-        found = {name: KnownLabels.from_state(state, name) for name in self.label_tables}
-        return {name: kept for name, kept in found.items() if kept is not None}
-
-    def with_labels(self, state: State, keep: Callable[[KnownLabels], KnownLabels]) -> State:
-        for name, kept in self.labels(state).items():
-            state = state | keep(kept).to_state(name)
-        return state
+        return thinned(state, lambda kept: kept.without(nodes))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
+from tgplug.continual.inference import When
 from tgplug.continual.labels import KnownLabels
 from tgplug.graph.clock import just_after
 from tgplug.graph.history import History
@@ -43,9 +44,7 @@ class Neighborhood:
     events, from an offset that depends on nothing but the walk, so no result depends on the batch.
     """
 
-    def __init__(
-        self, history: History, roots: Tensor, t: Tensor | None, *, hops: int, width: int
-    ) -> None:
+    def __init__(self, history: History, roots: Tensor, t: When, *, hops: int, width: int) -> None:
         self.history = history
         self.roots = roots
         self.t = t
@@ -156,18 +155,16 @@ class Tally(NamedTuple):
         return (self.mass.sum(dim=1).square() / self.squares.clamp(min=1e-30)).unsqueeze(1)
 
 
-class VoteCounter:
+class VoteCounter(NamedTuple):
     """The labels that the roots of `around` may see: others' up to their time, their own before."""
 
-    def __init__(self, around: Neighborhood, known: KnownLabels, num_classes: int) -> None:
-        self.around = around
-        self.known = known
-        self.num_classes = num_classes
-        self._moment = known.moment(around.t, inclusive=True)
+    around: Neighborhood
+    known: KnownLabels
+    num_classes: int
 
-    def tally(self, walks: Walks, weight: Tensor | None = None, *, earlier: bool = False) -> Tally:
+    def tally(self, walks: Walks, weight: When = None, *, earlier: bool = False) -> Tally:
         """The labels that hold at each root's time, or if `earlier`, just before it."""
-        moment = self.known.moment(self.around.t, inclusive=False) if earlier else self._moment
+        moment = self.known.moment(self.around.t, inclusive=not earlier)
         y = self.known.at(walks.node, moment[walks.row] if len(moment) > 1 else moment)
         weight = (walks.weight if weight is None else weight) * (y >= 0)
         rows = len(self.around.roots)

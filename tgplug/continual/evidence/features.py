@@ -1,122 +1,63 @@
 """What a node's inputs, its events and the labels around it say of it, with no trained weight."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
 from tgplug.continual.evidence.combiner import Signals
-from tgplug.continual.evidence.experts import WIDEST, main_directions
-from tgplug.continual.inference import batches, embeddings, node_features
-from tgplug.continual.labels import KnownLabels
-from tgplug.continual.votes import Neighborhood, Tally, VoteCounter, integer_hash
+from tgplug.continual.inference import embeddings, node_features
+from tgplug.continual.votes import Neighborhood, Tally, integer_hash
 from tgplug.core import HistoryModel, State
 from tgplug.core.features import NodeFeatures
 from tgplug.graph.clock import Clock
 from tgplug.graph.ragged import pair_key, reduce_by
-from tgplug.storage import prefixed, section
 
-ROWS_AT_ONCE = 1024
-PAIRS_AT_ONCE = 2**17
 CLASSES_AS_FEATURES = 96
-ROWS_TO_NARROW = 4096
 EVENT_KINDS = 8
+Inputs = dict[str, list[Tensor]]
 
 
-class FeatureReader:
-    """Reads `model` and the labels in `state`, with the settings of `Evidence`."""
+def inputs(model: HistoryModel, around: Neighborhood, state: State, *, embeds: bool) -> Inputs:
+    """The blocks of columns [B, F] whose width is the user's choice, narrowed as `state` says."""
+    table = node_features(model)
+    found = {
+        "features": [] if table is None else _neighbor_means(around, table),
+        "embedding": [embeddings(model, around.roots, around.t)] if embeds else [],
+        "events": [_event_features(around)] if len(around.hops) > 1 else [],
+    }
 
-    def __init__(
-        self, model: HistoryModel, state: State, hops: int, width: int, encoder: bool
-    ) -> None:
-        known = KnownLabels.from_state(state)
-        assert known is not None
-        self.model = model
-        self.known = known
-        self.counts = state["head/counts"]
-        self.directions = section("head/directions", state)
-        self.hops = hops
-        self.width = width
-        # A memory holds only the present, which would tell a label of the past its future.
-        self._embeds = encoder and (known.t is None or model.looks_back)
+    def narrowed(rows: Tensor, directions: Tensor | None) -> Tensor:
+        return rows if directions is None or len(directions) != rows.size(1) else rows @ directions
 
-    def fit_directions(self, labels: KnownLabels) -> State:
-        """Find a projection for each group of inputs that is wider than `WIDEST`."""
-        if any(rows.size(1) > WIDEST for rows in self._inputs(labels[:1]).values()):
-            for name, rows in self._inputs(labels[:ROWS_TO_NARROW]).items():
-                if rows.size(1) > WIDEST:
-                    self.directions[name] = main_directions(rows.float().nan_to_num())
-        return prefixed("head/directions", self.directions)
+    return {
+        name: [narrowed(rows.float(), state.get(f"head/directions/{name}")) for rows in blocks]
+        for name, blocks in found.items()
+    }
 
-    def in_batches(self, nodes: Tensor, t: Tensor | None) -> Iterator[tuple[State, Signals]]:
-        """Each expert's features [B, F], and the votes, for a bounded number of nodes at a time."""
-        size = min(ROWS_AT_ONCE, PAIRS_AT_ONCE // len(self.counts) + 1)
-        history = self.model.history
-        if t is None and self.known.t is not None:
-            t = self.known.now(history.now())
-        for roots, times in batches(nodes, t, size):
-            around = Neighborhood(history, roots, times, hops=self.hops, width=self.width)
-            tallies = VoteCounter(around, self.known, len(self.counts)).all_tallies()
-            features = self._features(around)
-            if self.hops:
-                features["habits"] = activity(around, self.model.clock)
-                features["events"] = self._projected("events", _event_features(around))
-                features["votes"] = self._votes(tallies)
-            yield features, self._signals(around, tallies)
 
-    def _inputs(self, labels: KnownLabels) -> State:
-        """The groups of columns [B, F] whose width is the user's choice, before any narrowing."""
-        found = {}
-        table = node_features(self.model)
-        if table is not None:
-            found["features"] = table(labels.nodes)
-        if self._embeds:
-            found["embedding"] = embeddings(self.model, labels.nodes, labels.t)
-        if self.hops:
-            around = Neighborhood(self.model.history, labels.nodes, labels.t, hops=1, width=8)
-            found["events"] = _event_features(around)
-        return found
+def vote_columns(tallies: dict[str, Tally], counts: Tensor, *, timed: bool) -> Tensor:
+    """The large classes' votes side by side, from which any class may learn its company."""
+    large = counts.argsort(descending=True, stable=True)[:CLASSES_AS_FEATURES]
+    shares = {name: tally.shares()[:, large] for name, tally in tallies.items()}
+    parts = [shares["in"], shares["out"], shares["hop 1"].sqrt()]
+    parts += [shares["hop 2"], shares["hop 2"].sqrt()] if "hop 2" in shares else []
+    parts += [shares["own past"]] if timed else []
+    return torch.cat(parts, dim=1)
 
-    def _features(self, around: Neighborhood) -> State:
-        table = node_features(self.model)
-        means = [] if table is None else _neighbor_means(around, table)
-        parts = [self._projected("features", mean) for mean in means]
-        if self._embeds:
-            z = embeddings(self.model, around.roots, around.t)
-            parts.append(self._projected("embedding", z))
-        nothing = self.counts.new_zeros(len(around.roots), 0, dtype=torch.float32)
-        nearby = torch.cat(parts, dim=1) if len(parts) > 1 else nothing
-        return {"own": parts[0] if parts else nothing, "nearby": nearby}
 
-    def _projected(self, name: str, rows: Tensor) -> Tensor:
-        directions = self.directions.get(name)
-        if directions is None or len(directions) != rows.size(1):
-            return rows.float()
-        return rows.float() @ directions
-
-    def _votes(self, tallies: dict[str, Tally]) -> Tensor:
-        """The large classes' votes side by side, from which any class may learn its company."""
-        large = self.counts.argsort(descending=True, stable=True)[:CLASSES_AS_FEATURES]
-        shares = {name: tally.shares()[:, large] for name, tally in tallies.items()}
-        parts = [shares["in"], shares["out"], shares["hop 1"].sqrt()]
-        parts += [shares["hop 2"], shares["hop 2"].sqrt()] if "hop 2" in shares else []
-        parts += [] if self.known.t is None else [shares["own past"]]
-        return torch.cat(parts, dim=1)
-
-    def _signals(self, around: Neighborhood, tallies: dict[str, Tally]) -> Signals:
-        """Each vote as shares, and as the logarithm of how far it lifts a class above its size."""
-        prior = ((self.counts + 0.5) / self.counts.sum()).float()
-        evidence = {"size": (prior.log() / 3 + 1).expand(len(around.roots), -1)}
-        context = [around.hops[0].degree.unsqueeze(1).float()]
-        for name, tally in tallies.items():
-            shares = tally.shares()
-            voters = tally.voters()
-            evidence[f"{name}, share"] = shares
-            evidence[name] = ((shares * voters / prior + 1) / (voters + 1)).log() / 3
-            context.append(voters)
-        pieces = torch.stack(list(evidence.values()), dim=2)
-        return Signals(pieces, torch.cat(context, dim=1).log1p() / 3, tuple(evidence))
+def vote_signals(around: Neighborhood, tallies: dict[str, Tally], counts: Tensor) -> Signals:
+    """Each vote as shares, and as the logarithm of how far it lifts a class above its size."""
+    prior = ((counts + 0.5) / counts.sum()).float()
+    evidence = {"size": (prior.log() / 3 + 1).expand(len(around.roots), -1)}
+    context = [around.hops[0].degree.unsqueeze(1).float()]
+    for name, tally in tallies.items():
+        shares = tally.shares()
+        voters = tally.voters()
+        evidence[f"{name}, share"] = shares
+        evidence[name] = ((shares * voters / prior + 1) / (voters + 1)).log() / 3
+        context.append(voters)
+    pieces = torch.stack(list(evidence.values()), dim=2)
+    return Signals(pieces, torch.cat(context, dim=1).log1p() / 3, tuple(evidence))
 
 
 def activity(around: Neighborhood, clock: Clock) -> Tensor:

@@ -4,6 +4,7 @@ The experts score each class from groups of features, and the combiner weighs th
 votes of the labels nearby.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,11 +13,12 @@ from torch import Tensor
 
 from tgplug._common import require_number
 from tgplug.continual.evidence.combiner import Signals, combine, fit_combiner
-from tgplug.continual.evidence.experts import expert_scores, fit_expert
-from tgplug.continual.evidence.features import FeatureReader
-from tgplug.continual.inference import reading
+from tgplug.continual.evidence.experts import WIDEST, expert_scores, fit_expert, main_directions
+from tgplug.continual.evidence.features import activity, inputs, vote_columns, vote_signals
+from tgplug.continual.inference import When, batches, reading
 from tgplug.continual.labels import KnownLabels
 from tgplug.continual.strategy import BuiltInStrategy, Count, CountOrZero, NonNegative, Switch, Task
+from tgplug.continual.votes import Neighborhood, VoteCounter
 from tgplug.core import HistoryModel, State
 from tgplug.core.callbacks import Callbacks
 from tgplug.errors import SettingError
@@ -28,9 +30,14 @@ FITTED_LABELS = 40_000
 COMBINER_PAIRS = 2**20
 COMBINER_LABELS = 1000
 HELD_OUT = 2000
+ROWS_AT_ONCE = 1024
+PAIRS_AT_ONCE = 2**17
+ROWS_TO_NARROW = 4096
 COMBINER = "head/mixer"  # Its name in checkpoints.
 # What each piece of evidence is taken to be worth until labels say otherwise.
 FIRST_GUESS = {"own past": 1.5, "hop 1": 1.5, "hop 2": 1.0, "own": 1.0, "nearby": 1.0}
+Reading = Iterator[tuple[State, Signals]]
+"""Each expert's features [B, F], and the votes, for a bounded number of nodes at a time."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,10 +86,10 @@ class Evidence(BuiltInStrategy):
         counts = known.y.bincount(minlength=task.num_classes)
         fitted = _sample(known, counts)
         state = known.to_state() | {"head/counts": counts}
-        reader = self._reader(model, state)
         with reading(model):
-            state |= reader.fit_directions(fitted)
-            experts, signals = self._fit_experts(reader, fitted)
+            state |= self._directions(model, fitted)
+            read = self._read(model, state, fitted.nodes, fitted.t)
+            experts, signals = self._fit_experts(read, fitted.y, task.num_classes)
         y = fitted.y[: len(signals.context)]
         drawn = fitted.y.bincount(minlength=len(counts))
         guess = signals.context.new_tensor([FIRST_GUESS.get(name, 0) for name in signals.names])
@@ -96,29 +103,58 @@ class Evidence(BuiltInStrategy):
             state |= fitted[held].to_state("held_out/") | {"held_out/logits": logits}
         return state
 
-    def logits(
-        self, model: HistoryModel, state: State, nodes: Tensor, t: Tensor | None = None
-    ) -> Tensor:
+    def logits(self, model: HistoryModel, state: State, nodes: Tensor, t: When = None) -> Tensor:
         head = section("head", state)
         parts = []
-        for features, signals in self._reader(model, state).in_batches(nodes, t):
+        for features, signals in self._read(model, state, nodes, t):
             scores = {name: expert_scores(section(name, head), x) for name, x in features.items()}
             parts.append(combine(section(COMBINER, state), signals.with_scores(scores)))
         return torch.cat(parts) + self._prior(head["counts"])
 
-    def _reader(self, model: HistoryModel, state: State) -> FeatureReader:
-        return FeatureReader(model, state, self.hops, self.num_neighbors, self.encoder)
+    def _read(self, model: HistoryModel, state: State, nodes: Tensor, t: When) -> Reading:
+        known = KnownLabels.from_state(state)
+        counts = state["head/counts"]
+        timed = known.t is not None
+        t = known.now(model.history.now()) if timed and t is None else t
+        for rows in batches(nodes, t, min(ROWS_AT_ONCE, PAIRS_AT_ONCE // len(counts) + 1)):
+            around = Neighborhood(model.history, *rows, hops=self.hops, width=self.num_neighbors)
+            tallies = VoteCounter(around, known, len(counts)).all_tallies()
+            found = inputs(model, around, state, embeds=self._embeds(model, known))
+            nothing = counts.new_zeros(len(around.roots), 0, dtype=torch.float32)
+            parts = [*found["features"], *found["embedding"]] or [nothing]
+            features = {"own": parts[0], "nearby": torch.cat(parts, 1) if parts[1:] else nothing}
+            if self.hops:
+                features["habits"] = activity(around, model.clock)
+                features["events"] = found["events"][0]
+                features["votes"] = vote_columns(tallies, counts, timed=timed)
+            yield features, vote_signals(around, tallies, counts)
+
+    def _directions(self, model: HistoryModel, labels: KnownLabels) -> State:
+        """A projection for each kind of input that is wider than `WIDEST`."""
+
+        def wide(some: KnownLabels) -> State:
+            around = Neighborhood(
+                model.history, some.nodes, some.t, hops=min(self.hops, 1), width=8
+            )
+            found = inputs(model, around, {}, embeds=self._embeds(model, labels))
+            return {name: x[0] for name, x in found.items() if x and x[0].size(1) > WIDEST}
+
+        samples = wide(labels[:1]) and wide(labels[:ROWS_TO_NARROW])
+        return {f"head/directions/{k}": main_directions(x.nan_to_num()) for k, x in samples.items()}
+
+    def _embeds(self, model: HistoryModel, labels: KnownLabels) -> bool:
+        # A memory holds only the present, which would tell a label of the past its future.
+        return self.encoder and (labels.t is None or model.looks_back)
 
     def _prior(self, counts: Tensor) -> Tensor:
         return ((1 - self.balance) * counts.log()).where(counts > 0, -torch.inf)
 
-    def _fit_experts(self, reader: FeatureReader, labels: KnownLabels) -> tuple[State, Signals]:
+    def _fit_experts(self, read: Reading, y: Tensor, classes: int) -> tuple[State, Signals]:
         """The experts, and the first nodes' signals, with scores that never saw their labels."""
-        classes = len(reader.counts)
-        scored = min(len(labels), max(COMBINER_PAIRS // classes, COMBINER_LABELS))
+        scored = min(len(y), max(COMBINER_PAIRS // classes, COMBINER_LABELS))
         groups: dict[str, list[Tensor]] = {}
         parts: list[Signals] = []
-        for features, signals in reader.in_batches(labels.nodes, labels.t):
+        for features, signals in read:
             for name, rows in features.items():
                 groups.setdefault(name, []).append(rows)
             if (room := scored - sum(len(each.context) for each in parts)) > 0:
@@ -127,7 +163,7 @@ class Evidence(BuiltInStrategy):
         scores = State()
         for name in list(groups):
             expert, scores[name] = fit_expert(
-                torch.cat(groups.pop(name)), labels.y, classes, ridge=self.ridge, scored=scored
+                torch.cat(groups.pop(name)), y, classes, ridge=self.ridge, scored=scored
             )
             experts |= prefixed(f"head/{name}", expert)
         evidence, context, names = zip(*parts, strict=True)

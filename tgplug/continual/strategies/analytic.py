@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
@@ -10,15 +10,7 @@ from torch.nn.functional import cross_entropy, embedding_bag
 
 from tgplug.continual.evidence.experts import lacks_features
 from tgplug.continual.evidence.features import activity, place_in_graph
-from tgplug.continual.inference import (
-    READ_ROWS,
-    Read,
-    batches,
-    embed,
-    own_inputs,
-    read_rows,
-    reading,
-)
+from tgplug.continual.inference import Read, When, batches, embed, own_inputs, read_rows, reading
 from tgplug.continual.ridge import RunningSums
 from tgplug.continual.strategy import (
     AutoSwitch,
@@ -41,6 +33,7 @@ SKETCH_HOPS = 4
 SKETCH_WIDTH = 64
 WAVES = 12
 TIMED_ROWS = 128
+ROWS_AT_ONCE = 2048
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,14 +68,11 @@ class Analytic(BuiltInStrategy):
 
     def learn(self, model: HistoryModel, state: State, task: Task) -> State:
         encode = partial(embed, model)
-        basis = prefixed("head/basis", section("head/basis", state))
-        basis = basis if state else self.basis(model, task, encode)
-        features = partial(self.features, model, basis, encode)
-        return basis | self.solved(model, features, section("sums", state), task)
+        state = state or self.basis(model, task, encode)
+        features = partial(self.features, model, state, encode)
+        return state | self.solved(model, features, section("sums", state), task)
 
-    def logits(
-        self, model: HistoryModel, state: State, nodes: Tensor, t: Tensor | None = None
-    ) -> Tensor:
+    def logits(self, model: HistoryModel, state: State, nodes: Tensor, t: When = None) -> Tensor:
         return ridge_logits(state, self.features(model, state, partial(embed, model), nodes, t))
 
     def basis(self, model: HistoryModel, task: Task, encode: Read) -> State:
@@ -103,7 +93,7 @@ class Analytic(BuiltInStrategy):
         return prefixed("head/basis", basis)
 
     def features(
-        self, model: HistoryModel, state: State, encode: Read, nodes: Tensor, t: Tensor | None
+        self, model: HistoryModel, state: State, encode: Read, nodes: Tensor, t: When
     ) -> Tensor:
         """[B, F] in float64: the subtree's means, the embedding, and perhaps the structure."""
         basis = section("head/basis", state)
@@ -124,16 +114,15 @@ class Analytic(BuiltInStrategy):
 
     def solved(self, model: HistoryModel, features: Read, earlier: State, task: Task) -> State:
         """The sums once the task's `features` have joined the `earlier` ones, and their head."""
-        sums = RunningSums(**earlier) if earlier else None
+        blocks = (task.labels[i : i + ROWS_AT_ONCE] for i in range(0, len(task.y), ROWS_AT_ONCE))
+        parts = (RunningSums.of(features(b.nodes, b.t), b.y, task.num_classes) for b in blocks)
         with reading(model):
-            for rows, y in zip(batches(task.nodes, task.t), task.y.split(READ_ROWS), strict=True):
-                part = RunningSums.of(features(*rows), y, task.num_classes)
-                sums = part if sums is None else sums.plus(part)
-        assert sums is not None
+            first = RunningSums(**earlier) if earlier else next(parts)
+            sums = reduce(RunningSums.plus, parts, first)
         if not sums.gram.isfinite().all():
             raise ModelError("The model gives NaN or infinite embeddings. Check its weights.")
         weight, bias = sums.solve(self.ridge, balance=self.balance)
-        check = (task.val_labels if len(task.val_y) else task.labels)[:READ_ROWS]
+        check = (task.val_labels or task.labels)[:ROWS_AT_ONCE]
         scores = read_rows(model, features, check.nodes, check.t) @ weight + bias
         head = {"weight": weight, "bias": bias, "sharpness": _sharpness(scores, check.y)}
         return prefixed("head", head) | prefixed("sums", sums._asdict())
@@ -153,7 +142,7 @@ def _sharpness(scores: Tensor, y: Tensor) -> Tensor:
 
 
 def neighborhood_means(
-    model: HistoryModel, inputs: Read, nodes: Tensor, t: Tensor | None, hops: int, size: int
+    model: HistoryModel, inputs: Read, nodes: Tensor, t: When, hops: int, size: int
 ) -> Tensor:
     """[B, (hops + 1) F]: each node's input, its neighbours' mean input, their mean's mean, ...
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,8 +34,6 @@ class Joint(Finetune):
         >>> Joint(epochs=20).epochs
         20
     """
-
-    label_tables = ("labels/", "kept/", "kept/val_")
 
     lr: NonNegative = 3e-4
 
@@ -232,8 +230,6 @@ class ERGNN(Finetune):
         >>> ERGNN(per_class=50).per_class
         50
     """
-
-    label_tables: ClassVar[tuple[str, ...]] = ("labels/", "kept/")
 
     lr: NonNegative = 3e-4
     loss_over: LossOver = "seen"

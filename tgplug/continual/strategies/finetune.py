@@ -13,7 +13,7 @@ from torch.optim import Adam
 
 from tgplug._common import mode
 from tgplug.continual.evidence.experts import lacks_features
-from tgplug.continual.inference import Read, embed, embeddings, or_now, read_rows, reading
+from tgplug.continual.inference import Read, When, embed, embeddings, or_now, read_rows, reading
 from tgplug.continual.labels import KnownLabels
 from tgplug.continual.strategy import (
     AutoSwitch,
@@ -90,18 +90,19 @@ class Student(nn.Module):
         self.model = model
         self.head = Head(state, dropout)
         self.known = KnownLabels.from_state(state)
+        self.has_votes = "head/vote_weight" in state
         self.left_out = torch.zeros_like(state["head/class_bias"], dtype=torch.bool)
         self._counted: tuple[Tensor, Tensor] | None = None
 
-    def forward(self, nodes: Tensor, t: Tensor | None = None) -> Tensor:
+    def forward(self, nodes: Tensor, t: When = None) -> Tensor:
         return self.head(self.embed(nodes, t))
 
-    def layers(self, nodes: Tensor, t: Tensor | None = None) -> list[Tensor]:
+    def layers(self, nodes: Tensor, t: When = None) -> list[Tensor]:
         """The model's layers. With votes, what the head makes of them joins the last."""
         *inner, z = self.model.layers(nodes, or_now(self.model, t))
         return [*inner, self._with_votes(z, nodes, t)]
 
-    def embed(self, nodes: Tensor, t: Tensor | None = None) -> Tensor:
+    def embed(self, nodes: Tensor, t: When = None) -> Tensor:
         return self._with_votes(embed(self.model, nodes, t), nodes, t)
 
     def read(self, labels: KnownLabels, read: Read | None = None) -> Tensor:
@@ -116,24 +117,23 @@ class Student(nn.Module):
 
     def count_votes_once(self, nodes: Tensor) -> None:
         """Labels without times vote alike in every epoch."""
-        if self.known is not None and self.known.t is None:
+        if self.has_votes and self.known.t is None:
             nodes = nodes.unique()
             self._counted = nodes, read_rows(self, self._votes, nodes, None)
 
-    def _with_votes(self, z: Tensor, nodes: Tensor, t: Tensor | None) -> Tensor:
+    def _with_votes(self, z: Tensor, nodes: Tensor, t: When) -> Tensor:
         """`z` beside a layer on the votes, which counts as part of the encoder."""
-        if self.known is None:
+        if not self.has_votes:
             return z
         weight = self.head.weights["vote_weight"].flatten(0, 1)
         return torch.cat([z, (self._votes(nodes, t).flatten(1).to(weight) @ weight).relu()], dim=1)
 
-    def _votes(self, nodes: Tensor, t: Tensor | None = None) -> Tensor:
+    def _votes(self, nodes: Tensor, t: When = None) -> Tensor:
         """[B, C, 4] each class's share one hop away and two, and the shares' square roots."""
         if self._counted is not None and t is None:
             place, found = find(self._counted[0], nodes)
             if found.all():
                 return self._counted[1][place]
-        assert self.known is not None
         around = Neighborhood(self.model.history, nodes, t, hops=VOTE_HOPS, width=VOTE_WIDTH)
         counter = VoteCounter(around, self.known, len(self.left_out))
         shares = torch.stack([counter.tally(walks).shares() for walks in around.hops[1:]], dim=2)
@@ -148,7 +148,7 @@ class Batch(NamedTuple):
     y: Tensor
     layers: list[Tensor]
     logits: Tensor
-    t: Tensor | None = None
+    t: When = None
 
 
 Penalty = Callable[[Batch], Tensor]
@@ -215,12 +215,10 @@ class Finetune(BuiltInStrategy):
         later = self.penalties(student, state, task) if state else []
         self._fit(student, task, [*self.objectives(student, task), *later])
         head = prefixed("head", dict(student.head.weights.state_dict()))
-        labels = {} if student.known is None else student.known.to_state()
+        labels = student.known.to_state() if student.has_votes else {}
         return head | labels | self.remember(student, state, task)
 
-    def logits(
-        self, model: HistoryModel, state: State, nodes: Tensor, t: Tensor | None = None
-    ) -> Tensor:
+    def logits(self, model: HistoryModel, state: State, nodes: Tensor, t: When = None) -> Tensor:
         return Student(model, state)(nodes, t)
 
     def student(self, model: HistoryModel, state: State, task: Task) -> Student:

@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from tgplug.continual.inference import reading
+from tgplug.continual.inference import When, reading
 from tgplug.continual.losses.ltdo import CACHE_SIZE, LTDOLoss, evenly_spaced, subtree_features
 from tgplug.continual.losses.ticr import (
     CONNECTIVITY,
@@ -128,8 +128,6 @@ class Rebalanced(NForgot):
         2
     """
 
-    label_tables = ("training/labels/",)
-
     lr: NonNegative = 1e-3
     ridge: Positive = Analytic.ridge
     hops: CountOrZero = Analytic.hops
@@ -138,26 +136,23 @@ class Rebalanced(NForgot):
     def learn(self, model: HistoryModel, state: State, task: Task) -> State:
         analytic = self._analytic()
         earlier = section("training", state)
-        probes = task.labels[:: -(-len(task.nodes) // DRIFT_ROWS)]
-        if earlier and (old := Student(model, earlier)).known is None:
+        probes = task.labels.few(DRIFT_ROWS)
+        if earlier and not (old := Student(model, earlier)).has_votes:
             before = old.read(probes, partial(analytic.features, model, state, old.embed))
         trained = super().learn(model, earlier, task)
         new = Student(model, trained)
-        basis = prefixed("head/basis", section("head/basis", state))
-        basis = basis if state else analytic.basis(model, task, new.embed)
-        features = partial(analytic.features, model, basis, new.embed)
+        state = state or analytic.basis(model, task, new.embed)
+        features = partial(analytic.features, model, state, new.embed)
         sums = section("sums", state)
-        if new.known is not None:
+        if new.has_votes:
             task = replace(task, nodes=new.known.nodes, y=new.known.y, t=new.known.t)
             sums = {}
         elif earlier:
             drift = _drift(before, new.read(probes, features), self.ridge)
             sums = RunningSums(**sums).mapped(*drift)._asdict()
-        return prefixed("training", trained) | basis | analytic.solved(model, features, sums, task)
+        return state | prefixed("training", trained) | analytic.solved(model, features, sums, task)
 
-    def logits(
-        self, model: HistoryModel, state: State, nodes: Tensor, t: Tensor | None = None
-    ) -> Tensor:
+    def logits(self, model: HistoryModel, state: State, nodes: Tensor, t: When = None) -> Tensor:
         encode = Student(model, section("training", state)).embed
         return ridge_logits(state, self._analytic().features(model, state, encode, nodes, t))
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, linear, one_hot
 
 from tgplug.adapters.message_passing import MessagePassingModel
-from tgplug.continual.inference import read_rows, reading
-from tgplug.continual.labels import KnownLabels
+from tgplug.continual.inference import When, read_rows, reading
+from tgplug.continual.labels import KnownLabels, kept_labels
 from tgplug.continual.strategies.baselines import ERGNN
 from tgplug.continual.strategies.finetune import Batch, Penalty, Student
 from tgplug.continual.strategy import Count, NonNegative, Switch, Task
@@ -59,8 +59,6 @@ class OTGNet(ERGNN):
         10
     """
 
-    label_tables = ("labels/", "classes/", "kept/")
-
     per_class: Count = 10
     coverage: NonNegative = 1.0
     closure: NonNegative = 0.1
@@ -70,7 +68,7 @@ class OTGNet(ERGNN):
         part = _message_passing(model)
         if not self.bottleneck or part is None or task.t is not None:
             return super().learn(model, state, task)
-        known = task.labels.after(_all_labels(state)).distinct()
+        known = task.labels.after(kept_labels(state)).distinct()
         some = known[torch.randperm(len(known), device=known.y.device)[:MOST_NODES]]
         messages = read_rows(part, lambda nodes, _: part.layers(nodes)[0], some.nodes, None)
         encoder = fit_encoder(messages, some.y, section("bottleneck", state))
@@ -78,10 +76,8 @@ class OTGNet(ERGNN):
             learned = super().learn(model, state, task) | prefixed("bottleneck", encoder)
         return learned if KnownLabels.from_state(learned) else learned | known.to_state("classes/")
 
-    def logits(
-        self, model: HistoryModel, state: State, nodes: Tensor, t: Tensor | None = None
-    ) -> Tensor:
-        with class_free_messages(model, section("bottleneck", state), _all_labels(state)):
+    def logits(self, model: HistoryModel, state: State, nodes: Tensor, t: When = None) -> Tensor:
+        with class_free_messages(model, section("bottleneck", state), kept_labels(state)):
             return super().logits(model, state, nodes, t)
 
     def forget(self, nodes: Tensor, state: State) -> State:
@@ -134,11 +130,6 @@ class OTGNet(ERGNN):
             value[order[-1]] = -torch.inf
             uncovered = uncovered * (1 - covers[order[-1]])
         return rows[torch.stack(order)]
-
-
-def _all_labels(state: State) -> KnownLabels | None:
-    """With votes, the labels are kept anyway."""
-    return KnownLabels.from_state(state) or KnownLabels.from_state(state, "classes/")
 
 
 def _triads(history: History, labels: KnownLabels) -> tuple[Tensor, Tensor]:
@@ -218,12 +209,10 @@ def run_mlp(network: Network, x: Tensor) -> Tensor:
 
 
 @contextmanager
-def class_free_messages(
-    model: nn.Module, encoder: Network, known: KnownLabels | None
-) -> Iterator[None]:
+def class_free_messages(model: nn.Module, encoder: Network, known: KnownLabels) -> Iterator[None]:
     """Within the block, the neighbours of another class send `model` their encoded inputs."""
     part = _message_passing(model)
-    if part is None or not encoder or known is None:
+    if part is None or not encoder:
         yield
         return
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from tgplug.continual.inference import When
 from tgplug.continual.labels import KnownLabels
 from tgplug.continual.strategy import BuiltInStrategy, Task
 from tgplug.continual.votes import Neighborhood, VoteCounter
@@ -31,9 +32,7 @@ class Majority(BuiltInStrategy):
         counts[: task.num_old] += state.get("head/counts", 0)
         return {"head/counts": counts}
 
-    def logits(
-        self, model: HistoryModel, state: State, nodes: Tensor, t: Tensor | None = None
-    ) -> Tensor:
+    def logits(self, model: HistoryModel, state: State, nodes: Tensor, t: When = None) -> Tensor:
         return state["head/counts"].log().expand(len(nodes), -1)
 
 
@@ -59,13 +58,9 @@ class Vote(Majority):
         known = task.labels.after(KnownLabels.from_state(state)).distinct()
         return known.to_state() | {"head/counts": known.y.bincount(minlength=task.num_classes)}
 
-    def logits(
-        self, model: HistoryModel, state: State, nodes: Tensor, t: Tensor | None = None
-    ) -> Tensor:
+    def logits(self, model: HistoryModel, state: State, nodes: Tensor, t: When = None) -> Tensor:
         counts = state["head/counts"]
-        known = KnownLabels.from_state(state)
-        assert known is not None
         around = Neighborhood(model.history, nodes, t, hops=2, width=VOTE_WIDTH)
-        counter = VoteCounter(around, known, len(counts))
+        counter = VoteCounter(around, KnownLabels.from_state(state), len(counts))
         votes = counter.tally(around.hops[1]).mass + counter.tally(around.hops[2]).mass
         return (votes.double() + 1e-6 * counts / counts.sum()).log()

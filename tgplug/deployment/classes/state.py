@@ -101,10 +101,9 @@ class ClassifierState:
         x = torch.zeros(1, notes["node_features"])
         model = build_encoder(notes["model"], blank, x, 0).to(device)
         strategy = unpack_strategy(meta, strategy)
-        learner = ContinualClassifier.unpack(meta, tensors, model, strategy=strategy)
+        learner = ContinualClassifier.unpack(stored, model, strategy)
         given = {name: value.to(device) for name, value in section("given", tensors).items()}
         labels = KnownLabels.from_state(given, "")
-        assert labels is not None
         ids = IdMap.from_tensors(section("ids", tensors))
         return ClassifierState(learner, ids, labels, notes, strategy, meta["seed"])
 
@@ -226,7 +225,7 @@ class ClassifierState:
             return trial.learner.learn_task(train.nodes, train.y, t=train.t, validation=validation)
 
     def _monitored(self, earlier: KnownLabels, new: KnownLabels) -> dict[str, Any]:
-        scored = new[:: -(-len(new) // SCORED)]
+        scored = new.few(SCORED)
         with blanked(self.x, self._gaps(), scored.nodes):
             logits = self.learner.logits(scored.nodes, t=scored.t)
         right = correct_answers(self.model, earlier, len(self.learner.classes), scored, logits)
