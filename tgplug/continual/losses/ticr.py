@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch_geometric.data import TemporalData
 
 from tgplug._common import copied, making_state, require_number
-from tgplug.continual.inference import embeddings, node_features
+from tgplug.continual.inference import embed, embeddings, node_features
 from tgplug.continual.losses import ResizableBuffers
 from tgplug.core import HistoryModel, State, TemporalModel, pack_model, unpack_model, with_history
 from tgplug.core.history_model import float_like, query_nodes
@@ -190,8 +190,12 @@ class TICRRegularizer(ResizableBuffers):
             EventError: If the labels or the logits do not fit the batch and the old classes.
             ModelError: If the teacher and the model have observed different events.
         """
-        y = _class_numbers(labels, len(z if callable(nodes) else nodes), z.device)
-        self._require_columns(logits, labels)
+        if logits.dim() != 2 or logits.size(1) < len(self.counts):
+            raise EventError(
+                f"logits must have a column for each of the {len(self.counts)} old classes, "
+                f"not shape {list(logits.shape)}."
+            )
+        y = _class_numbers(labels, logits, may_wait=False)
         if self._teacher is None:
             return z[:0].sum()
         if self.prototypes.device != z.device:
@@ -228,27 +232,21 @@ class TICRRegularizer(ResizableBuffers):
             teacher = _Teacher(student, head)
             z = teacher.embed_alone(nodes)
         else:
-            model = _temporal(student)
+            model = with_history(_temporal(student))
             z = embeddings(model, query_nodes(nodes, "nodes", model.num_nodes, model.device), t)
             teacher = _Teacher(student, head)  # After that call, which may fill lazy layers.
-        labels = _class_numbers(labels, len(z), z.device)
-        if not (labelled := labels >= 0).any():
-            raise EventError("The task has no labelled node, so it has no prototype.")
-        z = z[labelled]
         try:
-            width = teacher.head(z[:1]).size(-1)
+            logits = teacher.head(z)
         except RuntimeError as error:
             raise ModelError(
                 f"The head cannot take the model's embeddings, which are {z.size(1)} wide, of "
                 f"{z.dtype} and on {z.device}. Build it for those. It raised: {error}"
             ) from error
-        if int(labels.max()) >= width:
-            raise EventError(
-                f"labels has class {int(labels.max())}, but the head has {width} columns. "
-                "If you replaced the head, pass the new one as head=."
-            )
+        labels = _class_numbers(labels, logits, may_wait=True)
+        if not (known := labels >= 0).any():
+            raise EventError("The task has no labelled node, so it has no prototype.")
         earlier = self.prototypes.to(z.device), self.counts.to(z.device)
-        self.prototypes, self.counts = merge_prototypes(*earlier, z, labels[labelled])
+        self.prototypes, self.counts = merge_prototypes(*earlier, z[known], labels[known])
         self.old_classes = where_set(self.counts)
         self._student = student, head
         self._teacher = teacher
@@ -260,20 +258,14 @@ class TICRRegularizer(ResizableBuffers):
             events: Those that a `TemporalModel` has just observed; or a function that changes the
                 encoder's state, such as `lambda tgn: tgn.memory.update_state(src, dst, t, msg)`.
         """
-        if teacher := self._teacher:
-            teacher.follow()
-            if callable(events) and not isinstance(events, TemporalData):
-                with making_state():
-                    events(teacher.mutable_model())
-            elif hasattr(teacher.model, "observe"):
-                teacher.mutable_model().observe(events)
-            else:
-                raise _needs_function(teacher.model)
+        if callable(events) and not isinstance(events, TemporalData):
+            self._change_teacher(events)
+        else:
+            self._change_teacher(lambda model: _temporal(model).observe(events))
 
     def reset(self) -> None:
         """Make the teacher forget every event, as `model.reset()` does the model."""
-        if teacher := self._teacher:
-            teacher.mutable_model().reset()
+        self._change_teacher(lambda model: model.reset())
 
     def snapshot(self) -> State:
         """The teacher's temporal state, to keep beside `model.snapshot()`."""
@@ -281,29 +273,21 @@ class TICRRegularizer(ResizableBuffers):
 
     def restore(self, state: State) -> None:
         """Take the teacher back to a snapshot made since the last `end_task`."""
-        if teacher := self._teacher:
-            if not state:
-                raise ModelError(
-                    "This snapshot is older than the teacher. Take one after end_task."
-                )
-            teacher.mutable_model().restore(state)
+        if self._teacher and not state:
+            raise ModelError("This snapshot is older than the teacher. Take one after end_task.")
+        self._change_teacher(lambda model: model.restore(state))
 
-    def _require_columns(self, logits: Tensor, labels: Tensor) -> None:
-        if logits.dim() != 2 or logits.size(1) < len(self.counts):
-            raise EventError(
-                f"logits must have a column for each of the {len(self.counts)} old classes, "
-                f"not shape {list(logits.shape)}."
-            )
-        # On a GPU, reading the labels would make every batch wait; `end_task` checks them there.
-        if labels.is_cpu and len(labels) and int(labels.max()) >= logits.size(1):
-            raise EventError(
-                f"labels has class {int(labels.max())}, but logits has {logits.size(1)} columns. "
-                "Number the classes from 0, and give the head a column for each."
-            )
+    @making_state()
+    def _change_teacher(self, change: Callable[[Any], object]) -> None:
+        if teacher := self._teacher:
+            teacher.follow()
+            teacher.memo = None
+            change(teacher.model)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> TICRRegularizer:
         if teacher := self._teacher:
-            nn.ModuleList([teacher.mutable_model(), teacher.head])._apply(fn)
+            teacher.memo = None
+            nn.ModuleList([teacher.model, teacher.head])._apply(fn)
         return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -330,12 +314,18 @@ def _module(part: nn.Module, name: str) -> nn.Module:
     return part
 
 
-def _class_numbers(labels: Tensor, rows: int, device: torch.device) -> Tensor:
+def _class_numbers(labels: Tensor, logits: Tensor, *, may_wait: bool) -> Tensor:
+    """Checked `labels`. Comparing those on a GPU with the columns of `logits` has to wait."""
     if not isinstance(labels, Tensor) or labels.is_floating_point():
         raise EventError("labels must be a tensor of class numbers, the columns of the logits.")
-    if labels.shape != (rows,):
-        raise EventError(f"There are {rows} nodes, but labels has shape {list(labels.shape)}.")
-    return labels.to(device, torch.long)
+    if labels.shape != logits.shape[:1]:
+        raise EventError(f"There are {len(logits)} nodes, but labels of shape {[*labels.shape]}.")
+    if (may_wait or labels.is_cpu) and (labels.long() >= logits.size(-1)).any():
+        raise EventError(
+            f"labels has class {int(labels.max())}, but logits has {logits.size(-1)} columns. "
+            "Number the classes from 0. If you replaced the head, pass it to end_task as head=."
+        )
+    return labels.to(logits.device, torch.long)
 
 
 class _Teacher:
@@ -348,7 +338,7 @@ class _Teacher:
     def __init__(self, student: Any, head: nn.Module) -> None:
         self.student = student
         self.is_temporal = isinstance(student, TemporalModel)
-        self._memo: tuple[Tensor, Column] | None = None
+        self.memo: tuple[Tensor, Column] | None = None
         # In one call, so that weights which the two share stay shared.
         with _DetachedCopies():
             self.model, self.head = copied((student, head))
@@ -364,14 +354,11 @@ class _Teacher:
                 "The teacher and the model have observed different events. Follow each "
                 "model.observe(events) with ticr.observe(events), and likewise reset and restore."
             )
-        if callable(batch):
-            z = batch(self.model)
-        else:
-            z = self._present(batch) if t is None else _temporal(self.model).embed(batch, t)
+        z = batch(self.model) if callable(batch) else self._embed(batch, t)
         return z, self.head(z)
 
-    def embed_alone(self, embed: Embed) -> Tensor:
-        """`embed` of this copy, after making sure that it leaves the student out."""
+    def embed_alone(self, run: Embed) -> Tensor:
+        """`run` on this copy, after making sure that it leaves the student out."""
         parts = {m for m in self.student.modules() if next(m.parameters(), None) is not None}
 
         def refuse(module: nn.Module, inputs: Any) -> None:
@@ -382,19 +369,15 @@ class _Teacher:
                 )
 
         with register_module_forward_pre_hook(refuse), torch.no_grad():
-            return embed(self.model)
-
-    def mutable_model(self) -> Any:
-        """The model, for a call that changes its state."""
-        self._memo = None
-        return self.model
+            return run(self.model)
 
     def follow(self) -> None:
         """Take over the nodes that the student has gained."""
         if self.is_temporal and self.student.num_nodes > self.model.num_nodes:
             table = node_features(self.student)
             rows = table.weight[self.model.num_nodes :] if table and table.table is None else None
-            self.mutable_model().grow(self.student.num_nodes, rows)
+            self.model.grow(self.student.num_nodes, rows)
+            self.memo = None
 
     def pack(self) -> State:
         head = prefixed("head", self.head.state_dict())
@@ -412,31 +395,27 @@ class _Teacher:
         _load(self.head, section("head", tensors), "head")
 
     @making_state()
-    def _present(self, nodes: Any) -> Tensor:
+    def _embed(self, nodes: Any, t: Any) -> Tensor:
         """Between two events a node's embedding is fixed, so later epochs only look it up."""
-        model = _temporal(self.model)
+        model = with_history(_temporal(self.model))
         nodes = query_nodes(nodes, "nodes", model.id_limit, model.device)
-        if not len(nodes) or int(nodes.max()) >= model.num_nodes:
-            return model.embed(nodes, model.history.now())
-        places, rows = self._memo or (nodes.new_full((model.num_nodes,), -1), None)
+        if t is not None or not len(nodes) or int(nodes.max()) >= model.num_nodes:
+            return embed(model, nodes, t)
+        places, rows = self.memo or (nodes.new_full((model.num_nodes,), -1), None)
         missing = nodes[places[nodes] < 0].unique()
         if rows is None or len(missing):
             z = model.embed(missing, model.history.now()).to(model.dtype)  # Autocast may end.
             rows = Column(z[:0]) if rows is None else rows
             rows.append(z)
             places[missing] = torch.arange(len(rows) - len(z), len(rows), device=model.device)
-            self._memo = places, rows
+            self.memo = places, rows
         return rows.data[places[nodes]]
 
 
-def _temporal(model: nn.Module) -> HistoryModel:
-    if not isinstance(model, TemporalModel):
-        raise _needs_function(model)
-    return with_history(model)
-
-
-def _needs_function(model: nn.Module) -> ModelError:
-    return ModelError(
+def _temporal(model: nn.Module) -> Any:
+    if isinstance(model, TemporalModel):
+        return model
+    raise ModelError(
         f"{type(model).__name__} is a plain module, so say how to run it. In place of the nodes or "
         "events, pass a function of the encoder: lambda encoder: encoder(x, edge_index)[batch]."
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from tgplug.continual.losses.ticr import TEMPERATURE, boundary_loss, merge_proto
 from tgplug.continual.strategies.finetune import Batch, Finetune, Penalty, Student, teacher_outputs
 from tgplug.continual.strategy import Count, LossOver, NonNegative, Positive, Task
 from tgplug.core import HistoryModel, State
+from tgplug.graph.ragged import rank_in_group
 from tgplug.storage import prefixed, section
 
 FISHER_BATCHES = 32
@@ -210,12 +212,8 @@ class LwF(Finetune):
 
     def penalties(self, student: Student, state: State, task: Task) -> list[Penalty]:
         _, targets = teacher_outputs(student, state, task)
-
-        def distillation(batch: Batch) -> Tensor:
-            loss = boundary_loss(batch.logits, targets[batch.rows], temperature=self.temperature)
-            return self.alpha * loss
-
-        return [distillation]
+        distance = partial(boundary_loss, temperature=self.temperature)
+        return [lambda batch: self.alpha * distance(batch.logits, targets[batch.rows])]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -238,14 +236,12 @@ class ERGNN(Finetune):
 
     def penalties(self, student: Student, state: State, task: Task) -> list[Penalty]:
         kept = KnownLabels.from_state(state, "kept/")
-        if not kept:
-            return []
 
         def replay(batch: Batch) -> Tensor:
             drawn = kept[torch.randperm(len(kept), device=kept.y.device)[: self.batch_size]]
             return self.strength * cross_entropy(student(drawn.nodes, drawn.t), drawn.y)
 
-        return [replay]
+        return [replay] if kept else []
 
     def remember(self, student: Student, state: State, task: Task) -> State:
         labels = task.labels.after(KnownLabels.from_state(state, "kept/"))
@@ -254,8 +250,7 @@ class ERGNN(Finetune):
     def typical(self, z: Tensor, labels: KnownLabels) -> KnownLabels:
         """The `per_class` rows of each class whose embeddings `z` [N, D] are nearest its mean."""
         y = labels.y
-        means, counts = merge_prototypes(z[:0], y[:0], z, y)
+        means, _ = merge_prototypes(z[:0], y[:0], z, y)
         nearest = (z - means[y]).norm(dim=1).argsort(stable=True)
         by_class = nearest[y[nearest].argsort(stable=True)]
-        rank = torch.arange(len(y), device=y.device) - (counts.cumsum(0) - counts)[y[by_class]]
-        return labels[by_class[rank < self.per_class]]
+        return labels[by_class[rank_in_group(y[by_class]) < self.per_class]]

@@ -13,7 +13,7 @@ from torch.optim import Adam
 
 from tgplug._common import mode
 from tgplug.continual.evidence.experts import lacks_features
-from tgplug.continual.inference import Read, When, embed, embeddings, or_now, read_rows, reading
+from tgplug.continual.inference import Read, When, embed, embeddings, or_now, read_rows
 from tgplug.continual.labels import KnownLabels
 from tgplug.continual.strategy import (
     AutoSwitch,
@@ -299,9 +299,5 @@ def teacher_outputs(student: Student, state: State, task: Task) -> tuple[Tensor,
 
 
 def _validation_loss(student: Student, task: Task) -> float | None:
-    scored = ~student.left_out[task.val_y]
-    if not scored.any():
-        return None
-    with reading(student):
-        logits = student.head(student.read(task.val_labels[scored]))
-        return float(student.loss(logits, task.val_y[scored]))
+    scored = task.val_labels[~student.left_out[task.val_y]]
+    return float(student.loss(student.read(scored, student), scored.y)) if scored else None

@@ -11,10 +11,12 @@ import pandas as pd
 import pyarrow as pa
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from tgplug.errors import DataError
 from tgplug.graph import Events
-from tgplug.io import Attributes, IdMap, Labels, read_attributes, read_labels
+from tgplug.graph.ragged import reduce_by
+from tgplug.io import Attributes, IdMap, Labels, read_attributes
 from tgplug.io.id_map import Role
 from tgplug.io.parse.formats import Source
 from tgplug.io.parse.table import Column, ReadOptions
@@ -25,37 +27,25 @@ Schemas = dict[str, Any]
 """By role: how its attributes are encoded (`columns`), and where in `x` they start (`first`)."""
 
 
-def first_tables(
-    ids: IdMap,
-    labels: Source,
-    attributes: AttributeTables,
-    *,
-    attribute_columns: Sequence[Column] | None = None,
-    encoding: str | None = None,
-    **label_options: Any,
-) -> tuple[Labels, Tensor | None, Schemas, IdMap]:
-    """The labels, features [N, F] if there are attributes, their encoding, and all ids."""
-    found = read_labels(labels, ids, encoding=encoding, **label_options)
-    if not found.labels:
+def first_attributes(
+    labels: Labels, tables: AttributeTables, columns: Sequence[Column] | None, encoding: str | None
+) -> tuple[Tensor, Schemas, IdMap]:
+    """Features [N, F] to learn the first `labels` from, their encoding, and all ids."""
+    if not labels.labels:
         raise DataError("The table of labels holds no label. Fill in at least one.")
-    ids = found.ids
-    tables = {}
-    for role, source in by_role(attributes).items():
-        read = partial(read_attributes, source, ids, role=role, encoding=encoding)
-        if table := _without_label(partial(read, columns=attribute_columns), found):
-            if table.role in tables:
-                raise DataError(f"Two tables describe the {table.role}s. Join them into one.")
-            ids = table.ids
-            tables[table.role] = table
+    ids = labels.ids
     schemas = Schemas()
-    width = 0
-    for role, table in tables.items():
-        schemas[role] = {"columns": table.schema, "first": width}
-        width += table.x.size(1)
-    x = torch.zeros(len(ids), width)
-    for table in tables.values():
-        write_rows(x, table, schemas)
-    return found, x if tables else None, schemas, ids
+    x = torch.zeros(len(ids), 0)
+    for role, source in by_role(tables).items():
+        read = partial(read_attributes, source, ids, role=role, columns=columns, encoding=encoding)
+        if table := _without_label(read, labels):
+            if table.role in schemas:
+                raise DataError(f"Two tables describe the {table.role}s. Join them into one.")
+            schemas[table.role] = {"columns": table.schema, "first": x.size(1)}
+            ids = table.ids
+            x = pad(x, (0, table.x.size(1), 0, len(ids) - len(x)))
+            write_rows(x, table, schemas)
+    return x, schemas, ids
 
 
 def later_attributes(
@@ -83,9 +73,9 @@ def without_needless_times(labels: Labels, events: Events) -> Labels:
     """
     if labels.t is None or len(labels.nodes.unique()) < len(labels.nodes):
         return labels
-    since = torch.full((len(labels.ids),), torch.inf, dtype=torch.float64)
     ends = torch.cat([events.src, events.dst])
-    first = since.scatter_reduce(0, ends, events.t.double().repeat(2), "amin")[labels.nodes]
+    since = reduce_by(ends, events.t.double().repeat(2), len(labels.ids), "amin", torch.inf)
+    first = since[labels.nodes]
     if 2 * (first < labels.t).sum() > first.isfinite().sum():
         return labels
     return replace(labels, t=None, schema=labels.schema | {"time": None})
@@ -143,9 +133,9 @@ def by_role(attributes: AttributeTables) -> Mapping[Role | None, Source]:
 def _without_label(read: Callable[..., Attributes], labels: Labels) -> Attributes | None:
     """The attributes without any column that is the label itself, as when one table holds both."""
     table = read()
-    rows = table.frame.reindex(labels.nodes.numpy())
-    given = pd.Series(labels.labels, index=rows.index)[rows.index.isin(table.frame.index)]
-    rows = rows[rows.index.isin(table.frame.index)]
+    given = pd.Series(labels.labels, index=labels.nodes.numpy())
+    given = given[given.index.isin(table.frame.index)]
+    rows = table.frame.loc[given.index]
     copies = [name for name in rows if len(rows) and _spells(rows[name], given)]
     if not copies:
         return table
