@@ -34,8 +34,10 @@ def rising_from(*levels):
 
 def test_the_axis_breaks_only_across_a_wide_gap():
     figure = plots.accuracy_per_period(rising_from(0.7, 0.1, 0.66))
-    (low, high), (bottom, top) = (axes.get_ylim() for axes in figure.axes)
-    assert 0.6 < low < 0.66 and 0.71 < high < 0.75 and bottom < 0.1 and 0.11 < top < 0.2
+    (axes,) = figure.axes
+    heights = (axes.transScale + axes.transLimits).transform([(1, y) for y in (0.11, 0.66, 0.71)])
+    assert heights[0, 1] < 0.2 and heights[1, 1] < 0.35 and 0.9 < heights[2, 1] < 1
+    assert all(0.085 < tick < 0.125 or 0.65 < tick < 0.718 for tick in axes.get_yticks())
     assert [text.get_text() for text in figure.legends[0].texts] == ["0.7", "0.1", "0.66"]
     for levels in ((0.7, 0.1), (0.7, 0.69, 0.62), (0.7, 0.4, 0.1)):
-        assert len(plots.accuracy_per_period(rising_from(*levels)).axes) == 1
+        assert plots.accuracy_per_period(rising_from(*levels)).axes[0].get_yscale() == "linear"

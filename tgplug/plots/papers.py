@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from itertools import cycle
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.gridspec import SubplotSpec
 from matplotlib.image import AxesImage
 from matplotlib.ticker import MaxNLocator
 
@@ -20,16 +19,12 @@ if TYPE_CHECKING:
     from tgplug.evaluation import ContinualResult, OnlineResult
 
 Results = Sequence["OnlineResult"]
-_Panel = Callable[[Axes, Results], None]
-_Range = tuple[float, float]
 _METRIC = "recall@20"
-_LABEL = "Recall@20"
 _COLORS = ("#0072b2", "#d55e00", "#009e73", "#000000", "#cc79a7", "#e69f00", "#56b4e9", "#777777")
 # Marker and dash differ as well as colour.
-_STYLES: list[dict[str, Any]] = [
-    {"color": color, "marker": marker, "linestyle": dash, "markersize": 6}
-    for color, marker, dash in zip(_COLORS, "os^Dv<>P", cycle(("-", "--", "-.", ":")))
-]
+_STYLES = {"color": _COLORS, "marker": [*"os^Dv<>P"], "linestyle": ("-", "--", "-.", ":") * 2}
+# On a broken axis, the heights at which the lower range starts and ends, and then the upper.
+_BREAK = (0, 0.2, 0.25, 1)
 _PANELS_A_ROW = 4
 _MOST_TASKS_WITH_NUMBERS = 8
 
@@ -80,64 +75,55 @@ def online_overview(results: Results) -> Figure:
     return _figure(results, _per_period, _against_time, _quartiles)
 
 
-def _figure(results: Results, *panels: _Panel) -> Figure:
+def _figure(results: Results, *panels: Callable[[Axes, Results], None]) -> Figure:
     if not results or not all(result.test for result in results):
         raise SettingError("There is nothing to draw. Pass results of evaluate_online.")
     figure = Figure(figsize=(3.8 * len(panels) + 1.8, 3.6), dpi=150, layout="constrained")
-    grid = figure.add_gridspec(2, len(panels), height_ratios=(4, 1))
-    for column, draw in enumerate(panels):
-        axes = _axes(figure, grid[:, column], draw, results)
-        if ranges := _ranges_across_gap(axes):
-            axes.remove()
-            axes, below = (_axes(figure, grid[row, column], draw, results) for row in (0, 1))
-            _join_broken(axes, below, *ranges)
-        axes.set_ylabel(_LABEL)
+    for place, draw in enumerate(panels, start=1):
+        axes = figure.add_subplot(1, len(panels), place, ylabel="Recall@20")
+        axes.set_prop_cycle(**_STYLES)
+        axes.grid(alpha=0.25)
+        axes.spines[["top", "right"]].set_visible(False)
+        draw(axes, results)
+        if ends := _ends_around_gap(axes):
+            _break(axes, ends)
     names = [result.name.replace("$", r"\$") for result in results]
-    series = figure.axes[0].lines[: len(results)]
-    figure.legend(series, names, loc="outside right upper", frameon=False)
+    figure.legend(axes.lines[: len(results)], names, loc="outside right upper", frameon=False)
     return figure
 
 
-def _axes(figure: Figure, place: SubplotSpec, draw: _Panel, results: Results) -> Axes:
-    axes = figure.add_subplot(place)
-    draw(axes, results)
-    axes.grid(alpha=0.25)
-    axes.spines[["top", "right"]].set_visible(False)
-    return axes
-
-
-def _ranges_across_gap(axes: Axes) -> tuple[_Range, _Range] | None:
-    """The upper and the lower series' ranges, if a gap between them would squash the upper."""
+def _ends_around_gap(axes: Axes) -> list[float]:
+    """The lower series' range and the upper's, if a gap between them would squash the upper."""
     series = ([y for y in np.asarray(line.get_ydata()) if math.isfinite(y)] for line in axes.lines)
     spans = sorted((min(values), max(values)) for values in series if values)
     # At least two stay above, or there would be no differences to bring out.
     for cut in range(1, len(spans) - 1):
-        lower = spans[0][0], max(high for _, high in spans[:cut])
-        upper = spans[cut][0], max(high for _, high in spans[cut:])
-        gap = upper[0] - lower[1]
-        if gap > (upper[1] - lower[0]) / 2 and gap > upper[1] / 4:
-            return upper, lower
-    return None
+        lowest, below, above, highest = (
+            end(part) for part in (spans[:cut], spans[cut:]) for end in (np.min, np.max)
+        )
+        gap = above - below
+        if gap > (highest - lowest) / 2 and gap > highest / 4:
+            return [lowest - gap / 40, below + gap / 40, above - gap / 80, highest + gap / 80]
+    return []
 
 
-def _join_broken(above: Axes, below: Axes, upper: _Range, lower: _Range) -> None:
-    """Make two drawings of one panel into the two parts of a broken y axis."""
-    below.sharex(above)
+def _break(axes: Axes, ends: list[float]) -> None:
+    """Squeeze out of the y axis what lies between the inner two of the four `ends`."""
+    scale = partial(np.interp, xp=ends, fp=_BREAK), partial(np.interp, xp=_BREAK, fp=ends)
+    axes.set_yscale("function", functions=scale)
+    ticks = []
+    for (low, high), most in ((ends[:2], 2), (ends[2:], 6)):
+        nice = MaxNLocator(most, steps=[1, 2, 5, 10]).tick_values(low, high)
+        ticks += [tick for tick in nice if low <= tick <= high]
+    axes.set(yticks=ticks, ylim=(ends[0], ends[3]))
     slash: dict[str, Any] = {"marker": [(-1, -0.5), (1, 0.5)], "markersize": 10, "color": "black"}
-    for axes, (low, high), margin, edge in ((above, upper, 0.1, 0), (below, lower, 0.4, 1)):
-        pad = max(margin * (high - low), 0.005)
-        axes.set_ylim(low - pad, high + pad)
-        axes.plot(0, edge, transform=axes.transAxes, clip_on=False, **slash)
-    above.spines["bottom"].set_visible(False)
-    above.tick_params(axis="x", which="both", bottom=False, labelbottom=False)
-    above.set_xlabel("")
-    below.yaxis.set_major_locator(MaxNLocator(2))
+    axes.plot([0, 0], _BREAK[1:3], ls="", transform=axes.transAxes, clip_on=False, **slash)
 
 
 def _per_period(axes: Axes, results: Results) -> None:
-    for result, style in zip(results, cycle(_STYLES)):
+    for result in results:
         numbers = [period.period + 1 for period in result.periods]
-        axes.plot(numbers, [period.metrics[_METRIC] for period in result.periods], **style)
+        axes.plot(numbers, [period.metrics[_METRIC] for period in result.periods])
     validation = [period.period + 1 for period in results[0].periods if not period.is_test]
     if validation:
         axes.axvspan(validation[0] - 0.4, validation[-1] + 0.5, color="0.92", zorder=0)
@@ -146,16 +132,15 @@ def _per_period(axes: Axes, results: Results) -> None:
 
 
 def _against_time(axes: Axes, results: Results) -> None:
-    for result, style in zip(results, cycle(_STYLES)):
-        axes.plot(result.test["update_seconds"], result.test[_METRIC], **style)
-    axes.set_xscale("log")
-    axes.set_xlabel("Seconds per update")
+    for result in results:
+        axes.plot(result.test["update_seconds"], result.test[_METRIC])
+    axes.set(xlabel="Seconds per update", xscale="log")
 
 
 def _quartiles(axes: Axes, results: Results) -> None:
     names = ["Q1", "Q2", "Q3", "Q4"]
-    for result, style in zip(results, cycle(_STYLES)):
-        axes.plot(names, [result.test[f"{name.lower()}/{_METRIC}"] for name in names], **style)
+    for result in results:
+        axes.plot(names, [result.test[f"{name.lower()}/{_METRIC}"] for name in names])
     axes.set_xlabel("Source degree (Q1: lowest)")
 
 
