@@ -16,23 +16,17 @@ from tgplug.cli.terminal import print_legend, print_table, progress_bars
 from tgplug.errors import DataError, SettingError
 
 Loader = Callable[[int], "tgplug.datasets.OpenTemporalGraph"]
+# Each column's key in a row, and its meaning.
 _COLUMNS = {
-    "AP": "ap",
-    "bal.": "balanced_ap",
-    "AF": "af",
-    "BWT": "bwt",
-    "learned": "just_learned",
-    "aware": "ap_task_aware",
-    "sec": "seconds",
+    "AP": ("ap", "mean accuracy over all tasks, after the last"),
+    "bal.": ("balanced_ap", "mean accuracy over all classes, after the last task"),
+    "AF": ("af", "final minus best accuracy on each earlier task; negative is forgetting"),
+    "BWT": ("bwt", "final minus just-learned accuracy on each earlier task"),
+    "learned": ("just_learned", "accuracy on each task just after learning it"),
+    "aware": ("ap_task_aware", "AP when told which task a node is from"),
+    "sec": ("seconds", "seconds of learning"),
 }
-_MEANINGS = {
-    "AP": "mean accuracy over all tasks, after the last",
-    "bal.": "mean accuracy over all classes, after the last task",
-    "AF": "final minus best accuracy on each earlier task; negative is forgetting",
-    "BWT": "final minus just-learned accuracy on each earlier task",
-    "learned": "accuracy on each task just after learning it",
-    "aware": "AP when told which task a node is from",
-    "sec": "seconds of learning",
+_MEANINGS = {column: meaning for column, (_, meaning) in _COLUMNS.items()} | {
     "kB": "what the strategy stores against forgetting",
     "majority": "always the largest class",
     "vote": "the commonest label one and two hops away, with no training",
@@ -71,10 +65,9 @@ def continual(
 ) -> Result:
     """Learn new node classes task by task, and measure what each strategy forgets."""
     from tgplug._common import require_choice, require_count
-    from tgplug.continual import ContinualClassifier
     from tgplug.continual.strategies import DEFAULT_STRATEGY
     from tgplug.deployment.classes.state import build_encoder
-    from tgplug.evaluation import ContinualResult, evaluate_continual
+    from tgplug.evaluation import evaluate_continual
     from tgplug.evaluation.seeds import over_seeds
     from tgplug.models.catalog import LEARNED
 
@@ -82,20 +75,19 @@ def continual(
     require_count("--seed", seed, least=0)
     plans = _plans(strategy, settings or [])
     if labels is not None:
-        given = {"labels": labels, "attributes": options.by_role(described), **columns}
-        load = _from_tables(data, classes_per_task, table, given)
+        load = _from_tables(data, classes_per_task, table, labels, columns | described)
     elif table or described or columns:
         raise SettingError("Those options are for a table of events. Give its labels as --labels.")
     else:
         load = partial(_load, data, classes_per_task)
-    runs: dict[int, list[ContinualResult]] = {}
+    runs: dict[int, list[tgplug.evaluation.ContinualResult]] = {}
     with progress_bars() as progress:
         for run in range(seed, seed + seeds):
             graph = load(run)
             runs[run] = []
-            for name, own in plans.items():
+            for plan in plans.values():
                 encoder = build_encoder(model, graph.events, graph.x, run).to(device)
-                learner = ContinualClassifier(encoder, strategy=name, seed=run, **own)
+                learner = tgplug.ContinualClassifier(encoder, strategy=plan, seed=run)
                 runs[run].append(evaluate_continual(learner, graph, progress=progress))
     rows = over_seeds([list(map(_row, results)) for results in runs.values()])
     default = DEFAULT_STRATEGY if DEFAULT_STRATEGY in plans else None
@@ -122,53 +114,49 @@ def _row(result: "tgplug.evaluation.ContinualResult") -> dict[str, Any]:
     }
 
 
-def _plans(strategies: str, given: list[str]) -> dict[str, dict[str, Any]]:
-    """Each strategy's settings, checked before any work starts."""
+def _plans(strategies: str, given: list[str]) -> "dict[str, tgplug.continual.Strategy]":
+    """Each strategy with its share of the settings, checked before any work starts."""
     from tgplug.continual.strategies import RULES, STRATEGIES, build_strategy, setting_names
 
     asked = STRATEGIES if strategies == "all" else options.listed(strategies) or ()
     names = [*(name for name in asked if name not in RULES), *RULES]
     settings = options.strategy_settings(given, names)
-    plans = {name: {k: settings[k] for k in setting_names(name) if k in settings} for name in names}
-    for name, own in plans.items():
-        build_strategy(name, own)
-    return plans
+    own = {name: {k: settings[k] for k in setting_names(name) if k in settings} for name in names}
+    return {name: build_strategy(name, own[name]) for name in names}
 
 
-def _from_tables(data: str, classes_per_task: int | None, table: Given, given: Given) -> Loader:
+def _from_tables(data: str, tasks: int | None, table: Given, labels: Path, given: Given) -> Loader:
     """From a seed to the graph, whose classes arrive in that seed's order."""
-    import numpy as np
+    from tgplug.deployment.classes.tables import first_attributes, label_reader
 
-    from tgplug.deployment.classes.tables import first_tables
-
-    if classes_per_task is None:
-        raise SettingError(
-            "With --labels, say how many classes arrive at once: --classes-per-task."
-        )
+    if tasks is None:
+        raise SettingError("With --labels, give --classes-per-task: how many arrive at once.")
     reading = read_file(data, table)
-    found, x, _, ids = first_tables(reading.ids, encoding=table.get("encoding"), **given)
-    y = np.full(len(ids), None)
-    nodes = found.nodes.numpy()
-    y[nodes] = found.labels
-    for node in nodes[y[nodes] != np.array(found.labels, object)][:1]:
-        raise DataError(
-            f"The label of {ids.decode([node])[0]!r} changes over time, and this protocol needs "
-            "one class for each node. Keep one, or use `tgplug classify`."
-        )
+    read = label_reader(table, label=given.get("label"), unlabelled=given.get("unlabelled"))
+    found = read(labels, reading.ids)
+    columns = given.get("attribute_columns")
+    x, _, ids = first_attributes(found, options.by_role(given), columns, table)
+    y: list[str | None] = [None] * len(ids)
+    for node, label in zip(found.nodes.tolist(), found.labels, strict=True):
+        if y[node] not in (None, label):
+            raise DataError(
+                f"The label of {ids.decode([node])[0]!r} changes over time, and this protocol "
+                "needs one class for each node. Keep one, or use `tgplug classify`."
+            )
+        y[node] = label
     name = Path(data).name.partition(".")[0]
     return lambda seed: tgplug.datasets.build_open_graph(
-        reading.events, y, x=x, tasks=classes_per_task, order="random", seed=seed, name=name
+        reading.events, y, x=x, tasks=tasks, order="random", seed=seed, name=name
     )
 
 
 def _load(data: str, classes_per_task: int | None, seed: int) -> Any:
-    from tgplug import datasets
     from tgplug.datasets.catalog import CLASS_SETS
 
     given: Given = {} if classes_per_task is None else {"classes_per_task": classes_per_task}
     if Path(data).is_file():
         archive = data.lower().endswith((".tar", ".tar.gz", ".tgz"))
-        load = datasets.load_newsgroups if archive else datasets.load_otgnet
+        load = tgplug.datasets.load_newsgroups if archive else tgplug.datasets.load_otgnet
         try:
             return load(data, seed=seed, **given)
         except DataError as error:
@@ -177,12 +165,12 @@ def _load(data: str, classes_per_task: int | None, seed: int) -> Any:
         raise DataError(
             f"{data} is neither a file nor a data set with classes: {', '.join(CLASS_SETS)}."
         )
-    return datasets.load(data, seed=seed, **given)
+    return tgplug.datasets.load(data, seed=seed, **given)
 
 
 def _cells(row: dict[str, Any], default: str | None) -> Iterator[str]:
     yield row["name"] + (" (default)" if row["name"] == default else "")
-    for key in _COLUMNS.values():
+    for key, _ in _COLUMNS.values():
         spread = f"±{row['ap_std']:.1f}" if key == "ap" and "ap_std" in row else ""
         yield "–" if math.isnan(row[key]) else f"{row[key]:.1f}{spread}"
     yield f"{row['stored_bytes'] / 1000:,.0f}"

@@ -131,11 +131,10 @@ class Evidence(BuiltInStrategy):
 
     def _directions(self, model: HistoryModel, labels: KnownLabels) -> State:
         """A projection for each kind of input that is wider than `WIDEST`."""
+        hops = min(self.hops, 1)
 
         def wide(some: KnownLabels) -> State:
-            around = Neighborhood(
-                model.history, some.nodes, some.t, hops=min(self.hops, 1), width=8
-            )
+            around = Neighborhood(model.history, some.nodes, some.t, hops=hops, width=8)
             found = inputs(model, around, {}, embeds=self._embeds(model, labels))
             return {name: x[0] for name, x in found.items() if x and x[0].size(1) > WIDEST}
 

@@ -18,12 +18,11 @@ from tgplug.deployment.admission import Rules, admit, counts
 from tgplug.deployment.base import Versioned
 from tgplug.deployment.classes import tables as class_tables
 from tgplug.deployment.classes.state import ClassifierState, untrained
-from tgplug.deployment.classes.tables import AttributeTables
+from tgplug.deployment.classes.tables import AttributeTables, first_attributes, label_reader
 from tgplug.deployment.ids import Ids, as_names, known
 from tgplug.errors import SettingError
 from tgplug.graph import as_events
 from tgplug.graph.ragged import where_set
-from tgplug.io import read_labels
 from tgplug.io.parse.formats import Source
 from tgplug.io.parse.table import Column
 from tgplug.models.catalog import LEARNED
@@ -126,17 +125,9 @@ class ClassifierDeployment(Versioned[ClassifierState]):
                 strategy = unpack_strategy(earlier.meta, None)
             run._strategy = build_strategy(strategy or DEFAULT_STRATEGY, settings)
             data = tables.read_first(events, layout, earlier, allow_time_jump=allow_time_jump)
-            found, x, schemas, ids = class_tables.first_tables(
-                data.ids,
-                labels,
-                attributes,
-                attribute_columns=attribute_columns,
-                encoding=layout.get("encoding"),
-                label=label,
-                time=label_time,
-                unlabelled=unlabelled,
-                timezone=class_tables.local_zone(layout),
-            )
+            read = label_reader(layout, label=label, time=label_time, unlabelled=unlabelled)
+            found = read(labels, data.ids)
+            x, schemas, ids = first_attributes(found, attributes, attribute_columns, layout)
             x = torch.zeros(len(ids), 1) if x is None else x
             history = as_events(data.events)
             if label_time is None:
@@ -154,9 +145,7 @@ class ClassifierDeployment(Versioned[ClassifierState]):
                 "log": earlier.log,
             }
             learner = untrained(model, history, x.to(device), run._strategy, seed)
-            none = torch.zeros(0, dtype=torch.long, device=device)
-            unlearned = KnownLabels(none, none)
-            state = ClassifierState(learner, ids, unlearned, notes, run._strategy, seed)
+            state = ClassifierState(learner, ids, KnownLabels(), notes, run._strategy, seed)
             state.add_labels(found, relabel=False, progress=progress)
             run._commit(state, "fit", keep=keep)
         return run
@@ -242,7 +231,7 @@ class ClassifierDeployment(Versioned[ClassifierState]):
             raise SettingError("There is nothing to add. Give events, labels or attributes.")
         with self._changing() as state:
             notes = state.notes
-            layout = notes["read_options"]
+            layout = notes["read_options"] | {k: v for k, v in options.items() if v is not None}
             schemas = notes["attributes"]
             entry: dict[str, Any] = dict.fromkeys((*_CHANGES, "forgotten"), 0)
             known_ids = len(state.ids)
@@ -254,23 +243,14 @@ class ClassifierDeployment(Versioned[ClassifierState]):
                 arrival = admit(model, reading, rules, notes)
                 state.add_events(arrival)
                 entry |= counts(arrival) | {"forgotten": reading.forgotten}
-            encoding = options.get("encoding") or layout.get("encoding")
             changed = False
-            for table in class_tables.later_attributes(state.ids, attributes, schemas, encoding):
+            for table in class_tables.later_attributes(state.ids, attributes, schemas, layout):
                 state.add_nodes(table.ids)
                 changed |= class_tables.write_rows(state.x, table, schemas)
                 entry["forgotten"] += table.forgotten
             if labels is not None:
-                found = read_labels(
-                    labels,
-                    state.ids,
-                    label=label,
-                    time=label_time,
-                    unlabelled=unlabelled,
-                    schema=state.label_schema,
-                    timezone=class_tables.local_zone(layout | options),
-                    encoding=encoding,
-                )
+                read = label_reader(layout, label=label, time=label_time, unlabelled=unlabelled)
+                found = read(labels, state.ids, schema=state.label_schema)
                 if not allow_time_jump:
                     class_tables.refuse_distant_times(found, state.model.history.events)
                 state.add_nodes(found.ids)

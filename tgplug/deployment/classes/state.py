@@ -47,7 +47,7 @@ def untrained(
 ) -> ContinualClassifier:
     """A classifier on the device of `x` that has observed `events`, and knows no label."""
     model = build_encoder(name, events, x, seed).to(x.device)
-    add_to_graph(with_history(model), with_history(model).history.conform(events))
+    with_history(model).observe(events)
     return ContinualClassifier(model, strategy=strategy, seed=seed)
 
 
@@ -103,9 +103,8 @@ class ClassifierState:
         strategy = unpack_strategy(meta, strategy)
         learner = ContinualClassifier.unpack(stored, model, strategy)
         given = {name: value.to(device) for name, value in section("given", tensors).items()}
-        labels = KnownLabels.from_state(given, "")
         ids = IdMap.from_tensors(section("ids", tensors))
-        return ClassifierState(learner, ids, labels, notes, strategy, meta["seed"])
+        return ClassifierState(learner, ids, KnownLabels(**given), notes, strategy, meta["seed"])
 
     def add_nodes(self, ids: IdMap) -> None:
         self.ids = ids

@@ -16,40 +16,48 @@ from torch.nn.functional import pad
 from tgplug.errors import DataError
 from tgplug.graph import Events
 from tgplug.graph.ragged import reduce_by
-from tgplug.io import Attributes, IdMap, Labels, read_attributes
+from tgplug.io import Attributes, IdMap, Labels, read_attributes, read_labels
 from tgplug.io.id_map import Role
 from tgplug.io.parse.formats import Source
 from tgplug.io.parse.table import Column, ReadOptions
 from tgplug.io.parse.times import STATED, parse_times
 
 AttributeTables = Source | Mapping[Role | None, Source] | None
+Layout = Mapping[str, Any]
+"""How the events were read. Their encoding and zone are those of the other tables too."""
 Schemas = dict[str, Any]
 """By role: how its attributes are encoded (`columns`), and where in `x` they start (`first`)."""
 
 
+def label_reader(layout: Layout, **options: Any) -> Callable[..., Labels]:
+    """`read_labels` with `options` for a table that goes with events of that `layout`."""
+    encoding = layout.get("encoding")
+    return partial(read_labels, timezone=_local_zone(layout), encoding=encoding, **options)
+
+
 def first_attributes(
-    labels: Labels, tables: AttributeTables, columns: Sequence[Column] | None, encoding: str | None
-) -> tuple[Tensor, Schemas, IdMap]:
-    """Features [N, F] to learn the first `labels` from, their encoding, and all ids."""
+    labels: Labels, tables: AttributeTables, columns: Sequence[Column] | None, layout: Layout
+) -> tuple[Tensor | None, Schemas, IdMap]:
+    """Features [N, F] beside the first `labels` if there are any, their encoding, and all ids."""
     if not labels.labels:
         raise DataError("The table of labels holds no label. Fill in at least one.")
     ids = labels.ids
     schemas = Schemas()
     x = torch.zeros(len(ids), 0)
     for role, source in by_role(tables).items():
-        read = partial(read_attributes, source, ids, role=role, columns=columns, encoding=encoding)
-        if table := _without_label(read, labels):
+        read = partial(read_attributes, source, ids, role=role, encoding=layout.get("encoding"))
+        if table := _without_label(partial(read, columns=columns), labels):
             if table.role in schemas:
                 raise DataError(f"Two tables describe the {table.role}s. Join them into one.")
             schemas[table.role] = {"columns": table.schema, "first": x.size(1)}
             ids = table.ids
             x = pad(x, (0, table.x.size(1), 0, len(ids) - len(x)))
             write_rows(x, table, schemas)
-    return x, schemas, ids
+    return x if schemas else None, schemas, ids
 
 
 def later_attributes(
-    ids: IdMap, attributes: AttributeTables, schemas: Schemas, encoding: str | None
+    ids: IdMap, attributes: AttributeTables, schemas: Schemas, layout: Layout
 ) -> Iterator[Attributes]:
     """Tables encoded as the first ones were, each with the ids of all so far."""
     for asked, source in by_role(attributes).items():
@@ -60,8 +68,8 @@ def later_attributes(
                 if schemas and role is None
                 else "The classifier was fitted without such attributes. Fit it again with them."
             )
-        schema = schemas[role]["columns"]
-        table = read_attributes(source, ids, role=role, schema=schema, encoding=encoding)
+        how = {"schema": schemas[role]["columns"], "encoding": layout.get("encoding")}
+        table = read_attributes(source, ids, role=role, **how)
         ids = table.ids
         yield table
 
@@ -97,18 +105,18 @@ def refuse_distant_times(labels: Labels, events: Events) -> None:
         )
 
 
-def local_zone(layout: Mapping[str, Any]) -> str | None:
-    """The zone of the events' dates that name none, which is that of the labels' too."""
+def _local_zone(layout: Layout) -> str | None:
+    """The zone of the dates that name none."""
     return None if layout.get("timezone") == STATED else layout.get("timezone")
 
 
-def read_times(t: Any, layout: Mapping[str, Any]) -> Tensor:
+def read_times(t: Any, layout: Layout) -> Tensor:
     """One time or many, as numbers, dates or text, in the form that `read_events` gives."""
     listed = np.atleast_1d(t.cpu() if isinstance(t, Tensor) else t)
     if listed.dtype.kind in "iuf":
         return torch.tensor(listed)
     text = pa.chunked_array([list(map(str, listed))])
-    times = parse_times(text, ReadOptions(timezone=local_zone(layout)), None)
+    times = parse_times(text, ReadOptions(timezone=_local_zone(layout)), None)
     for wrong in listed[~times.valid][:1]:
         raise DataError(f"{str(wrong)!r} is not a time. Write a number, or a date as 2024-12-31.")
     return torch.tensor(times.values)
