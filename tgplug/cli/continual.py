@@ -136,7 +136,7 @@ def _from_tables(data: str, tasks: int | None, table: Given, labels: Path, given
     found = read(labels, reading.ids)
     columns = given.get("attribute_columns")
     x, _, ids = first_attributes(found, options.by_role(given), columns, table)
-    y: list[str | None] = [None] * len(ids)
+    y: Any = [None] * len(ids)
     for node, label in zip(found.nodes.tolist(), found.labels, strict=True):
         if y[node] not in (None, label):
             raise DataError(
