@@ -25,7 +25,7 @@ from tgplug.online.train.processes import Exchange
 PERIODS = 40
 OFFLINE = 30
 VALIDATION = 2
-DIGITS = {"fit (s)": 1, "CPU (s)": 1, "MB sent": 1, "Ranking (s)": 1, "Recall@20": 4}
+DIGITS = {"fit (s)": 1, "Compute (s)": 1, "MB sent": 1, "Ranking (s)": 1, "Recall@20": 4}
 
 
 def measured(data: str, seed: int) -> dict[str, float]:
@@ -47,14 +47,14 @@ def measured(data: str, seed: int) -> dict[str, float]:
         patch.object(dist, "all_reduce", counting),
         patch.object(Exchange, "_merge", autospec=True, side_effect=Exchange._merge) as merge,
     ):
-        began = time.process_time()
+        began = time.thread_time()  # Without gloo's thread, which spins while it waits.
         seconds, _ = timed(lambda: online.fit(past))
-        cpu = time.process_time() - began
+        cpu = time.thread_time() - began
     parts = split_periods(events_of(data), PERIODS)
     ranking, periods = timed(lambda: list(rank_then_update(online, parts, OFFLINE, VALIDATION)))
     return {
         "fit (s)": seconds,
-        "CPU (s)": cpu,
+        "Compute (s)": cpu,
         "Steps": len(steps),
         "Exchanges": merge.call_count,
         "MB sent": sum(sent) / 1e6,

@@ -9,7 +9,6 @@ from torch_geometric.data import TemporalData
 from tgplug._common import Progress
 from tgplug.core import HistoryModel
 from tgplug.core.freezing import frozen
-from tgplug.core.history_model import with_cold_destinations
 from tgplug.graph import Events
 from tgplug.graph.events import split_periods
 from tgplug.online.settings import Settings
@@ -48,9 +47,7 @@ class Learner:
         parts = [part for part in split_periods(events, periods) if len(part)]
         model.grow(events.num_nodes)
         if trainable(model):
-            objective = objective_for(
-                model, settings, with_cold_destinations(model, events.dst.unique())
-            )
+            objective = objective_for(model, settings, events)
             fit = Fit(objective, parts, epochs=epochs, fresh_ids=fresh_ids)
             fixed = self._fixed.in_fit(settings, events)
             never_adapted = self._fixed.in_updates(settings, events)

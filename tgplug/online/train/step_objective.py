@@ -13,6 +13,7 @@ from tgplug._common import mode, seeded
 from tgplug.adapters.step.batches import LABEL, TARGET, Batch, batches_of, by_event, loss_of
 from tgplug.adapters.step.model import StepModel
 from tgplug.core import HistoryModel
+from tgplug.core.history_model import with_cold_destinations
 from tgplug.errors import ModelError
 from tgplug.graph import Events
 from tgplug.graph.ragged import numbers, where_set
@@ -29,9 +30,14 @@ Use = Callable[[Batch, Any], None]
 """Is given a batch, and what the step returned for it."""
 
 
-def objective_for(model: HistoryModel, settings: Settings, destinations: Tensor) -> Objective:
-    kind = StepObjective if isinstance(model, StepModel) else Objective
-    return kind(model, settings, destinations)  # type: ignore[arg-type]
+def objective_for(model: HistoryModel, settings: Settings, coming: Events) -> Objective:
+    """Negatives come from the destinations of the history and of the `coming` events."""
+    if isinstance(model, StepModel):  # It draws its own.
+        return StepObjective(model, settings, coming.dst[:0])
+    index = model.history.index("incoming")
+    new = coming.dst.unique()
+    known = torch.cat([index.nodes(), new[index.before(new, None)[1] == 0]])
+    return Objective(model, settings, with_cold_destinations(model, known))
 
 
 class _Chunk(NamedTuple):

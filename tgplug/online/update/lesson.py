@@ -10,7 +10,6 @@ from torch import Tensor
 from tgplug._common import seeded
 from tgplug.core import StepReport
 from tgplug.core.freezing import frozen
-from tgplug.core.history_model import with_cold_destinations
 from tgplug.graph import Events
 from tgplug.online.settings import Settings
 from tgplug.online.train.loop import MaskedEvents, reduced
@@ -58,11 +57,7 @@ class Lesson:
         self.support_window = window.within(settings.support)
         self.period = period
         self.periods = [*self.support_window.periods(model), period]
-        index = model.history.index("incoming")
-        new = period.dst.unique()
-        unseen = new[index.before(new, None)[1] == 0]
-        destinations = with_cold_destinations(model, torch.cat([index.nodes(), unseen]))
-        self.objective = objective_for(model, settings, destinations)
+        self.objective = objective_for(model, settings, period)
         self._tested: dict[int | None, tuple[Overlay, Marks]] = {}
         """By identity, which holding each overlay keeps distinct."""
 
@@ -128,8 +123,9 @@ class Lesson:
             moments = dict(contest.moments)
             for phase in phases:
                 moments |= phase.moments()
-                phase.go_halfway_back()
-            halfway = read_like(model, weights)
+                if settings.is_contested:
+                    phase.go_halfway_back()
+            halfway = read_like(model, weights) if settings.is_contested else {}
         trained = Trained(
             weights=weights, halfway=halfway, global_weights=global_weights, moments=moments
         )
