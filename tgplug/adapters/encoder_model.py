@@ -204,7 +204,14 @@ class EncoderModel(BorrowingModel):
         def embed(nodes: Tensor) -> Tensor:
             return self._embed_once(nodes, t.expand(len(nodes)))
 
-        z_dst = kept("embeddings", lambda: torch.cat([*map(embed, dst.split(NODES_AT_ONCE))]))[None]
+        def embed_all() -> Tensor:
+            blocks = [embed(block) for block in dst.split(NODES_AT_ONCE)]
+            # A dot product is twice as fast on columns as on rows.
+            return torch.cat([z.T for z in blocks], dim=1) if is_dot else torch.cat(blocks)
+
+        is_dot = self.decoder.link_pred is None
+        z_dst = kept("embeddings", embed_all)
+        z_dst = (z_dst.T if is_dot else z_dst).unsqueeze(0)
         return lambda src, **query: self.decoder(embed(src), z_dst, **query)
 
     def parameter_groups(self) -> list[ParameterGroup]:
@@ -213,6 +220,8 @@ class EncoderModel(BorrowingModel):
         return [replace(tables, parameters=[*tables.parameters, *own])]
 
     def _embed_once(self, nodes: Tensor, t: Tensor) -> Tensor:
+        if len(nodes) == 1:
+            return shareable(self.encode)(nodes, t)[-1]
         depths, inverse = self._encode_once(nodes, t)
         return depths[-1].index_select(0, inverse)
 

@@ -5,7 +5,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -156,6 +156,10 @@ class Versioned(Folder, ABC, Generic[State]):
     def _forget(self, state: State, nodes: torch.Tensor) -> None:
         state.forget(nodes)
 
+    def _takes_turns(self, state: State) -> bool:
+        """Readies a served state for answers, and says whether its readers must take turns."""
+        return True
+
     def _configure(self, state: State, settings: dict[str, Any]) -> None:
         for name in settings:
             raise SettingError(f"Only keep can be changed here. To change {name}, fit again.")
@@ -163,7 +167,7 @@ class Versioned(Folder, ABC, Generic[State]):
     def _answer(self, ask: Callable[..., pd.DataFrame], /, *args: Any, **kw: Any) -> pd.DataFrame:
         """`ask(state, *args, **kw)`, with the version that gave the answer in its `attrs`."""
         served = self._serving()
-        with served.turn:
+        with served.turn if self._takes_turns(served.state) else nullcontext():
             answer = ask(served.state, *args, **kw)
         answer.attrs.update(version=served.version, stale=served.stale is not None)
         return answer

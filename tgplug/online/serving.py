@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -14,13 +15,15 @@ from tgplug._common import mode, safe_for_times, seeded
 from tgplug.core import HistoryModel, State
 from tgplug.core.history_model import Ranking, keeping, with_cold_destinations
 from tgplug.errors import EventError
-from tgplug.graph.history import SOURCE
-from tgplug.graph.ragged import find, where_set
+from tgplug.graph.history import SOURCE, History
+from tgplug.graph.ragged import find, gather, pair_key, reduce_by, split_key, where_set
+from tgplug.models import RecencyPrior
 
 Value = TypeVar("Value")
 _SCORES_AT_ONCE = 1 << 22
 _SOURCES_AT_ONCE = 256
 _SAMPLED = 1024
+_GROUP = 32
 _CATALOGUE = "catalogue"
 
 
@@ -47,6 +50,7 @@ class Ranker:
         self._is_checked = False
         self._is_fixed = False
         self._computing = threading.RLock()
+        self._preparing = threading.Lock()
         self._counting = threading.Lock()
         self._readers = 0
         self._evaluation_mode = ExitStack()
@@ -56,10 +60,10 @@ class Ranker:
 
     def fix(self) -> "Ranker":
         """Promise that the model will never change again, so that no call has to look."""
-        if not self._is_fixed:
-            with self.steady():
+        with self.steady():
+            if self._remembered:
                 self._check()
-                self._is_fixed = True
+            self._is_checked = self._is_fixed = True
         return self
 
     @contextmanager
@@ -148,7 +152,7 @@ class Ranker:
         precision = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
         moment = t.item(), t.dtype, precision
         held: list[_Prepared] = self.remembered("prepared", list)
-        with self._computing:
+        with self._preparing:
             for one in held:
                 if one.moment == moment and (one.dst is dst or torch.equal(one.dst, dst)):
                     return one
@@ -195,80 +199,127 @@ def _catalogue_of(model: HistoryModel) -> Tensor:
 class Recommender:
     ranker: Ranker
     k: int
-    exclude_seen: bool
-    allow_self: bool
+    exclude_seen: bool = False
+    allow_self: bool = False
+    only_seen: bool = False
+    barred: Tensor | None = None
+    """[N] whether each node is left out for everyone."""
 
-    def among_known(
-        self, src: Tensor, t: Tensor, query: Mapping[str, Tensor]
+    def __call__(
+        self, src: Tensor, t: Tensor, query: Mapping[str, Tensor], candidates: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """`among` every known destination, or those seen with the type of link that is asked."""
+        """Ids and scores [B, k] among the sorted `candidates`; -1 and -inf where few are left."""
         model = self.ranker.model
+        if candidates is not None:
+            return self._among(candidates, src, t, query)
         known = self.ranker.catalogue()
         if not len(known) and not len(model.history):
             raise EventError(
                 "There is no destination to recommend, since the history is empty. Call fit, "
                 "or give a trained model its past with observe(events) or history=events."
             )
-        types, asked = model.history.attributes.get("edge_type"), query.get("edge_type")
+        # The prior knows which destinations a type goes with, and what leads to it. Others may not.
+        base = model.model if isinstance(model, RecencyPrior) else model
+        types = model.history.attributes.get("edge_type")
+        asked = query.get("edge_type") if "edge_type" in base.query_attributes else None
         if types is None or asked is None or asked.dim() > 1:
-            return self.among(known, src, t, query)
+            return self._among(known, src, t, query)
+
+        def of_type(kind: int) -> Tensor:
+            return known[torch.isin(known, model.history["dst"][types == kind])]
+
         ids, scores = self._blank(src, min(self.k, len(known)))
-        for kind in asked.unique():
-            rows, pool = where_set(asked == kind), model.history["dst"][types == kind].unique()
+        for kind in asked.unique().tolist():
+            rows = where_set(asked == kind)
+            pool = self.ranker.remembered(("of type", kind), partial(of_type, kind))
             own = {name: values[rows] for name, values in query.items()}
-            found, best = self.among(pool, src[rows], t[rows] if len(t) > 1 else t, own)
-            ids[rows, : found.size(1)], scores[rows, : found.size(1)] = found, best.to(scores)
+            found, best = self._among(pool, src[rows], t[rows] if len(t) > 1 else t, own)
+            ids[rows, : found.size(1)] = found
+            scores[rows, : found.size(1)] = best.to(scores)
         return ids, scores
 
-    def among(
+    def _among(
         self, candidates: Tensor, src: Tensor, t: Tensor, query: Mapping[str, Tensor]
     ) -> tuple[Tensor, Tensor]:
-        """Ids and scores [B, k] among the sorted `candidates`; -1 and -inf where few are left."""
-        model, k = self.ranker.model, min(self.k, len(candidates))
+        model = self.ranker.model
+        k = min(self.k, len(candidates))
         if not len(src) or not k:
             return self._blank(src, k)
         bound = model.history.bound(t).expand(len(src))
 
         def top(rows: slice, scores: Tensor) -> tuple[Tensor, Tensor]:
             scores = scores.nan_to_num_(-torch.inf, torch.inf, -torch.inf)
-            row, node = self._excluded(src[rows], bound[rows])
-            column, found = find(candidates, node)
-            listed = where_set(found)
-            scores[row[listed], column[listed]] = -torch.inf
-            picked = _top_columns(model, scores, candidates, bound[rows], k)
-            best = scores.gather(1, picked)
+            self._leave_out(scores, candidates, src[rows], bound[rows])
+            best, picked = _top(model, scores, candidates, bound[rows], k)
             best = best.to(torch.promote_types(best.dtype, model.dtype))
             return candidates[picked].masked_fill(best == -torch.inf, -1), best
 
         ids, scores = zip(*self.ranker.each_block(top, src, candidates, t, query), strict=True)
         return torch.cat(ids), torch.cat(scores)
 
-    def _excluded(self, src: Tensor, bound: Tensor) -> tuple[Tensor, Tensor]:
-        """The row and the node of each pair that may not be recommended."""
-        row, history = torch.arange(len(src), device=src.device), self.ranker.model.history
-        row, node = (row[:0], src[:0]) if self.allow_self else (row, src)
-        if not self.exclude_seen:
-            return row, node
-        owner, entries = history.index().newest(src, bound, None)
-        sent = where_set(entries & 1 == SOURCE)
-        return torch.cat([row, owner[sent]]), torch.cat([node, history["dst"][entries[sent] >> 1]])
+    def _leave_out(self, scores: Tensor, candidates: Tensor, src: Tensor, bound: Tensor) -> None:
+        history = self.ranker.model.history
+
+        def cells(row: Tensor, node: Tensor) -> tuple[Tensor, Tensor]:
+            column, found = find(candidates, node)
+            listed = where_set(found)
+            return row[listed], column[listed]
+
+        if self.exclude_seen or self.only_seen:
+            row, node, last = last_sent(history, src, bound)
+        if self.exclude_seen:
+            scores[cells(row, node)] = -torch.inf
+        if self.only_seen:
+            liked = slice(None) if history.weight is None else history.weight[last] > 0
+            seen = cells(row[liked], node[liked])
+            kept = scores[seen]
+            scores.fill_(-torch.inf)[seen] = kept
+        if not self.allow_self:
+            scores[cells(torch.arange(len(src), device=src.device), src)] = -torch.inf
+        if self.barred is not None:
+            scores.masked_fill_(gather(self.barred, candidates), -torch.inf)
 
     def _blank(self, src: Tensor, k: int) -> tuple[Tensor, Tensor]:
         ids = src.new_full((len(src), k), -1)
         return ids, torch.full_like(ids, -torch.inf, dtype=self.ranker.model.dtype)
 
 
-def _top_columns(model: HistoryModel, scores: Tensor, ids: Tensor, bound: Tensor, k: int) -> Tensor:
+def last_sent(history: History, src: Tensor, bound: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For each destination that `src` [B] has had: the row, itself, and their newest `e_id`."""
+    row, entries = history.index().newest(src, bound, None)
+    sent = where_set(entries & 1 == SOURCE)
+    e_id = entries[sent] >> 1
+    pairs, pair = pair_key(row[sent], history["dst"][e_id]).unique(return_inverse=True)
+    return *split_key(pairs), reduce_by(pair, e_id, len(pairs), "amax")
+
+
+def _top(
+    model: HistoryModel, scores: Tensor, ids: Tensor, bound: Tensor, k: int
+) -> tuple[Tensor, Tensor]:
     """`topk`, with ties going to the more visited: all that is known for a stranger's ranking."""
-    best, picked = scores.topk(min(k + 1, len(ids)), dim=1)
+    best, picked = _largest(scores, min(k + 1, len(ids)))
     tied = where_set(((best[:, 1:] == best[:, :-1]) & (best[:, 1:] > -torch.inf)).any(1))
     picked = picked[:, :k]
     if len(tied):
-        scores, cut = scores[tied], best[tied, k - 1 : k]
+        scores = scores[tied]
+        cut = best[tied, k - 1 : k]
         _, visits = model.history.index("incoming").before(ids, bound[tied].unsqueeze(1))
         merit = (visits + 1) * len(ids) - torch.arange(len(ids), device=ids.device)
         merit = merit * (scores >= cut) + (scores > cut) * 2**62
         chosen = merit.topk(k, dim=1).indices
         order = scores.gather(1, chosen).argsort(dim=1, descending=True, stable=True)
         picked[tied] = chosen.gather(1, order)
-    return picked
+    return best[:, :k], picked
+
+
+def _largest(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """`topk` of each row. A CPU finds the maxima of groups far faster, and k groups hold all."""
+    groups = scores.size(1) // _GROUP
+    if groups < _GROUP * k or not scores.is_cpu:
+        return scores.topk(k, dim=1)
+    columns = torch.arange(groups * _GROUP, scores.size(1), device="cpu").expand(len(scores), -1)
+    best = scores[:, : groups * _GROUP].unflatten(1, (_GROUP, groups)).amax(1).topk(k).indices
+    members = best.unsqueeze(2) + groups * torch.arange(_GROUP, device="cpu")
+    columns = torch.cat([members.flatten(1), columns], dim=1)
+    values, places = scores.gather(1, columns).topk(k, dim=1)
+    return values, columns.gather(1, places)

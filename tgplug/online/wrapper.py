@@ -328,21 +328,23 @@ class OnlineMetaWrapper:
             k: How many, at most the number of candidates.
             t: One time, or one per source. By default, just after everything observed.
             candidates: Ids to choose from. By default, every destination in the history or in
-                the attributes; with `edge_type`, those that have had a link of that type.
+                the attributes, unless all its events have a weight of 0 or less. If your own
+                `link_pred` takes `edge_type`, those that have had a link of that type.
             exclude_seen: Leave out pairs that have occurred. A row that runs out of candidates
                 ends in id -1 with score -inf.
             allow_self: Let a source be recommended to itself.
             **attributes: What else the link is, such as `edge_type`, as in `score`.
         """
         require_count("k", k)
-        model, best = self.history_model, Recommender(self.ranker, k, exclude_seen, allow_self)
+        model = self.history_model
         src = query_nodes(src, "src", model.id_limit, model.device)
         asked = src, model.read_times(t, len(src)), model.read_attributes(attributes, len(src))
-        if candidates is None:
-            with self.ranker.steady():
-                return best.among_known(*asked)
-        pool = query_nodes(candidates, "candidates", model.id_limit, model.device)
-        return best.among(pool.unique(), *asked)
+        if candidates is not None:
+            candidates = query_nodes(
+                candidates, "candidates", model.id_limit, model.device
+            ).unique()
+        with self.ranker.steady():
+            return Recommender(self.ranker, k, exclude_seen, allow_self)(*asked, candidates)
 
     def set_attributes(
         self, *, sources: pd.DataFrame | None = None, destinations: pd.DataFrame | None = None

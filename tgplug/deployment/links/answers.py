@@ -1,9 +1,9 @@
-"""Recommendations, similar nodes and embeddings, as tables in the user's own ids."""
+"""Recommendations, audiences, similar nodes and embeddings, as tables in the user's own ids."""
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,46 +11,117 @@ import torch
 from torch import Tensor
 
 from tgplug._common import require_choice, require_count
-from tgplug.core.history_model import with_cold_destinations
 from tgplug.deployment.ids import Ids, as_names, ids_of, is_many, known
 from tgplug.errors import SettingError
-from tgplug.io.id_map import OTHER_ROLE, Role, composed
+from tgplug.graph import History
+from tgplug.graph.ragged import find, reduce_by
+from tgplug.io.id_map import OTHER_ROLE, IdMap, Role
 from tgplug.online import OnlineMetaWrapper
+from tgplug.online.serving import Ranker, Recommender
 
 Among = Ids | Iterable[Ids] | Mapping[Any, Ids]
+_COLUMNS = ("source", "destination", "score")
 _NODES_AT_ONCE = 1 << 12
 _PAIRS_AT_ONCE = 1 << 24
+_SOURCES_SCORED = 2048
+_WALK_WIDTH = 128
 
 
-def recommend(
-    online: OnlineMetaWrapper, sources: Ids | None, k: int, among: Among | None, exclude_seen: bool
-) -> pd.DataFrame:
-    require_count("k", k)
-    if sources is None and isinstance(among, Mapping):
-        sources = list(among)
+class Question(NamedTuple):
+    """The options of `Deployment.recommend`."""
+
+    k: int
+    among: Among | None = None
+    exclude: Among | None = None
+    exclude_seen: bool = False
+    only_seen: bool = False
+    edge_type: str | int | None = None
+
+
+def recommend(online: OnlineMetaWrapper, sources: Ids | None, question: Question) -> pd.DataFrame:
+    ids = ids_of(online)
+    if sources is None and isinstance(question.among, Mapping):
+        sources = list(question.among)
     if sources is None:
-        names = ids_of(online).decode(_nodes_in_role(online, "source"))
+        names = ids.decode(_nodes_in_role(online, "source"))
     else:
         names = as_names(sources, "sources")
-    numbering = _Numbering(online)
-    src = numbering.encode(names, "source")
-    parts = [(torch.zeros(0, dtype=torch.long),) * 2 + (torch.zeros(0),)]
-    for listed, rows in _candidate_lists(among, names).items():
-        if listed == ():
-            continue
-        pool = None if listed is None else numbering.encode(listed, "destination")
-        if online.notes["retired"]:
-            pool = _nodes_in_role(online, "destination") if pool is None else _offered(online, pool)
-        row = torch.tensor(rows, dtype=torch.long)
-        best, scores = online.recommend(src[row], k + 1, candidates=pool, exclude_seen=exclude_seen)
-        parts.append(_first_others(row, src[row], best.cpu(), scores.cpu(), k))
-    row, best, scores = (torch.cat(part) for part in zip(*parts, strict=True))
-    order = row.argsort(stable=True)
-    columns = "source", "destination", "score"
-    table = _table(columns, names, row[order], numbering.decode(best[order]), scores[order])
-    unknown = (src >= len(ids_of(online))).tolist()
-    table.attrs["unknown_sources"] = [name for name, new in zip(names, unknown, strict=True) if new]
+    src, unknown = encoded(ids, names, "source")
+    src = src.masked_fill(src == len(ids), max(len(ids), online.model.num_nodes))
+    table = ranked(online, online.ranker, names, src, question)
+    table.attrs["unknown_sources"] = unknown
     return table
+
+
+def ranked(
+    online: OnlineMetaWrapper, ranker: Ranker, names: list[str], src: Tensor, question: Question
+) -> pd.DataFrame:
+    """The answers of `ranker` for the nodes `src` [B], which have these `names`."""
+    k, among, exclude, exclude_seen, only_seen, edge_type = question
+    require_count("k", k)
+    if exclude_seen and only_seen:
+        raise SettingError("exclude_seen and only_seen leave nothing. Give one of them.")
+    ids = ids_of(online)
+    model = ranker.model
+    now = model.read_times(None, 1)
+    groups = defaultdict(list)
+    lists = _list_of_each(among, names, "among"), _list_of_each(exclude, names, "exclude", ())
+    for place, group in enumerate(zip(*lists, strict=True)):
+        groups[group].append(place)
+    parts = [(src[:0], src[:0], torch.zeros(0))]
+    unknown = []
+    for (listed, excluded), rows in groups.items():
+        barred = _retired(online) if online.notes["retired"] or excluded else None
+        if barred is not None and excluded:
+            nodes, missing = encoded(ids, excluded, "destination")
+            barred = barred.index_fill(0, nodes.to(model.device), True)
+            unknown += missing
+        pool = None
+        if listed is not None:
+            nodes, missing = encoded(ids, listed, "destination")
+            pool = nodes[nodes < len(ids)].unique().to(model.device)
+            unknown += missing
+        row = torch.tensor(rows)
+        best = Recommender(ranker, k, exclude_seen, only_seen=only_seen, barred=barred)
+        query = typed(online, edge_type, len(row))
+        found, scores = (part.cpu() for part in best(src[row].to(model.device), now, query, pool))
+        shown = found >= 0
+        parts.append((row.unsqueeze(1).expand_as(found)[shown], found[shown], scores[shown]))
+    row, found, scores = (torch.cat(part) for part in zip(*parts, strict=True))
+    order = row.argsort(stable=True)
+    table = _table(_COLUMNS, names, row[order], ids.decode(found[order]), scores[order])
+    table.attrs["unknown_destinations"] = list(dict.fromkeys(unknown))
+    return table
+
+
+def audience(
+    online: OnlineMetaWrapper, given: Ids, k: int, exclude_seen: bool, edge_type: str | int | None
+) -> pd.DataFrame:
+    require_count("k", k)
+    ids = ids_of(online)
+    model = online.history_model
+    names = as_names(given, "destinations")
+    everyone = _nodes_in_role(online, "source").to(model.device)
+    parts = [(torch.zeros(0, dtype=torch.long),) * 2 + (torch.zeros(0),)]
+    for row, dst in enumerate(known(ids, names).to(model.device).view(-1, 1)):
+        had = dst
+        if exclude_seen:
+            entries = model.history.index("incoming").newest(dst, None, None)[1]
+            had = torch.cat([dst, model.history.other_end(entries)])
+        src = everyone
+        if len(src) > _SOURCES_SCORED:
+            src = _close_to(model.history, dst, 2 * k + len(had))
+            src = src[find(everyone, src)[1]]
+        src = src[~torch.isin(src, had)]
+        src = src if len(everyone) <= _SOURCES_SCORED else src[: max(2 * k, _WALK_WIDTH)]
+        if len(src) and not _retired(online)[dst]:
+            asked = model.read_times(None, 1), typed(online, edge_type, len(src))
+            blocks = online.ranker.each_block(lambda _, scores: scores[:, 0], src, dst, *asked)
+            scores, order = torch.cat(blocks).cpu().sort(descending=True, stable=True)
+            parts.append((torch.full_like(order[:k], row), src.cpu()[order[:k]], scores[:k]))
+    rows, found, scores = (torch.cat(part) for part in zip(*parts, strict=True))
+    table = _table(("destination", "source", "score"), names, rows, ids.decode(found), scores)
+    return table[list(_COLUMNS)]
 
 
 def similar(
@@ -82,76 +153,90 @@ def embeddings(online: OnlineMetaWrapper, given: Ids | None, role: Role) -> pd.D
     return pd.DataFrame(z, index=index, columns=[f"z{column}" for column in range(z.shape[1])])
 
 
-class _Numbering:
-    """An id map in which each unknown id gets a node of its own, beyond the model's."""
-
-    def __init__(self, online: OnlineMetaWrapper) -> None:
-        self.ids = ids_of(online)
-        self.first_spare = max(len(self.ids), online.model.num_nodes)
-        self.spares: dict[tuple[bool, str], int] = {}
-
-    def encode(self, names: list[str] | tuple[str, ...], role: Role) -> Tensor:
-        nodes = self.ids.encode(names, role, allow_unknown=True)
-        places = (nodes == len(self.ids)).nonzero().flatten()
-        space = self.ids.bipartite and role == "destination"
-        keys = [(space, composed(names[place])) for place in places.tolist()]
-        spares = [self.spares.setdefault(key, len(self.spares)) for key in keys]
-        nodes[places] = self.first_spare + torch.tensor(spares, dtype=torch.long)
-        if self.ids.bipartite and len(names) > 1 and len(places) == len(names):
-            other = OTHER_ROLE[role]
-            if (self.ids.encode(names, other, allow_unknown=True) < len(self.ids)).all():
-                warnings.warn(
-                    f"None of the {role}s given is a known {role}, but all are {other}s, such as "
-                    f"{names[0]!r}. They are ranked as new.",
-                    stacklevel=4,
-                )
-        return nodes
-
-    def decode(self, nodes: Tensor) -> list[str]:
-        spares = [name for _, name in self.spares]
-        known = self.ids.decode(nodes.where(nodes < self.first_spare, -1))
-        pairs = zip(known, (nodes - self.first_spare).tolist(), strict=True)
-        return [spares[spare] if spare >= 0 else name for name, spare in pairs]
+def encoded(ids: IdMap, names: Sequence[str], role: Role) -> tuple[Tensor, list[str]]:
+    """The nodes of `names`, with `len(ids)` for each unknown one; and those unknown ones."""
+    nodes = ids.encode(names, role, allow_unknown=True)
+    unknown = [names[place] for place in (nodes == len(ids)).nonzero().flatten().tolist()]
+    other = OTHER_ROLE[role]
+    if len(unknown) == len(names) > 1 and all(name in ids.numbers(other) for name in names):
+        found = f"None of the {role}s given is a known {role}, but all are {other}s"
+        warnings.warn(f"{found}, such as {names[0]!r}.", stacklevel=5)
+    return nodes, unknown
 
 
-def _candidate_lists(among: Any, names: list[str]) -> dict[tuple[str, ...] | None, list[int]]:
-    """Each distinct list of candidates, with the positions of the sources that it is for."""
-    everyone = list(range(len(names)))
-    if among is None:
-        return {None: everyone}
-    if isinstance(among, Mapping):
-        by_name = dict(zip(as_names(list(among), "among"), among.values(), strict=True))
+def typed(online: OnlineMetaWrapper, edge_type: str | int | None, rows: int) -> dict[str, Tensor]:
+    """The query attributes [rows] that ask for the type with this name."""
+    if edge_type is None:
+        return {}
+    return online.history_model.read_attributes({"edge_type": edge_type}, rows)
+
+
+def _list_of_each(
+    given: Any, names: list[str], what: str, default: tuple[()] | None = None
+) -> Sequence[tuple[str, ...] | None]:
+    """The ids that `given` lists for each source. Without a `default`, a dict must have all."""
+    if given is None:
+        return [None] * len(names)
+    if isinstance(given, Mapping):
+        by_name = dict(zip(as_names(list(given), what), given.values(), strict=True))
         for name in names:
-            if name not in by_name:
-                raise SettingError(f"among has no list for the source {name!r}.")
-        lists = [by_name[name] for name in names]
+            if name not in by_name and default is None:
+                raise SettingError(f"{what} has no list for the source {name!r}.")
+        lists = [by_name.get(name, default) for name in names]
     else:
-        lists = list(among) if is_many(among) and not isinstance(among, pd.DataFrame) else []
+        lists = list(given) if is_many(given) and not isinstance(given, pd.DataFrame) else []
         if not any(map(is_many, lists)):
-            return {tuple(as_names(lists or among, "among")): everyone}
+            return [tuple(as_names(lists or given, what))] * len(names)
         if len(lists) != len(names):
             raise SettingError(
-                f"among holds {len(lists)} lists for {len(names)} sources. Give one list of ids, "
+                f"{what} holds {len(lists)} lists for {len(names)} sources. Give one list of ids, "
                 "or one for each source."
             )
-    groups: dict[tuple[str, ...] | None, list[int]] = defaultdict(list)
-    for row, listed in enumerate(lists):
-        groups[tuple(as_names(listed, "among"))].append(row)
-    return groups
+    return [tuple(as_names(listed, what)) for listed in lists]
+
+
+def _close_to(history: History, node: Tensor, count: int) -> Tensor:
+    """The nodes that walks of up to three steps from `node` [1] reach most, then recent sources."""
+    ends = [history["src"][-4 * count :]]
+    masses = [torch.zeros(len(ends[0]), device=node.device)]
+    mass = torch.ones(1, device=node.device)
+    for width in (count, _WALK_WIDTH, _WALK_WIDTH):
+        row, entries = history.index().newest(node, None, width)
+        ends.append(history.other_end(entries))
+        masses.append(mass[row] / row.bincount()[row])
+        node, mass = _heaviest(ends[-1], masses[-1])
+        node, mass = node[:_WALK_WIDTH], mass[:_WALK_WIDTH]
+    return _heaviest(torch.cat(ends), torch.cat(masses))[0]
+
+
+def _heaviest(nodes: Tensor, mass: Tensor) -> tuple[Tensor, Tensor]:
+    nodes, group = nodes.unique(return_inverse=True)
+    mass, order = reduce_by(group, mass, len(nodes), "sum").sort(descending=True, stable=True)
+    return nodes[order], mass
 
 
 def _nodes_in_role(online: OnlineMetaWrapper, role: Role) -> Tensor:
     require_choice("role", role, ("source", "destination"))
-    model = online.history_model
+    history = online.history_model.history
     if role == "source":
-        return model.history["src"].unique().cpu()
-    destinations = with_cold_destinations(model, model.history.index("incoming").nodes())
-    return _offered(online, destinations.cpu())
+        return online.ranker.remembered("sources", lambda: history["src"].unique().cpu())
+    return _offered(online, online.ranker.catalogue().cpu())
+
+
+def _retired(online: OnlineMetaWrapper) -> Tensor:
+    """Whether each node is, up to the one that stands for unknown ids."""
+
+    def mask() -> Tensor:
+        ids = ids_of(online)
+        retired = torch.zeros(len(ids) + 1, dtype=torch.bool)
+        retired[ids.encode(online.notes["retired"], "destination")] = True
+        return retired.to(online.history_model.device)
+
+    return online.ranker.remembered("retired", mask)
 
 
 def _offered(online: OnlineMetaWrapper, destinations: Tensor) -> Tensor:
-    retired = ids_of(online).encode(online.notes["retired"], "destination")
-    return destinations[~torch.isin(destinations, retired)]
+    return destinations[~_retired(online).cpu()[destinations]]
 
 
 def _embed(online: OnlineMetaWrapper, nodes: Tensor) -> Tensor:

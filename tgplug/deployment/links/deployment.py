@@ -22,10 +22,11 @@ from tgplug.deployment.admission import Rules, admit, counts
 from tgplug.deployment.base import UNFINISHED_FIT, Versioned
 from tgplug.deployment.ids import Ids, ids_of, known
 from tgplug.deployment.links import answers
-from tgplug.deployment.links.answers import Among
+from tgplug.deployment.links.answers import Among, Question
 from tgplug.deployment.links.attributes import AttributeTables, NewAttributes
 from tgplug.deployment.links.builder import Builder, factory_of, hand_over
 from tgplug.deployment.links.rules import score_before
+from tgplug.deployment.links.visitors import Twin, recommend_for
 from tgplug.errors import SettingError
 from tgplug.graph import Events, as_events
 from tgplug.io.id_map import Role
@@ -290,7 +291,10 @@ class Deployment(Versioned[OnlineMetaWrapper]):
         k: int = 10,
         *,
         among: Among | None = None,
+        exclude: Among | None = None,
         exclude_seen: bool = False,
+        only_seen: bool = False,
+        edge_type: str | int | None = None,
     ) -> pd.DataFrame:
         """The `k` best destinations of each source, best first. Nobody gets themselves.
 
@@ -298,14 +302,43 @@ class Deployment(Versioned[OnlineMetaWrapper]):
             sources: One id or many; by default all. An unknown id is ranked as a newcomer.
             k: How many for each source.
             among: The destinations to choose from: one list, a list for each source, or a dict
-                from source to list. An unknown id competes as an item without events.
+                from source to list. An unknown id is never recommended.
+            exclude: The destinations to leave out, given in the same ways.
             exclude_seen: Leave out pairs that have occurred.
+            only_seen: Offer only those, unless their last event had a weight of 0 or less.
+            edge_type: The type of event to predict, by its name.
 
         Returns:
-            The columns `source`, `destination` and `score`, with ids as text. Its
-            `attrs["unknown_sources"]` lists the newcomers.
+            The columns `source`, `destination` and `score`, with ids as text. Its `attrs` list the
+            `unknown_sources` and the `unknown_destinations`.
         """
-        return self._answer(answers.recommend, sources, k, among, exclude_seen)
+        question = Question(k, among, exclude, exclude_seen, only_seen, edge_type)
+        return self._answer(answers.recommend, sources, question)
+
+    def recommend_for(self, destinations: Ids, k: int = 10, **options: Any) -> pd.DataFrame:
+        """As `recommend`, for a new source that has just been to `destinations`. Nothing is stored.
+
+        Returns:
+            The columns `destination` and `score`.
+        """
+        return self._answer(self._with_twin, recommend_for, destinations, Question(k, **options))
+
+    def audience(
+        self,
+        destinations: Ids,
+        k: int = 10,
+        *,
+        exclude_seen: bool = False,
+        edge_type: str | int | None = None,
+    ) -> pd.DataFrame:
+        """For each destination, the `k` sources that give it the highest scores in `recommend`.
+
+        Of over 2,048 sources, only those closest to the destination in the graph are scored.
+
+        Raises:
+            DataError: One of `destinations` is unknown.
+        """
+        return self._answer(answers.audience, destinations, k, exclude_seen, edge_type)
 
     def similar(
         self, ids: Ids, k: int = 10, *, role: Role = "destination", among: Ids | None = None
@@ -342,6 +375,15 @@ class Deployment(Versioned[OnlineMetaWrapper]):
     def load_wrapper(self) -> OnlineMetaWrapper:
         """A copy of the newest version, with its id map as `.ids`, for you to do anything with."""
         return self._load()[1]
+
+    def _with_twin(self, online: OnlineMetaWrapper, ask: Callable[..., Any], *args: Any) -> Any:
+        def twin() -> Twin:
+            return Twin(self._state_of(self._checkpoint_of(online)))
+
+        return ask(online, online.ranker.remembered("twin", twin), *args)
+
+    def _takes_turns(self, state: OnlineMetaWrapper) -> bool:
+        return not state.ranker.fix().model.is_built_in
 
     def _take(
         self, online: OnlineMetaWrapper, arrival: Arrival, *, learn: bool
