@@ -131,3 +131,32 @@ def test_ids_survive_an_encoding_that_lacks_their_letters(folder, monkeypatch):
     with pytest.raises(SystemExit, match="0"):
         main()
     assert b"\\u674e" in terminal.buffer.getvalue() and b"\\u0447" in terminal.buffer.getvalue()
+
+
+def test_the_questions_are_asked_from_the_shell(capsys, folder):
+    def asked(key, column, *arguments):
+        return [row[column] for row in run(capsys, *arguments)[key]]
+
+    visit = "recommend-for", folder, "i1", "i2", "--only-seen", "--exclude", "i2"
+    assert asked("recommendations", "destination", *visit) == ["i1"]
+    assert len(set(asked("audience", "source", "audience", folder, "i1", "-k", 5))) == 5
+    assert "met before" in asked("reasons", "reason", "explain", folder, "user-01", "i1")
+    assert "--among a --among b" in run(capsys, "recommend", folder, "--among", "i1,i2", code=2)
+
+
+def test_periods_follow_the_calendar(capsys, tmp_path):
+    past, folder = tmp_path / "past.csv", tmp_path / "run"
+    PAST.to_csv(past, index=False)
+    online = "online", past, "--model", "recency", "--period"
+    assert run(capsys, *online, "1d")["periods"] == 9
+    assert "2 period(s)" in run(capsys, *online, "1w", code=2)
+    assert "such as 6h, 1d or 1w" in run(capsys, *online, "daily", code=2)
+    assert "not both" in run(capsys, *online, "1d", "--periods", 5, code=2)
+    run(capsys, "fit", past, "--out", folder, "--model", "popularity", "--period", "1d")
+    assert stored_periods(folder) == 9
+    run(capsys, "refit", folder, "--period", "1w")
+    assert stored_periods(folder) == 2
+
+
+def stored_periods(folder):
+    return len(Deployment.open(folder).load_wrapper().model.history["period"].unique())

@@ -25,9 +25,10 @@ def test_recommendations_are_the_wrappers_in_the_users_ids(run):
 
 
 @pytest.mark.parametrize("kind", [list, tuple, set, iter, np.array, pd.Series, pd.Index])
-def test_one_list_of_candidates_may_hold_unknown_ids(rule, kind):
-    found = lists(rule.recommend(kind([ANN]), among=kind(["new", "i1", "newer", "i1"])))[ANN]
-    assert found[0] == "i1" and sorted(found[1:]) == ["new", "newer"]
+def test_an_unknown_candidate_is_never_recommended(rule, kind):
+    table = rule.recommend(kind([ANN]), among=kind(["new", "i1", "newer", "i1"]))
+    assert lists(table) == {ANN: ["i1"]}
+    assert sorted(table.attrs["unknown_destinations"]) == ["new", "newer"]
 
 
 def test_each_source_may_have_its_own_candidates(rule):
@@ -59,7 +60,7 @@ def test_in_one_id_space_nobody_gets_themselves(tmp_path):
     table = pd.DataFrame({"src": [*"abca"], "dst": [*"bcaa"], "time": [1, 2, 3, 4]})
     run = Deployment.fit(table, tmp_path, model="recency", bipartite=False)
     assert lists(run.recommend("a", k=2)) == {"a": ["b", "c"]}
-    assert lists(run.recommend("z", among=["z", "y"])) == {"z": ["y"]}
+    assert lists(run.recommend("b", among=["b", "c"])) == {"b": ["c"]}
 
 
 def test_similar_items_are_the_closest_exported_embeddings(run):

@@ -24,6 +24,7 @@ from tgplug.core.history_model import (
 )
 from tgplug.errors import CheckpointError, EventError, ModelError
 from tgplug.graph.dedup import embed_ends, unique_pairs
+from tgplug.graph.history import hiding
 
 LinkPredictor = Callable[..., Tensor]
 # On a CPU, a large grid of pairs goes through in tiles whose hidden layer stays in the cache.
@@ -220,12 +221,12 @@ class EncoderModel(BorrowingModel):
         return [replace(tables, parameters=[*tables.parameters, *own])]
 
     def _embed_once(self, nodes: Tensor, t: Tensor) -> Tensor:
-        if len(nodes) == 1:
-            return shareable(self.encode)(nodes, t)[-1]
         depths, inverse = self._encode_once(nodes, t)
         return depths[-1].index_select(0, inverse)
 
     def _encode_once(self, nodes: Tensor, t: Tensor) -> tuple[list[Tensor], Tensor]:
+        if len(nodes) == 1 or hiding.get():  # Which makes the rows of one node differ.
+            return self.encode(nodes, t), torch.arange(len(nodes), device=self.device)
         nodes, t, inverse = unique_pairs(nodes, t)
         return self.encode(nodes, t), inverse
 

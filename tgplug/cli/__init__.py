@@ -33,7 +33,8 @@ def _options(
 
 add_commands(app, measure.online, continual.continual, measure.links, measure.tgb, inspect.inspect)
 add_commands(app, deploy.fit, deploy.update, deploy.observe, deploy.retire, deploy.restore)
-add_commands(app, deploy.recommend, deploy.similar, deploy.embeddings)
+add_commands(app, deploy.recommend, deploy.recommend_for, deploy.audience, deploy.explain)
+add_commands(app, deploy.similar, deploy.embeddings)
 add_commands(app, operate.status, operate.verify, operate.backup)
 add_commands(app, operate.rollback, operate.configure, operate.refit, operate.forget)
 _classify = typer.Typer(

@@ -31,7 +31,7 @@ def flag(kind: Any, text: str, *names: str, **more: Any) -> Any:
 
 def add_commands(app: typer.Typer, *functions: Callable[..., Result]) -> None:
     for function in functions:
-        app.command(function.__name__, help=function.__doc__)(_command(function))
+        app.command(function.__name__.replace("_", "-"), help=function.__doc__)(_command(function))
 
 
 def _command(function: Callable[..., Result]) -> Callable[..., None]:

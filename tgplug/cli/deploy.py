@@ -13,25 +13,30 @@ from tgplug.cli.command import Flags, Given, Result, flag
 from tgplug.cli.table_options import TABLE, Table, load_links
 from tgplug.cli.terminal import print_outcomes, print_served, print_table, progress_bars, say
 from tgplug.cli.write import write_table
+from tgplug.errors import SettingError
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _TRAINING = Flags(
+    options.PERIODS,
     model=options.Model,
     prior=options.Prior,
-    periods=flag(int, "Parts to cut DATA into (30), each about the size of an update.", min=1),
     epochs=flag(int, f"Passes of offline training ({EPOCHS}).", min=0),
     preset=flag(str, "A named way to update, such as roland.", "--preset", "--strategy"),
     advance=flag(str, "Train on a whole period at a time, or event by event."),
     max_history=flag(int, "Keep only about this many of the newest events.", min=1),
 )
 _LATE = Flags(late=flag(str, "merge (the default), refuse, drop or clamp events that come late."))
-_RANKING = Flags(
-    k=flag(int, "Answers for each id (10).", "-k", min=1),
-    among=flag(list[str], "An id to choose from. May be repeated. By default, all."),
-)
+_K = Flags(k=flag(int, "Answers for each id (10).", "-k", min=1))
+_AMONG = Flags(among=flag(list[str], "An id to choose from. May be repeated. By default, all."))
+_TYPE = Flags(edge_type=flag(str, "The type of event to predict, by its name."))
 _SEEN = Flags(exclude_seen=flag(bool, "Leave out pairs that have occurred.", "--exclude-seen"))
+_QUESTION = Flags(
+    _K | _AMONG | _TYPE | _SEEN,
+    exclude=flag(list[str], "An id to leave out. May be repeated."),
+    only_seen=flag(bool, "Offer only pairs that have occurred.", "--only-seen"),
+)
 _ROLE = Flags(role=flag(str, "Whether the ids are of a destination (the default) or a source."))
 
 Intake = Annotated[Given, Flags(options.FEATURES | _LATE | options.INTAKE | TABLE)]
@@ -53,7 +58,7 @@ def fit(
     recipe = Recipe.of(given.get("model"), given.get("prior"))
     path = Path(data).expanduser()
     events = path if path.exists() and not path.is_dir() else load_links(data, table)
-    given |= table | options.link_settings(settings or ())
+    given = options.with_periods(given) | table | options.link_settings(settings or ())
     with progress_bars() as progress:
         found = tgplug.Deployment.fit(
             events, out, device=device, progress=progress, **given
@@ -100,7 +105,7 @@ def restore(folder: options.Folder, ids: Destinations) -> Result:
 
 def recommend(
     folder: options.Folder,
-    given: Annotated[Given, Flags(_RANKING | _SEEN)],
+    given: Annotated[Given, _QUESTION],
     source: Annotated[
         list[str] | None, typer.Option(help="A source's id. May be repeated. By default, all.")
     ] = None,
@@ -109,16 +114,49 @@ def recommend(
 ) -> Result:
     """Rank destinations for each source. An unknown source gets a newcomer's ranking."""
     table = tgplug.Deployment(folder, device=device).recommend(source, **given)
-    unknown = table.attrs["unknown_sources"]
-    for name in unknown:
-        warnings.warn(f"{name} is not in the history: ranked as new.", stacklevel=1)
-    return _shown(table, "recommendations", out) | {"unknown_sources": unknown}
+    return _shown(table, "recommendations", out)
+
+
+def recommend_for(
+    folder: options.Folder,
+    ids: Destinations,
+    given: Annotated[Given, _QUESTION],
+    out: options.Rows = None,
+    device: options.Device = "auto",
+) -> Result:
+    """Rank destinations for a visitor who has just been to IDS. Nothing is stored."""
+    table = tgplug.Deployment(folder, device=device).recommend_for(ids, **given)
+    return _shown(table, "recommendations", out)
+
+
+def audience(
+    folder: options.Folder,
+    ids: Destinations,
+    given: Annotated[Given, Flags(_K | _TYPE | _SEEN)],
+    out: options.Rows = None,
+    device: options.Device = "auto",
+) -> Result:
+    """List the likeliest sources for each of IDS."""
+    return _shown(tgplug.Deployment(folder, device=device).audience(ids, **given), "audience", out)
+
+
+def explain(
+    folder: options.Folder,
+    source: Annotated[str, typer.Argument(help="The source's id.")],
+    destination: Annotated[str, typer.Argument(help="The destination's id.")],
+    given: Annotated[Given, Flags(_K | _TYPE)],
+    out: options.Rows = None,
+    device: options.Device = "auto",
+) -> Result:
+    """List the reasons for the score of one pair, the strongest first."""
+    table = tgplug.Deployment(folder, device=device).explain(source, destination, **given)
+    return _shown(table, "reasons", out)
 
 
 def similar(
     folder: options.Folder,
     ids: Annotated[list[str], typer.Argument(help="The ids to find similar ones for.")],
-    given: Annotated[Given, Flags(_RANKING | _ROLE)],
+    given: Annotated[Given, Flags(_K | _AMONG | _ROLE)],
     out: options.Rows = None,
     device: options.Device = "auto",
 ) -> Result:
@@ -141,11 +179,19 @@ def embeddings(
 
 
 def _shown(table: "pd.DataFrame", key: str, out: Path | None) -> Result:
+    for name in table.attrs.get("unknown_sources", ()):
+        warnings.warn(f"{name} is not in the history: ranked as new.", stacklevel=1)
+    for name in table.attrs.get("unknown_destinations", ()):
+        if "," in name:
+            raise SettingError(
+                f"There is no destination {name}. Give each id by itself, as in --among a --among b."
+            )
+        warnings.warn(f"{name} is not in the history: left out.", stacklevel=1)
     if out is None:
         print_table(key.capitalize(), list(table.columns), table.itertuples(index=False))
     else:
         write_table(out, table)
-    return {key: table, "version": table.attrs["version"]}
+    return {key: table, **table.attrs}
 
 
 def _retired(result: Result) -> Result:

@@ -67,6 +67,7 @@ _TGB_COLUMNS = {
 def online(
     table: Table,
     features: Annotated[Given, options.FEATURES],
+    cut: Annotated[Given, options.PERIODS],
     data: options.Data = "collegemsg",
     model: options.Model = None,
     prior: options.Prior = None,
@@ -77,21 +78,22 @@ def online(
             "tgonline-paper, with commas between."
         ),
     ] = f"frozen,{_DEFAULT}",
-    periods: Annotated[
-        int, typer.Option(min=4, help="Periods in all: 75% to fit, 5% to validate, 20% to test.")
-    ] = 40,
     epochs: options.Epochs = EPOCHS,
     seed: options.Seed = 0,
     seeds: options.Seeds = 1,
     device: options.Device = "auto",
     plot: options.Plot = None,
 ) -> Result:
-    """Train on the past, then test on each new period before updating with it."""
+    """Train on the past, then test on each new period before updating with it.
+
+    Of the periods, 40 by default, 75% are to fit, 5% to validate and 20% to test.
+    """
     from tgplug._common import require_choice
     from tgplug.deployment.links.builder import Recipe
-    from tgplug.evaluation.online import OnlineResult, evaluate_online, split_for_protocol
+    from tgplug.evaluation.online import OnlineResult, evaluate_online, first_of, split_for_protocol
     from tgplug.evaluation.seeds import over_seeds, with_deviation
     from tgplug.graph import Events, as_events
+    from tgplug.graph.events import in_zone, split_periods
     from tgplug.online.settings import PRESETS
 
     recipe = Recipe.of(model, prior)
@@ -100,13 +102,17 @@ def online(
         require_choice("--strategy", name, PRESETS)
     dataset = load_links(data, table)
     events = as_events(dataset.events)
-    split = {"periods": periods, "offline": periods * 3 // 4, "validation": periods // 20}
-    offline = Events.cat(split_for_protocol(events, **split)[: split["offline"]])
+    zone = dataset.read_options.get("timezone")
+    periods = in_zone(options.with_periods(cut).get("periods", 40), zone)
+    if (count := len(split_periods(events, periods))) < 4:
+        raise SettingError(f"That gives {count} period(s), and 4 are needed. Choose shorter ones.")
+    split: dict[str, Any] = {"offline": count * 3 // 4, "validation": count // 20}
+    offline = Events.cat(split_for_protocol(events, periods, **split)[: split["offline"]])
     nodes = {"num_nodes": events.num_nodes, "x": dataset.x, **_attributes(dataset, features)}
     all_seeds = list(range(seed, seed + seeds))
 
     def evaluate(name: str, model: tgplug.TemporalModel, **how: Any) -> OnlineResult:
-        how |= split | {"progress": within(name, progress)}
+        how |= split | {"periods": periods, "progress": within(name, progress)}
         return replace(evaluate_online(model, events, **how), name=name)
 
     def of_strategies(seed: int) -> Iterator[OnlineResult]:
@@ -115,7 +121,8 @@ def online(
         trained = copy.deepcopy(blank)
         if not all(PRESETS[name].refits for name in strategies):
             wrapper = tgplug.OnlineMetaWrapper(trained, seed=seed)
-            wrapper.fit(offline, periods=split["offline"], epochs=epochs, progress=progress)
+            parts = first_of(periods, split["offline"])
+            wrapper.fit(offline, periods=parts, epochs=epochs, progress=progress)
         for name in strategies:
             start, passes = (blank, epochs) if PRESETS[name].refits else (trained, 0)
             yield evaluate(name, start, strategy=name, epochs=passes, seed=seed)
@@ -135,7 +142,7 @@ def online(
     if plot is not None:
         options.save_plot(tgplug.plots.online_overview(runs[0] + rules), plot)
     about = {"data": dataset.name, "events": len(events), "model": str(recipe)}
-    about |= {"seed": seed, "seeds": all_seeds, **split}
+    about |= {"seed": seed, "seeds": all_seeds, **split, "periods": count}
     return about | {"default": _DEFAULT if _DEFAULT in names else names[0], "results": rows}
 
 

@@ -25,8 +25,7 @@ from tgplug.errors import SettingError
 from tgplug.storage import Store
 
 _SHOWN_UPDATES = 10
-_AS_BEFORE = "For a link model. By default, as in the last fit."
-_TRAINING = Flags(periods=flag(int, _AS_BEFORE, min=1), epochs=flag(int, _AS_BEFORE, min=0))
+_TRAINING = Flags(options.PERIODS, epochs=flag(int, "By default, as in the last fit.", min=0))
 Ids = Annotated[list[str] | None, typer.Option(help="An id in this role. May be repeated.")]
 
 
@@ -108,7 +107,7 @@ def refit(
     if given and not isinstance(run, tgplug.Deployment):
         raise SettingError("--periods and --epochs are for link models, so leave them out.")
     with progress_bars() as progress:
-        result = run.refit(progress=progress, **given)
+        result = run.refit(progress=progress, **options.with_periods(given))
     say(f"Trained anew on {result['events']:,} events, as version {result['version']}.")
     return result
 

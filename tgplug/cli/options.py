@@ -80,6 +80,10 @@ Plot = Annotated[Path | None, output("--plot", "Also draw the result", ".png", "
 ROWS = output("--out", "Write the rows", *FORMATS)
 Rows = Annotated[Path | None, ROWS]
 
+PERIODS = Flags(
+    periods=flag(int, "Parts of equal size to cut the events into.", min=1),
+    period=flag(str, "Their length by the calendar instead, such as 6h, 1d or 1w."),
+)
 FITTING = Flags(
     keep=flag(int, "Versions to keep, for rollback. At first 5.", min=1),
     overwrite=flag(
@@ -109,6 +113,13 @@ AttributeColumns = flag(str, "The attributes to use, with commas between.", call
 Described = Annotated[
     Given, Flags(FEATURES, attributes=_attributes("The same for whichever kind its ids are."))
 ]
+
+
+def with_periods(given: Given) -> Given:
+    """`given`, with the one option that the library has for the two flags of `PERIODS`."""
+    if "period" in given and "periods" in given:
+        raise SettingError("Give --period or --periods, not both.")
+    return {"periods" if name == "period" else name: value for name, value in given.items()}
 
 
 def link_settings(given: Iterable[str]) -> dict[str, Any]:

@@ -63,7 +63,7 @@ def evaluate_online(
     events: TemporalData | Events,
     *,
     strategy: str | Preset | Mapping[str, Any] = "default",
-    periods: int = 40,
+    periods: int | str = 40,
     offline: int = 30,
     validation: int = 2,
     epochs: int = EPOCHS,
@@ -77,7 +77,7 @@ def evaluate_online(
         events: The whole stream.
         strategy: `default`, `frozen`, `finetune`, `retrain`, `roland`, `spmf`, `tgonline` or
             `tgonline-paper`; or a `Preset` of your own.
-        periods: Periods of equal size to cut the stream into.
+        periods: Periods of equal size to cut the stream into, or a length such as `"1d"`.
         offline: How many of them `fit` gets.
         validation: How many of the following ones validate. The rest are the test.
         epochs: Epochs of `fit`.
@@ -108,25 +108,32 @@ def evaluate_online(
         loan.enter_context(_lent(model))
         online = wrapped_copy(model, {**preset.settings, **settings})
         online.model.grow(max(events.num_nodes, online.model.num_nodes))
-        history = Events.cat(parts[:count])
-        return online.fit(history, periods=count, progress=progress, epochs=epochs)
+        past = Events.cat(parts[:count])
+        return online.fit(past, periods=first_of(periods, count), progress=progress, epochs=epochs)
 
     refit = fitted if preset.refits else None
     results = []
     with loan:
         for result in rank_then_update(fitted(offline), parts, offline, validation, refit):
             results.append(result)
-            progress("periods", result.period + 1 - offline, periods - offline)
+            progress("periods", result.period + 1 - offline, len(parts) - offline)
     return OnlineResult(name=preset.name, periods=results)
 
 
-def split_for_protocol(events: Events, periods: int, offline: int, validation: int) -> list[Events]:
+def first_of(periods: int | str, count: int) -> int | str:
+    """What cuts the first `count` of these `periods` in the same way."""
+    return periods if isinstance(periods, str) else count
+
+
+def split_for_protocol(
+    events: Events, periods: int | str, offline: int, validation: int
+) -> list[Events]:
     """The periods, if some are left to test on."""
     require_count("offline", offline)
     require_count("validation", validation, least=0)
     parts = split_periods(events, periods)
-    if offline + validation > periods or offline == periods:
-        raise SettingError(f"offline and validation must leave some of the {periods} periods.")
+    if offline + validation > len(parts) or offline == len(parts):
+        raise SettingError(f"offline and validation must leave some of the {len(parts)} periods.")
     if not any(map(len, parts[offline + validation :] or parts[offline:])):
         raise EventError(
             f"The events have too few distinct times for {periods} periods: "
@@ -202,7 +209,7 @@ def tune_online(
     model: TemporalModel,
     events: TemporalData | Events,
     *,
-    periods: int = 32,
+    periods: int | str = 32,
     validation: int = 6,
     lr: Sequence[float] = (3e-4, 1e-3, 3e-3),
     sigma: Sequence[float | None] = (0.1, 0.3),
@@ -220,7 +227,7 @@ def tune_online(
     Args:
         model: Any `TemporalModel`. It is left as it is.
         events: The past.
-        periods: Periods of equal size to cut it into.
+        periods: Periods of equal size to cut it into, or a length such as `"1d"`.
         validation: How many of the last ones to compare the settings on.
         lr: Step sizes to try.
         sigma: Widths of the PAC-Bayes term to try.
@@ -246,7 +253,7 @@ def tune_online(
     require_count("validation", validation, least=2)
     events = _events_for(model, events)
     parts = split_periods(events, periods)
-    first = periods - validation
+    first = len(parts) - validation
     grid = [{"lr": a, "sigma": b, "restart": c} for a, b, c in product(lr, sigma, restart)]
     if first < 1 or not grid:
         raise SettingError("Leave a period before validation, and a value for each setting.")
@@ -256,7 +263,8 @@ def tune_online(
     merits = []
     with _lent(model):
         fitted.model.grow(max(events.num_nodes, fitted.model.num_nodes))
-        fitted.fit(Events.cat(parts[:first]), periods=first, progress=progress, epochs=epochs)
+        past = Events.cat(parts[:first])
+        fitted.fit(past, periods=first_of(periods, first), progress=progress, epochs=epochs)
         for choice in grid:
             is_step = isinstance(model, StepModel)
             online = wrapped_copy(model, settings) if is_step else copied(fitted)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import os
+import re
 import warnings
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -19,7 +20,7 @@ from torch import Tensor
 from torch_geometric.data import TemporalData
 
 from tgplug._common import require_count
-from tgplug.errors import EventError
+from tgplug.errors import EventError, SettingError
 from tgplug.graph.ragged import where_set
 
 WEIGHT = "weight"
@@ -274,17 +275,50 @@ def require_alike(name: str, new: Tensor, old: Tensor) -> None:
         )
 
 
-def split_periods(events: Events, count: int) -> list[Events]:
-    """`count` periods of equal size. A cut inside a tie moves to its end, and may empty one."""
-    require_count("periods", count)
-    if len(events) < count:
+def split_periods(events: Events, periods: int | str) -> list[Events]:
+    """So many `periods` of equal size, or those of a length such as `"1d"` that hold events.
+
+    Among periods of equal size, a cut inside a tie moves to its end, and may empty one.
+    """
+    if isinstance(periods, str):
+        ends = torch.searchsorted(events.t.contiguous(), _starts(events.t, periods)).tolist()
+        return [events[first:end] for first, end in pairwise(sorted({0, *ends, len(events)}))]
+    require_count("periods", periods)
+    if len(events) < periods:
         raise EventError(
-            f"{len(events)} events are too few for {count} periods. "
+            f"{len(events)} events are too few for {periods} periods. "
             "Give more events or fewer periods."
         )
-    last_rows = torch.arange(1, count + 1, device=events.t.device) * len(events) // count - 1
-    ends = torch.searchsorted(events.t.contiguous(), events.t[last_rows], right=True)
-    return [events[first:end] for first, end in pairwise([0, *ends.tolist()])]
+    last_rows = torch.arange(1, periods + 1, device=events.t.device) * len(events) // periods - 1
+    ends = torch.searchsorted(events.t.contiguous(), events.t[last_rows], right=True).tolist()
+    return [events[first:end] for first, end in pairwise([0, *ends])]
+
+
+def in_zone(periods: int | str, zone: str | None) -> int | str:
+    """`periods` that start at midnight in the zone that a table was read in."""
+    return (
+        periods if zone in (None, "stated") or not isinstance(periods, str) else f"{periods} {zone}"
+    )
+
+
+def _starts(t: Tensor, length: str) -> Tensor:
+    """When each day, week from Monday or the like starts, in Unix seconds, ms, µs or ns as `t`."""
+    import pandas as pd  # Here, since nothing else about events needs it.
+
+    if not (found := re.fullmatch(r"([1-9]\d{0,3})([hdw])(?: (.+))?", length)):
+        raise SettingError(
+            f"periods must be a count, or a length such as 6h, 1d or 1w: {length!r}."
+        )
+    count, unit, zone = found.groups("UTC")
+    if not len(t):
+        return t
+    ticks = 1000 ** sum(abs(t[-1].item()) >= 10**digits for digits in (11, 14, 17))
+    span = pd.to_datetime((t[[0, -1]] // ticks).long().tolist(), unit="s", utc=True)
+    first, last = span.tz_convert(zone).tz_localize(None)
+    first = first.normalize() - pd.Timedelta(days=first.weekday() * (unit == "w"))
+    clock = pd.date_range(first, last, freq=f"{int(count) * {'h': 1, 'd': 24, 'w': 168}[unit]}h")
+    starts = clock.tz_localize(zone, np.ones(len(clock), dtype=bool), "shift_forward")
+    return torch.tensor(starts.as_unit("s").asi8 * ticks).to(t)
 
 
 def split_chunks(events: Events, size: int) -> list[Events]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,6 +19,10 @@ SOURCE = 0
 DESTINATION = 1
 _EXACT_IN_FLOAT64 = 2**53
 _ATTRIBUTE = "attributes/"
+
+hiding: ContextVar[Callable[[Tensor, Tensor, Tensor], Tensor] | None]
+hiding = ContextVar("hiding", default=None)
+"""Which of the newest `entries`, each read for `nodes[row]`, an explanation leaves out."""
 
 
 class NodeIndex:
@@ -113,6 +118,9 @@ class NodeIndex:
         start, count = self.before(nodes, bound)
         back = count.unsqueeze(-1) - nth
         entries = self.at(start.unsqueeze(-1) + back.clamp(min=0))
+        if hides := hiding.get():
+            row = torch.arange(count.numel(), device=count.device).view_as(count).unsqueeze(-1)
+            back[hides(nodes.expand_as(count).flatten(), row, entries)] = -1
         return entries.masked_fill(back < 0, -1), count
 
     def newest(
@@ -130,6 +138,9 @@ class NodeIndex:
                 size = None
         taken = count.clamp(max=limit)
         row, places = spread(start + count - taken, taken, size)
+        if hides_some := hiding.get():
+            shown = ~hides_some(nodes, row, self.at(places))
+            return row[shown], self.at(places[shown])
         return row, self.at(places)
 
     def between(self, nodes: Tensor, first: Tensor, bound: Tensor) -> tuple[Tensor, Tensor]:

@@ -36,7 +36,7 @@ class Learner:
         self,
         settings: Settings,
         events: Events,
-        periods: int,
+        periods: int | str,
         epochs: int,
         fresh_ids: bool,
         checkpoint: StrPath | None,

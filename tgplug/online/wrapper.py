@@ -222,7 +222,7 @@ class OnlineMetaWrapper:
         self,
         events: TemporalData | Events,
         *,
-        periods: int = 30,
+        periods: int | str = 30,
         epochs: int = EPOCHS,
         fresh_ids: bool = True,
         checkpoint: StrPath | None = None,
@@ -232,7 +232,8 @@ class OnlineMetaWrapper:
 
         Args:
             events: The past.
-            periods: Equal parts to cut it into. Aim for the size of a later update.
+            periods: Equal parts to cut it into, or their length in Unix time, such as `"1d"`,
+                `"1w"` or `"6h Europe/Berlin"`. Aim for the size of a later update.
             epochs: Passes of ordinary training. With 0, only meta-training moves the weights.
             fresh_ids: Start id embeddings again at each epoch, if the model has other weights.
                 Ids memorise their events in one pass, and would then mislead those weights.

@@ -20,11 +20,14 @@ from tgplug.online import OnlineMetaWrapper
 from tgplug.online.serving import Ranker, Recommender
 
 Among = Ids | Iterable[Ids] | Mapping[Any, Ids]
+Kind = str | int | None
+"""The name of a type of event."""
 _COLUMNS = ("source", "destination", "score")
 _NODES_AT_ONCE = 1 << 12
 _PAIRS_AT_ONCE = 1 << 24
 _SOURCES_SCORED = 2048
-_WALK_WIDTH = 128
+_LEAST_SCORED = 128
+_WALK_WIDTH = 64
 
 
 class Question(NamedTuple):
@@ -35,7 +38,7 @@ class Question(NamedTuple):
     exclude: Among | None = None
     exclude_seen: bool = False
     only_seen: bool = False
-    edge_type: str | int | None = None
+    edge_type: Kind = None
 
 
 def recommend(online: OnlineMetaWrapper, sources: Ids | None, question: Question) -> pd.DataFrame:
@@ -85,43 +88,34 @@ def ranked(
         best = Recommender(ranker, k, exclude_seen, only_seen=only_seen, barred=barred)
         query = typed(online, edge_type, len(row))
         found, scores = (part.cpu() for part in best(src[row].to(model.device), now, query, pool))
-        shown = found >= 0
-        parts.append((row.unsqueeze(1).expand_as(found)[shown], found[shown], scores[shown]))
-    row, found, scores = (torch.cat(part) for part in zip(*parts, strict=True))
-    order = row.argsort(stable=True)
-    table = _table(_COLUMNS, names, row[order], ids.decode(found[order]), scores[order])
+        parts.append((row.repeat_interleave(found.size(1)), found.flatten(), scores.flatten()))
+    table = _table(_COLUMNS, ids, names, parts)
     table.attrs["unknown_destinations"] = list(dict.fromkeys(unknown))
     return table
 
 
 def audience(
-    online: OnlineMetaWrapper, given: Ids, k: int, exclude_seen: bool, edge_type: str | int | None
+    online: OnlineMetaWrapper, given: Ids, k: int, exclude_seen: bool, edge_type: Kind
 ) -> pd.DataFrame:
     require_count("k", k)
     ids = ids_of(online)
     model = online.history_model
     names = as_names(given, "destinations")
     everyone = _nodes_in_role(online, "source").to(model.device)
-    parts = [(torch.zeros(0, dtype=torch.long),) * 2 + (torch.zeros(0),)]
+    parts = [(everyone[:0], everyone[:0], torch.zeros(0, device=model.device))]
     for row, dst in enumerate(known(ids, names).to(model.device).view(-1, 1)):
-        had = dst
-        if exclude_seen:
-            entries = model.history.index("incoming").newest(dst, None, None)[1]
-            had = torch.cat([dst, model.history.other_end(entries)])
-        src = everyone
-        if len(src) > _SOURCES_SCORED:
-            src = _close_to(model.history, dst, 2 * k + len(had))
-            src = src[find(everyone, src)[1]]
-        src = src[~torch.isin(src, had)]
-        src = src if len(everyone) <= _SOURCES_SCORED else src[: max(2 * k, _WALK_WIDTH)]
+        visits = model.history.index("incoming").newest(dst, None, None if exclude_seen else 0)[1]
+        left_out = torch.cat([dst, model.history.other_end(visits)])
+        most = len(everyone) if len(everyone) <= _SOURCES_SCORED else max(2 * k, _LEAST_SCORED)
+        src = everyone if most >= len(everyone) else _close_to(model.history, dst, most)
+        src = src[find(everyone, src)[1] & ~torch.isin(src, left_out)][:most]
         if len(src) and not _retired(online)[dst]:
-            asked = model.read_times(None, 1), typed(online, edge_type, len(src))
-            blocks = online.ranker.each_block(lambda _, scores: scores[:, 0], src, dst, *asked)
-            scores, order = torch.cat(blocks).cpu().sort(descending=True, stable=True)
-            parts.append((torch.full_like(order[:k], row), src.cpu()[order[:k]], scores[:k]))
-    rows, found, scores = (torch.cat(part) for part in zip(*parts, strict=True))
-    table = _table(("destination", "source", "score"), names, rows, ids.decode(found), scores)
-    return table[list(_COLUMNS)]
+            query = typed(online, edge_type, len(src))
+            asked = src, dst, model.read_times(None, 1), query
+            scores = torch.cat(online.ranker.each_block(lambda _, block: block[:, 0], *asked))
+            order = scores.argsort(descending=True, stable=True)[:k]
+            parts.append((torch.full_like(order, row), src[order], scores[order]))
+    return _table(("destination", "source", "score"), ids, names, parts)[list(_COLUMNS)]
 
 
 def similar(
@@ -141,8 +135,11 @@ def similar(
     blocks = z.split(max(_PAIRS_AT_ONCE // max(len(pool), 1), 1))
     tops = [(block @ z_pool.T).topk(min(k + 1, len(pool))) for block in blocks]
     scores, places = (torch.cat(part).cpu() for part in zip(*tops, strict=True))
-    row, best, scores = _first_others(torch.arange(len(nodes)), nodes, pool[places], scores, k)
-    return _table(("id", "similar", "score"), names, row, ids.decode(best), scores)
+    best = pool[places]
+    shown = best != nodes.unsqueeze(1)
+    shown &= shown.cumsum(1) <= k
+    part = shown.nonzero()[:, 0], best[shown], scores[shown]
+    return _table(("id", "similar", "score"), ids, names, [part])
 
 
 def embeddings(online: OnlineMetaWrapper, given: Ids | None, role: Role) -> pd.DataFrame:
@@ -164,11 +161,10 @@ def encoded(ids: IdMap, names: Sequence[str], role: Role) -> tuple[Tensor, list[
     return nodes, unknown
 
 
-def typed(online: OnlineMetaWrapper, edge_type: str | int | None, rows: int) -> dict[str, Tensor]:
+def typed(online: OnlineMetaWrapper, edge_type: Kind, rows: int) -> dict[str, Tensor]:
     """The query attributes [rows] that ask for the type with this name."""
-    if edge_type is None:
-        return {}
-    return online.history_model.read_attributes({"edge_type": edge_type}, rows)
+    given = {} if edge_type is None else {"edge_type": ids_of(online).edge_type(edge_type)}
+    return online.history_model.read_attributes(given, rows)
 
 
 def _list_of_each(
@@ -197,16 +193,15 @@ def _list_of_each(
 
 def _close_to(history: History, node: Tensor, count: int) -> Tensor:
     """The nodes that walks of up to three steps from `node` [1] reach most, then recent sources."""
-    ends = [history["src"][-4 * count :]]
-    masses = [torch.zeros(len(ends[0]), device=node.device)]
+    ends = history["src"][-4 * count :]
+    masses = torch.zeros(len(ends), device=node.device)
     mass = torch.ones(1, device=node.device)
-    for width in (count, _WALK_WIDTH, _WALK_WIDTH):
-        row, entries = history.index().newest(node, None, width)
-        ends.append(history.other_end(entries))
-        masses.append(mass[row] / row.bincount()[row])
-        node, mass = _heaviest(ends[-1], masses[-1])
-        node, mass = node[:_WALK_WIDTH], mass[:_WALK_WIDTH]
-    return _heaviest(torch.cat(ends), torch.cat(masses))[0]
+    for width in (4 * count, _WALK_WIDTH, _WALK_WIDTH):
+        row, entries = history.index().newest(node[:_WALK_WIDTH], None, width)
+        node, mass = _heaviest(history.other_end(entries), mass[row] / row.bincount()[row])
+        ends = torch.cat([ends, node])
+        masses = torch.cat([masses, mass])
+    return _heaviest(ends, masses)[0]
 
 
 def _heaviest(nodes: Tensor, mass: Tensor) -> tuple[Tensor, Tensor]:
@@ -245,18 +240,16 @@ def _embed(online: OnlineMetaWrapper, nodes: Tensor) -> Tensor:
     return torch.cat([online.embed(block).float() for block in blocks])[: len(nodes)]
 
 
-def _first_others(
-    row: Tensor, own: Tensor, best: Tensor, scores: Tensor, k: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Flat rows, nodes and scores: the first `k` of `best` [B, K] that are not `own` [B]."""
-    shown = (best >= 0) & (best != own.unsqueeze(1))
-    shown &= shown.cumsum(1) <= k
-    return row.unsqueeze(1).expand_as(best)[shown], best[shown], scores[shown].double()
-
-
 def _table(
-    columns: tuple[str, str, str], names: list[str], row: Tensor, found: list[str], scores: Tensor
+    columns: tuple[str, str, str],
+    ids: IdMap,
+    names: list[str],
+    parts: list[tuple[Tensor, Tensor, Tensor]],
 ) -> pd.DataFrame:
-    asked = np.array(names, dtype=object)[row.numpy()]
-    cells = asked, np.array(found, dtype=object), scores.double().numpy()
-    return pd.DataFrame(dict(zip(columns, cells, strict=True)))
+    """From `parts` of places in `names`, nodes or -1, and scores; in the order of `names`."""
+    row, found, scores = (torch.cat(part).cpu() for part in zip(*parts, strict=True))
+    order = row.numpy().argsort(kind="stable")
+    order = order[found.numpy()[order] >= 0]
+    asked = np.array(names, dtype=object)[row.numpy()[order]]
+    cells = asked, np.array(ids.decode(found[order]), dtype=object), scores.double().numpy()[order]
+    return pd.DataFrame(dict(zip(columns, cells, strict=True)), copy=False)

@@ -22,13 +22,15 @@ from tgplug.deployment.admission import Rules, admit, counts
 from tgplug.deployment.base import UNFINISHED_FIT, Versioned
 from tgplug.deployment.ids import Ids, ids_of, known
 from tgplug.deployment.links import answers
-from tgplug.deployment.links.answers import Among, Question
+from tgplug.deployment.links.answers import Among, Kind, Question
 from tgplug.deployment.links.attributes import AttributeTables, NewAttributes
 from tgplug.deployment.links.builder import Builder, factory_of, hand_over
+from tgplug.deployment.links.reasons import explain
 from tgplug.deployment.links.rules import score_before
 from tgplug.deployment.links.visitors import Twin, recommend_for
 from tgplug.errors import SettingError
 from tgplug.graph import Events, as_events
+from tgplug.graph.events import in_zone
 from tgplug.io.id_map import Role
 from tgplug.io.parse.formats import Source
 from tgplug.online import OnlineMetaWrapper, UpdateReport
@@ -80,7 +82,7 @@ class Deployment(Versioned[OnlineMetaWrapper]):
         preset: str | None = None,
         source_features: Source | None = None,
         destination_features: Source | None = None,
-        periods: int | None = None,
+        periods: int | str | None = None,
         epochs: int = EPOCHS,
         keep: int | None = None,
         overwrite: bool = False,
@@ -100,7 +102,8 @@ class Deployment(Versioned[OnlineMetaWrapper]):
             preset: A named way to update, as in `OnlineMetaWrapper.from_preset`.
             source_features: A table of the sources' attributes, with their ids in its first column.
             destination_features: The same for destinations, which need not have events yet.
-            periods: Parts to cut the events into, each about the size of an update. 30 by default.
+            periods: How many to cut the events into (30), or a length such as `"1d"` or `"1w"`.
+                Each should be about the size of an update.
             epochs: Passes of offline training.
             keep: How many versions to keep. At first 5.
             overwrite: Follow the model that is in `folder`, as a version that can be undone. Its
@@ -243,7 +246,11 @@ class Deployment(Versioned[OnlineMetaWrapper]):
         return self.update(events, learn=False, **options)
 
     def refit(
-        self, *, periods: int | None = None, epochs: int | None = None, progress: Progress = silent
+        self,
+        *,
+        periods: int | str | None = None,
+        epochs: int | None = None,
+        progress: Progress = silent,
     ) -> dict[str, Any]:
         """Train anew on the stored history, as a new version. Until then the old one serves.
 
@@ -294,7 +301,7 @@ class Deployment(Versioned[OnlineMetaWrapper]):
         exclude: Among | None = None,
         exclude_seen: bool = False,
         only_seen: bool = False,
-        edge_type: str | int | None = None,
+        edge_type: Kind = None,
     ) -> pd.DataFrame:
         """The `k` best destinations of each source, best first. Nobody gets themselves.
 
@@ -324,12 +331,7 @@ class Deployment(Versioned[OnlineMetaWrapper]):
         return self._answer(self._with_twin, recommend_for, destinations, Question(k, **options))
 
     def audience(
-        self,
-        destinations: Ids,
-        k: int = 10,
-        *,
-        exclude_seen: bool = False,
-        edge_type: str | int | None = None,
+        self, destinations: Ids, k: int = 10, *, exclude_seen: bool = False, edge_type: Kind = None
     ) -> pd.DataFrame:
         """For each destination, the `k` sources that give it the highest scores in `recommend`.
 
@@ -339,6 +341,18 @@ class Deployment(Versioned[OnlineMetaWrapper]):
             DataError: One of `destinations` is unknown.
         """
         return self._answer(answers.audience, destinations, k, exclude_seen, edge_type)
+
+    def explain(
+        self, source: str | int, destination: str | int, k: int = 10, *, edge_type: Kind = None
+    ) -> pd.DataFrame:
+        """The `k` strongest reasons for the score of one pair of known ids.
+
+        Returns:
+            The columns `reason`, `id`, `events`, `last_time` and `effect`, and `attrs["score"]`.
+            The `effect` is how far the score falls without the source's events with `id`. For the
+            reason `popularity`, it is the lead over usual destinations without any of its events.
+        """
+        return self._answer(explain, source, destination, k, edge_type)
 
     def similar(
         self, ids: Ids, k: int = 10, *, role: Role = "destination", among: Ids | None = None
@@ -439,4 +453,5 @@ class Deployment(Versioned[OnlineMetaWrapper]):
 def _train(online: OnlineMetaWrapper, events: Events, checkpoint: Path, progress: Progress) -> None:
     training = online.notes["training"]
     periods = min(30, len(events)) if training["periods"] is None else training["periods"]
+    periods = in_zone(periods, online.notes["read_options"].get("timezone"))
     online.fit(events, **training | {"periods": periods}, checkpoint=checkpoint, progress=progress)

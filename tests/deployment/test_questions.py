@@ -1,0 +1,153 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from tests.deployment.support import PAST, contents
+from tests.zoo import user_tgn
+from tgplug.deployment import Deployment
+from tgplug.deployment.links import answers, visitors
+from tgplug.errors import DataError, SettingError
+
+ANN, BO = "user-01", "user-02"
+NEXT = PAST["time"].max() + pd.Timedelta(seconds=1)
+
+
+def items(table):
+    return table["destination"].tolist()
+
+
+def genres(count=1500):
+    """Each user keeps to two of ten genres of six items."""
+    random = np.random.default_rng(0)
+    user = random.integers(150, size=count)
+    genre = np.where(random.random(count) < 0.5, user % 10, user // 15)
+    item = genre * 6 + random.integers(6, size=count)
+    table = pd.DataFrame({"user": [f"u{n}" for n in user], "item": [f"i{n}" for n in item]})
+    return table.assign(time=np.arange(count))
+
+
+@pytest.fixture(scope="module")
+def shop(tmp_path_factory):
+    return Deployment.fit(genres(), tmp_path_factory.mktemp("shop"), periods=5, epochs=1)
+
+
+@pytest.fixture(params=["default", "recency", "tgn", "own"])
+def any_run(request, tmp_path):
+    if request.param == "default":
+        return request.getfixturevalue("run")
+    model = user_tgn() if request.param == "own" else request.param
+    return Deployment.fit(PAST, tmp_path, model=model, periods=3, epochs=1)
+
+
+def test_what_is_excluded_makes_room_for_the_next_best(run):
+    best = items(run.recommend(ANN, k=8))
+    assert items(run.recommend(ANN, k=3, exclude=[*best[:2], "typo"])) == best[2:5]
+    assert items(run.recommend(ANN, among=best[:3], exclude=best[1])) == [best[0], best[2]]
+    others = items(run.recommend(BO, k=2))
+    for exclude in ({ANN: best[0]}, [[best[0]], []]):
+        assert items(run.recommend([ANN, BO], k=2, exclude=exclude)) == best[1:3] + others
+    run.retire(best[0])
+    assert items(run.recommend(ANN, k=2, exclude=best[1])) == best[2:4]
+    assert items(run.recommend(ANN, k=2)) == best[1:3]
+
+
+def test_dislikes_are_neither_candidates_nor_offered_again(tmp_path):
+    rows = [("ann", "a", 1), ("ann", "b", 1), ("ann", "b", -1), ("ann", "c", -1), ("ann", "c", 2)]
+    table = pd.DataFrame([*rows, ("bo", "d", 1), ("bo", "e", 0)], columns=["user", "item", "liked"])
+    run = Deployment.fit(table.assign(time=range(7)), tmp_path, model="recency", weight="liked")
+    assert sorted(items(run.recommend("ann"))) == ["a", "b", "c", "d"]
+    assert items(run.recommend(["ann", "new"], only_seen=True)) == ["c", "a"]
+    with pytest.raises(SettingError, match="leave nothing"):
+        run.recommend("ann", only_seen=True, exclude_seen=True)
+
+
+def test_a_visitor_is_ranked_as_a_new_source_and_leaves_nothing_behind(any_run):
+    run, stored, before = any_run, contents(any_run.folder), any_run.recommend()
+    run.recommend_for(["i0", "i1", "i2"])
+    visit = run.recommend_for(["i3", "typo", "i5"], k=6, exclude="i7")
+    assert visit.attrs["unknown_destinations"] == ["typo"]
+    assert items(run.recommend_for([], k=3)) == items(run.recommend("new", k=3))
+    assert contents(run.folder) == stored and run.recommend().equals(before)
+    run.observe(pd.DataFrame({"user": "new", "item": ["i3", "i5"], "time": NEXT}))
+    expected = run.recommend("new", k=6, exclude="i7")
+    assert items(visit) == items(expected)
+    assert visit["score"].tolist() == pytest.approx(expected["score"].tolist(), abs=1e-5)
+
+
+@pytest.mark.parametrize("options", [{}, {"exclude_seen": True}, {"only_seen": True}])
+def test_a_large_catalogue_is_not_prepared_anew_for_a_visitor(shop, options, monkeypatch):
+    exact = shop.recommend_for(["i3", "i4"], k=60, **options).set_index("destination")["score"]
+    monkeypatch.setattr(visitors, "_PREPARED_ANEW", 0)
+    quick = shop.recommend_for(["i3", "i4"], k=60, **options).set_index("destination")["score"]
+    assert quick.is_monotonic_decreasing and sorted(quick.index) == sorted(exact.index)
+    assert (quick - exact).abs().median() < 0.02
+    assert (quick - exact).filter(["i3", "i4"]).abs().sum() < 1e-4
+
+
+def test_visitors_and_other_readers_do_not_disturb_each_other(run):
+    asks = [lambda: run.recommend_for("i1"), lambda: run.recommend_for(["i2", "i3"])]
+    asks += [lambda: run.recommend(ANN), lambda: run.explain(ANN, "i1")]
+    alone, together = [ask() for ask in asks], threading.Barrier(len(asks))
+
+    def repeat(ask):
+        together.wait(60)
+        return [ask() for _ in range(4)]
+
+    with ThreadPoolExecutor(len(asks)) as pool:
+        for expected, found in zip(alone, pool.map(repeat, asks), strict=True):
+            assert all(map(expected.equals, found))
+
+
+def test_an_audience_is_the_sources_that_score_an_item_highest(run):
+    expected = run.recommend(among="i3").nlargest(4, "score")
+    found = run.audience(["i3", "i1"], k=4)
+    assert list(found.columns) == list(expected.columns) and items(found) == ["i3"] * 4 + ["i1"] * 4
+    assert found["source"][:4].tolist() == expected["source"].tolist()
+    assert found["score"][:4].tolist() == pytest.approx(expected["score"].tolist(), abs=1e-5)
+    fresh = set(PAST["user"]) - set(PAST["user"][PAST["item"] == "i3"])
+    assert set(run.audience("i3", k=99, exclude_seen=True)["source"]) == fresh
+    run.retire("i3")
+    assert run.audience("i3").empty
+    with pytest.raises(DataError, match="no destination 'typo'"):
+        run.audience("typo")
+
+
+def test_of_many_sources_the_close_ones_are_scored(shop, monkeypatch):
+    asked = [f"i{n}" for n in range(0, 60, 6)]
+    exact = shop.audience(asked, k=5)
+    monkeypatch.setattr(answers, "_SOURCES_SCORED", 0)
+    monkeypatch.setattr(answers, "_LEAST_SCORED", 30)
+    assert len(shop.audience(asked, k=5).merge(exact, on=["source", "destination"])) >= 35
+
+
+def test_without_its_first_reason_a_score_falls_more_than_without_another(shop):
+    first, others = [], []
+    for user, item, score in shop.recommend([f"u{n}" for n in range(12)], k=1).to_numpy():
+        reasons = shop.explain(user, item, k=99)
+        assert reasons["effect"].is_monotonic_decreasing
+        assert reasons.attrs["score"] == pytest.approx(score, abs=1e-4)
+        online = shop.load_wrapper()
+        model, ids = online.history_model, online.ids
+        events, src, dst = model.history.events, ids.encode(user), ids.encode(item, "destination")
+        drops = []
+        for gone in ids.encode(reasons["id"][reasons["reason"] != "popularity"], "destination"):
+            model.reset()
+            model.observe(events[(events.src != src) | (events.dst != gone)])
+            drops.append(score - online.score(src, dst, 1500).item())
+        first.append(drops[0])
+        others.append(np.mean(drops[1:]))
+    assert np.mean(np.greater(first, others)) > 0.9
+
+
+def test_every_kind_of_model_explains_itself(any_run):
+    reasons = any_run.explain(ANN, "i1", k=99).set_index("reason")
+    own = PAST[(PAST["user"] == ANN) & (PAST["item"] == "i1")]
+    assert reasons.loc["met before", "events"] == len(own)
+    assert reasons.loc["met before", "last_time"] == own["time"].max().timestamp()
+    assert reasons.loc["popularity", "events"] == (PAST["item"] == "i1").sum()
+    assert reasons.attrs["score"] == pytest.approx(
+        any_run.recommend(ANN, among="i1")["score"][0], abs=1e-4
+    )
