@@ -38,8 +38,12 @@ def seeded(device: torch.device, *key: float | str, wait: bool = True) -> Iterat
     Without `wait`, neither this block nor any within it waits for another thread's to end.
     """
     if _has_own_generator.get() or not _turn.acquire(blocking=wait):
-        with own_stream(*key):
-            yield
+        token = _has_own_generator.set(True)
+        try:
+            with _OwnGenerator(_seed_of(key)):
+                yield
+        finally:
+            _has_own_generator.reset(token)
         return
     try:
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
@@ -48,17 +52,6 @@ def seeded(device: torch.device, *key: float | str, wait: bool = True) -> Iterat
             yield
     finally:
         _turn.release()
-
-
-@contextmanager
-def own_stream(*key: float | str) -> Iterator[None]:
-    """As `seeded`, but without borrowing the global generator."""
-    token = _has_own_generator.set(True)
-    try:
-        with _OwnGenerator(_seed_of(key)):
-            yield
-    finally:
-        _has_own_generator.reset(token)
 
 
 @contextmanager

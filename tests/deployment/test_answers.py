@@ -28,7 +28,7 @@ def test_recommendations_are_the_wrappers_in_the_users_ids(run):
 def test_an_unknown_candidate_is_never_recommended(rule, kind):
     table = rule.recommend(kind([ANN]), among=kind(["new", "i1", "newer", "i1"]))
     assert lists(table) == {ANN: ["i1"]}
-    assert sorted(table.attrs["unknown_destinations"]) == ["new", "newer"]
+    assert sorted(table.attrs["unknown_ids"]) == ["new", "newer"]
 
 
 def test_each_source_may_have_its_own_candidates(rule):

@@ -68,7 +68,7 @@ def test_a_visitor_is_ranked_as_a_new_source_and_leaves_nothing_behind(any_run):
     run, stored, before = any_run, contents(any_run.folder), any_run.recommend()
     run.recommend_for(["i0", "i1", "i2"])
     visit = run.recommend_for(["i3", "typo", "i5"], k=6, exclude="i7")
-    assert visit.attrs["unknown_destinations"] == ["typo"]
+    assert visit.attrs["unknown_ids"] == ["typo"]
     assert items(run.recommend_for([], k=3)) == items(run.recommend("new", k=3))
     assert contents(run.folder) == stored and run.recommend().equals(before)
     run.observe(pd.DataFrame({"user": "new", "item": ["i3", "i5"], "time": NEXT}))

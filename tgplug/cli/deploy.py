@@ -2,7 +2,7 @@
 
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -15,9 +15,6 @@ from tgplug.cli.terminal import print_outcomes, print_served, print_table, progr
 from tgplug.cli.write import write_table
 from tgplug.errors import SettingError
 
-if TYPE_CHECKING:
-    import pandas as pd
-
 _TRAINING = Flags(
     options.PERIODS,
     model=options.Model,
@@ -28,20 +25,22 @@ _TRAINING = Flags(
     max_history=flag(int, "Keep only about this many of the newest events.", min=1),
 )
 _LATE = Flags(late=flag(str, "merge (the default), refuse, drop or clamp events that come late."))
-_K = Flags(k=flag(int, "Answers for each id (10).", "-k", min=1))
-_AMONG = Flags(among=flag(list[str], "An id to choose from. May be repeated. By default, all."))
-_TYPE = Flags(edge_type=flag(str, "The type of event to predict, by its name."))
-_SEEN = Flags(exclude_seen=flag(bool, "Leave out pairs that have occurred.", "--exclude-seen"))
-_QUESTION = Flags(
-    _K | _AMONG | _TYPE | _SEEN,
-    exclude=flag(list[str], "An id to leave out. May be repeated."),
-    only_seen=flag(bool, "Offer only pairs that have occurred.", "--only-seen"),
+_ANSWER = Flags(
+    k=flag(int, "Answers for each id (10).", "-k", min=1), out=options.Rows, device=options.Device
 )
+_AMONG = Flags(among=flag(list[str], "An id to choose from. May be repeated. By default, all."))
+_TYPED = Flags(_ANSWER, edge_type=flag(str, "The type of event to predict, by its name."))
+_SEEN = Flags(_TYPED, exclude_seen=flag(bool, "Leave out pairs that have met.", "--exclude-seen"))
+_ONLY = Flags(only_seen=flag(bool, "Offer only pairs that have met.", "--only-seen"))
+_EXCLUDE = Flags(exclude=flag(list[str], "An id to leave out. May be repeated."))
 _ROLE = Flags(role=flag(str, "Whether the ids are of a destination (the default) or a source."))
 
 Intake = Annotated[Given, Flags(options.FEATURES | _LATE | options.INTAKE | TABLE)]
 File = Annotated[Path | None, typer.Argument(help="New events, laid out as the first ones were.")]
 Destinations = Annotated[list[str], typer.Argument(help="The destinations' ids.")]
+Sources = Annotated[list[str] | None, typer.Option(help="An id. May be repeated. By default, all.")]
+Pair = Annotated[tuple[str, str], typer.Argument(help="A source's id, and a destination's.")]
+Question = Annotated[Given, Flags(_SEEN | _ONLY | _AMONG | _EXCLUDE)]
 
 
 def fit(
@@ -103,65 +102,33 @@ def restore(folder: options.Folder, ids: Destinations) -> Result:
     return _retired(tgplug.Deployment(folder).restore(ids))
 
 
-def recommend(
-    folder: options.Folder,
-    given: Annotated[Given, _QUESTION],
-    source: Annotated[
-        list[str] | None, typer.Option(help="A source's id. May be repeated. By default, all.")
-    ] = None,
-    out: options.Rows = None,
-    device: options.Device = "auto",
-) -> Result:
+def recommend(folder: options.Folder, given: Question, source: Sources = None) -> Result:
     """Rank destinations for each source. An unknown source gets a newcomer's ranking."""
-    table = tgplug.Deployment(folder, device=device).recommend(source, **given)
-    return _shown(table, "recommendations", out)
+    return _asked(folder, "recommend", "recommendations", source, **given)
 
 
-def recommend_for(
-    folder: options.Folder,
-    ids: Destinations,
-    given: Annotated[Given, _QUESTION],
-    out: options.Rows = None,
-    device: options.Device = "auto",
-) -> Result:
+def recommend_for(folder: options.Folder, ids: Destinations, given: Question) -> Result:
     """Rank destinations for a visitor who has just been to IDS. Nothing is stored."""
-    table = tgplug.Deployment(folder, device=device).recommend_for(ids, **given)
-    return _shown(table, "recommendations", out)
+    return _asked(folder, "recommend_for", "recommendations", ids, **given)
 
 
-def audience(
-    folder: options.Folder,
-    ids: Destinations,
-    given: Annotated[Given, Flags(_K | _TYPE | _SEEN)],
-    out: options.Rows = None,
-    device: options.Device = "auto",
-) -> Result:
+def audience(folder: options.Folder, ids: Destinations, given: Annotated[Given, _SEEN]) -> Result:
     """List the likeliest sources for each of IDS."""
-    return _shown(tgplug.Deployment(folder, device=device).audience(ids, **given), "audience", out)
+    return _asked(folder, "audience", "audience", ids, **given)
 
 
-def explain(
-    folder: options.Folder,
-    source: Annotated[str, typer.Argument(help="The source's id.")],
-    destination: Annotated[str, typer.Argument(help="The destination's id.")],
-    given: Annotated[Given, Flags(_K | _TYPE)],
-    out: options.Rows = None,
-    device: options.Device = "auto",
-) -> Result:
+def explain(folder: options.Folder, pair: Pair, given: Annotated[Given, _TYPED]) -> Result:
     """List the reasons for the score of one pair, the strongest first."""
-    table = tgplug.Deployment(folder, device=device).explain(source, destination, **given)
-    return _shown(table, "reasons", out)
+    return _asked(folder, "explain", "reasons", *pair, **given)
 
 
 def similar(
     folder: options.Folder,
     ids: Annotated[list[str], typer.Argument(help="The ids to find similar ones for.")],
-    given: Annotated[Given, Flags(_K | _AMONG | _ROLE)],
-    out: options.Rows = None,
-    device: options.Device = "auto",
+    given: Annotated[Given, Flags(_ANSWER | _AMONG | _ROLE)],
 ) -> Result:
     """List the destinations, or the sources, whose embeddings are closest to each of IDS."""
-    return _shown(tgplug.Deployment(folder, device=device).similar(ids, **given), "similar", out)
+    return _asked(folder, "similar", "similar", ids, **given)
 
 
 def embeddings(
@@ -178,14 +145,14 @@ def embeddings(
     return {"rows": rows, "width": width, "version": found.attrs["version"]}
 
 
-def _shown(table: "pd.DataFrame", key: str, out: Path | None) -> Result:
+def _asked(folder: Path, method: str, key: str, *ids: Any, device: str, **given: Any) -> Result:
+    out = given.pop("out", None)
+    table = getattr(tgplug.Deployment(folder, device=device), method)(*ids, **given)
     for name in table.attrs.get("unknown_sources", ()):
         warnings.warn(f"{name} is not in the history: ranked as new.", stacklevel=1)
-    for name in table.attrs.get("unknown_destinations", ()):
+    for name in table.attrs.get("unknown_ids", ()):
         if "," in name:
-            raise SettingError(
-                f"There is no destination {name}. Give each id by itself, as in --among a --among b."
-            )
+            raise SettingError(f"{name} is no id. Give each by itself, as in --among a --among b.")
         warnings.warn(f"{name} is not in the history: left out.", stacklevel=1)
     if out is None:
         print_table(key.capitalize(), list(table.columns), table.itertuples(index=False))

@@ -19,12 +19,12 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-def _available_device(name: str) -> str:
+def _available_device(name: str | None) -> str:
     import torch
 
     gpus = torch.cuda.device_count()
     known = ["cpu", *(["cuda"] if gpus else []), *(f"cuda:{index}" for index in range(gpus))]
-    if name == "auto":
+    if name is None or name == "auto":
         return "cuda" if gpus else "cpu"
     if name not in known:
         raise SettingError(f"--device {name} is not available. Use auto, {', '.join(known)}.")

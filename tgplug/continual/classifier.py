@@ -12,7 +12,6 @@ from torch import Tensor
 from torch_geometric.data import TemporalData
 
 from tgplug._common import Progress, full_precision, require_count, seeded, silent
-from tgplug._random import own_stream
 from tgplug.continual.inference import When, node_features, read_rows
 from tgplug.continual.labels import (
     KnownLabels,
@@ -248,7 +247,7 @@ class ContinualClassifier:
             return torch.zeros(0, len(self._classes), device=ids.device)
         times = None if t is None else query_times(t, len(ids), self._model.history)
         # With a stream of its own, a reader neither waits for another thread's task nor sways it.
-        with full_precision(ids.device), own_stream("read"):
+        with full_precision(ids.device), seeded(ids.device, "read", wait=False):
             return self._read(self._local_state(), len(self._classes), ids, times)
 
     def forget(self, nodes: Any) -> None:

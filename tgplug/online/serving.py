@@ -24,7 +24,7 @@ _SCORES_AT_ONCE = 1 << 22
 _SOURCES_AT_ONCE = 256
 _SAMPLED = 1024
 _GROUP = 32
-_CATALOGUE = "catalogue"
+CATALOGUE = "catalogue"
 
 
 class _Prepared(NamedTuple):
@@ -103,20 +103,20 @@ class Ranker:
 
     def catalogue(self) -> Tensor:
         """The sorted destinations [C] of events or attributes, but for those that nobody wanted."""
-        return self.remembered(_CATALOGUE, lambda: _catalogue_of(self.model))
+        return self.remembered(CATALOGUE, lambda: _catalogue_of(self.model))
 
     def export(self) -> State:
         """The catalogue, and what is costly to prepare for ranking it now, by name."""
         with self.reading():
             dst = self.catalogue()
             tensors = self._prepared(dst, self.model.history.now()).tensors if len(dst) else {}
-        return {_CATALOGUE: dst, **tensors}
+        return {CATALOGUE: dst, **tensors}
 
     def adopt(self, exported: Mapping[str, Tensor]) -> None:
         """Take the `export` of a model in the same state, without copying or computing it."""
         tensors = {name: value.to(self.model.device) for name, value in exported.items()}
         with self.reading():
-            if len(dst := self.remembered(_CATALOGUE, lambda: tensors[_CATALOGUE])):
+            if len(dst := self.remembered(CATALOGUE, lambda: tensors[CATALOGUE])):
                 self._prepared(dst, self.model.history.now(), tensors)
 
     def each_block(

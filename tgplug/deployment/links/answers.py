@@ -22,6 +22,8 @@ from tgplug.online.serving import Ranker, Recommender
 Among = Ids | Iterable[Ids] | Mapping[Any, Ids]
 Kind = str | int | None
 """The name of a type of event."""
+Part = tuple[Tensor, Tensor, Tensor]
+"""Of some rows of an answer: the place of the id that was asked about, a node or -1, a score."""
 _COLUMNS = ("source", "destination", "score")
 _NODES_AT_ONCE = 1 << 12
 _PAIRS_AT_ONCE = 1 << 24
@@ -71,7 +73,7 @@ def ranked(
     lists = _list_of_each(among, names, "among"), _list_of_each(exclude, names, "exclude", ())
     for place, group in enumerate(zip(*lists, strict=True)):
         groups[group].append(place)
-    parts = [(src[:0], src[:0], torch.zeros(0))]
+    parts = [(src[:0].cpu(), src[:0].cpu(), torch.zeros(0))]
     unknown = []
     for (listed, excluded), rows in groups.items():
         barred = _retired(online) if online.notes["retired"] or excluded else None
@@ -89,9 +91,7 @@ def ranked(
         query = typed(online, edge_type, len(row))
         found, scores = (part.cpu() for part in best(src[row].to(model.device), now, query, pool))
         parts.append((row.repeat_interleave(found.size(1)), found.flatten(), scores.flatten()))
-    table = _table(_COLUMNS, ids, names, parts)
-    table.attrs["unknown_destinations"] = list(dict.fromkeys(unknown))
-    return table
+    return _table(_COLUMNS, ids, names, parts, unknown)
 
 
 def audience(
@@ -115,7 +115,7 @@ def audience(
             scores = torch.cat(online.ranker.each_block(lambda _, block: block[:, 0], *asked))
             order = scores.argsort(descending=True, stable=True)[:k]
             parts.append((torch.full_like(order, row), src[order], scores[order]))
-    return _table(("destination", "source", "score"), ids, names, parts)[list(_COLUMNS)]
+    return _table(("destination", "source", "score"), ids, names, parts, [])[list(_COLUMNS)]
 
 
 def similar(
@@ -125,12 +125,9 @@ def similar(
     ids = ids_of(online)
     names = as_names(given, "ids")
     nodes = known(ids, names, role)
-    if among is None:
-        pool = _nodes_in_role(online, role)
-    else:
-        pool = ids.encode(as_names(among, "among"), role, allow_unknown=True).unique()
-        pool = pool[pool < len(ids)]
-        pool = _offered(online, pool) if role == "destination" else pool
+    pool, unknown = encoded(ids, [] if among is None else as_names(among, "among"), role)
+    pool = _nodes_in_role(online, role) if among is None else pool[pool < len(ids)].unique()
+    pool = _offered(online, pool) if role == "destination" else pool
     z, z_pool = (torch.nn.functional.normalize(_embed(online, some)) for some in (nodes, pool))
     blocks = z.split(max(_PAIRS_AT_ONCE // max(len(pool), 1), 1))
     tops = [(block @ z_pool.T).topk(min(k + 1, len(pool))) for block in blocks]
@@ -139,7 +136,7 @@ def similar(
     shown = best != nodes.unsqueeze(1)
     shown &= shown.cumsum(1) <= k
     part = shown.nonzero()[:, 0], best[shown], scores[shown]
-    return _table(("id", "similar", "score"), ids, names, [part])
+    return _table(("id", "similar", "score"), ids, names, [part], unknown)
 
 
 def embeddings(online: OnlineMetaWrapper, given: Ids | None, role: Role) -> pd.DataFrame:
@@ -241,15 +238,13 @@ def _embed(online: OnlineMetaWrapper, nodes: Tensor) -> Tensor:
 
 
 def _table(
-    columns: tuple[str, str, str],
-    ids: IdMap,
-    names: list[str],
-    parts: list[tuple[Tensor, Tensor, Tensor]],
+    columns: Sequence[str], ids: IdMap, names: list[str], parts: list[Part], unknown: list[str]
 ) -> pd.DataFrame:
-    """From `parts` of places in `names`, nodes or -1, and scores; in the order of `names`."""
     row, found, scores = (torch.cat(part).cpu() for part in zip(*parts, strict=True))
     order = row.numpy().argsort(kind="stable")
     order = order[found.numpy()[order] >= 0]
     asked = np.array(names, dtype=object)[row.numpy()[order]]
     cells = asked, np.array(ids.decode(found[order]), dtype=object), scores.double().numpy()[order]
-    return pd.DataFrame(dict(zip(columns, cells, strict=True)), copy=False)
+    table = pd.DataFrame(dict(zip(columns, cells, strict=True)), copy=False)
+    table.attrs["unknown_ids"] = list(dict.fromkeys(unknown))
+    return table

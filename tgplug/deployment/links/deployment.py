@@ -27,7 +27,7 @@ from tgplug.deployment.links.attributes import AttributeTables, NewAttributes
 from tgplug.deployment.links.builder import Builder, factory_of, hand_over
 from tgplug.deployment.links.reasons import explain
 from tgplug.deployment.links.rules import score_before
-from tgplug.deployment.links.visitors import Twin, recommend_for
+from tgplug.deployment.links.visitors import recommend_for
 from tgplug.errors import SettingError
 from tgplug.graph import Events, as_events
 from tgplug.graph.events import in_zone
@@ -317,7 +317,7 @@ class Deployment(Versioned[OnlineMetaWrapper]):
 
         Returns:
             The columns `source`, `destination` and `score`, with ids as text. Its `attrs` list the
-            `unknown_sources` and the `unknown_destinations`.
+            `unknown_sources`, and the `unknown_ids` of the other lists.
         """
         question = Question(k, among, exclude, exclude_seen, only_seen, edge_type)
         return self._answer(answers.recommend, sources, question)
@@ -328,7 +328,7 @@ class Deployment(Versioned[OnlineMetaWrapper]):
         Returns:
             The columns `destination` and `score`.
         """
-        return self._answer(self._with_twin, recommend_for, destinations, Question(k, **options))
+        return self._answer(recommend_for, self._copy, destinations, Question(k, **options))
 
     def audience(
         self, destinations: Ids, k: int = 10, *, exclude_seen: bool = False, edge_type: Kind = None
@@ -390,11 +390,8 @@ class Deployment(Versioned[OnlineMetaWrapper]):
         """A copy of the newest version, with its id map as `.ids`, for you to do anything with."""
         return self._load()[1]
 
-    def _with_twin(self, online: OnlineMetaWrapper, ask: Callable[..., Any], *args: Any) -> Any:
-        def twin() -> Twin:
-            return Twin(self._state_of(self._checkpoint_of(online)))
-
-        return ask(online, online.ranker.remembered("twin", twin), *args)
+    def _copy(self, state: OnlineMetaWrapper) -> OnlineMetaWrapper:
+        return self._state_of(self._checkpoint_of(state))
 
     def _takes_turns(self, state: OnlineMetaWrapper) -> bool:
         return not state.ranker.fix().model.is_built_in

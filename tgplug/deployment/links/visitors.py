@@ -1,8 +1,7 @@
 """Answers for a source that is known only by a few destinations, and that is never stored."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import pandas as pd
 import torch
@@ -13,64 +12,61 @@ from tgplug.deployment.ids import Ids, as_names, ids_of
 from tgplug.deployment.links.answers import Question, encoded, ranked
 from tgplug.graph import Events
 from tgplug.online import OnlineMetaWrapper
-from tgplug.online.serving import Ranker
+from tgplug.online.serving import CATALOGUE, Ranker
 
 _PREPARED_ANEW = 4096
 _RECENT = 1024
 
 
-class Twin:
-    """A copy of a served version, whose history visitors join and leave, one at a time."""
-
-    def __init__(self, online: OnlineMetaWrapper) -> None:
-        self.model = online.history_model.eval()
-        self.visitor = torch.tensor([len(ids_of(online))], device=self.model.device)
-        self._turn = threading.Lock()
-        # The version is never trained, so room for the visitor is made once.
-        self.model.grow(len(ids_of(online)) + 1)
-
-    @contextmanager
-    def visited(self, dst: Tensor) -> Iterator[HistoryModel]:
-        """The model after `visitor` has been to `dst` [n] just now, in the usual kind of event."""
-        model = self.model
-        with self._turn:
-            dst = dst.to(model.device)
-            recent = model.history.events[-_RECENT:]
-            wanted = recent if recent.weight is None else recent[recent.weight > 0]
-            usual = {k: v.mode(0).values for k, v in wanted.attributes.items() if len(v)}
-            attributes = {name: v.expand(len(dst), *v.shape) for name, v in usual.items()}
-            src, t = (one.expand(len(dst)) for one in (self.visitor, model.read_times(None, 1)))
-            msg = recent.msg.new_zeros(len(dst), recent.msg.size(1))
-            events = Events(src, dst, t, msg, attributes)
-            with model.transaction(events.nodes, commit=False):
-                if len(events):
-                    model.append(events)
-                yield model
-
-
 def recommend_for(
-    online: OnlineMetaWrapper, twin: Twin, given: Ids, question: Question
+    online: OnlineMetaWrapper, copy: Callable[..., OnlineMetaWrapper], given: Ids, asked: Question
 ) -> pd.DataFrame:
+    """Visitors join and leave the history of one `copy` of the served version, in turns."""
     ids = ids_of(online)
     dst, unknown = encoded(ids, as_names(given, "destinations"), "destination")
-    dst = dst[dst < len(ids)]
-    with twin.visited(dst) as model:
-        ranker = Ranker(model).fix()
-        if question.among is None and len(online.ranker.catalogue()) > _PREPARED_ANEW:
-            # The visit changes little about the other destinations, so only its own are prepared.
-            ranker.adopt(online.ranker.export())
-            own = question._replace(among=ids.decode(dst))
-            others = question._replace(exclude_seen=True)
-            asked = (
-                [own]
-                if question.only_seen
-                else [others]
-                if question.exclude_seen
-                else [own, others]
-            )
-        else:
-            asked = [question]
-        tables = [ranked(online, ranker, [""], twin.visitor.cpu(), one) for one in asked]
-    table = pd.concat(tables).iloc[:, 1:].nlargest(question.k, "score").reset_index(drop=True)
-    table.attrs["unknown_destinations"] = unknown + tables[0].attrs["unknown_destinations"]
+    twin, turn = online.ranker.remembered("twin", lambda: (copy(online), threading.Lock()))
+    model = twin.history_model
+    dst = dst[dst < len(ids)].to(model.device)
+    questions = [asked]
+    catalogue = online.ranker.catalogue()
+    prepared = (
+        {CATALOGUE: torch.cat([catalogue, dst]).unique()}
+        if len(catalogue) <= _PREPARED_ANEW
+        else {}
+    )
+    if asked.among is None and not prepared:
+        # The visit changes little about the other destinations, so only its own are prepared anew.
+        prepared = online.ranker.export()
+        own = [] if asked.exclude_seen else [asked._replace(among=ids.decode(dst))]
+        questions = own if own and asked.only_seen else [*own, asked._replace(exclude_seen=True)]
+    with turn:
+        model.grow(len(ids) + 1)
+        visit = _visit(model, len(ids), dst)
+        with model.transaction(visit.nodes, commit=False):
+            if len(visit):
+                model.append(visit)
+            ranker = Ranker(model).fix()
+            if asked.among is None:
+                ranker.adopt(prepared)
+            tables = [
+                ranked(online, ranker, [""], dst.new_tensor([len(ids)]), q) for q in questions
+            ]
+    table = pd.concat(tables).sort_values(
+        "score", ascending=False, kind="stable", ignore_index=True
+    )
+    table = table.iloc[: asked.k, 1:]
+    table.attrs["unknown_ids"] = unknown + tables[0].attrs["unknown_ids"]
     return table
+
+
+def _visit(model: HistoryModel, visitor: int, dst: Tensor) -> Events:
+    """Events just after the history's, with the weight and the type that are usual of late."""
+    recent = model.history.events[-_RECENT:]
+    wanted = recent if recent.weight is None else recent[recent.weight > 0]
+    usual = {
+        name: values.mode(0).values for name, values in wanted.attributes.items() if len(values)
+    }
+    attributes = {name: value.expand(len(dst), *value.shape) for name, value in usual.items()}
+    msg = recent.msg.new_zeros(len(dst), recent.msg.size(1))
+    t = model.read_times(None, 1).expand(len(dst))
+    return Events(torch.full_like(dst, visitor), dst, t, msg, attributes)
