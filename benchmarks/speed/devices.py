@@ -1,4 +1,4 @@
-"""Runs the `gpu` tests, then times `fit`, `update` and `recommend` on the CPU and on a GPU.
+"""Runs the `gpu` tests, then times training, requests and opening on the CPU and on a GPU.
 
 It needs no network and no data. Without a GPU the tests use the simulated device, and only the CPU
 is timed.
@@ -6,16 +6,20 @@ is timed.
 
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 from typing import Any
 
+import pandas as pd
 import torch
 
 import tgplug
 from benchmarks.record import record
+from benchmarks.speed import serving
 from benchmarks.timing import timed
 from tests.user_models import stock_tgn, stream
 from tgplug.models import build_model
@@ -61,19 +65,39 @@ def measure(make: Callable[[], tgplug.OnlineMetaWrapper], device: str) -> dict[s
     return found | {"update": median(updates), "recommend": median(reads), "hits": median(hits)}
 
 
+def measure_serving(folder: Path, table: pd.DataFrame, device: str) -> dict[str, float]:
+    """Each answer ends on the host, so none returns before the device has finished."""
+    users = table["user"].unique()[:1000]
+    first, _ = timed(lambda: tgplug.Deployment.open(folder, device=device).recommend(users[0], 20))
+    run = tgplug.Deployment.open(folder, device=device)
+    one = [timed(lambda user=user: run.recommend(user, 20))[0] for user in users[:100]]
+    return {
+        "opening and the first answer": first,
+        "one request": median(one),
+        "1,000 sources": timed(lambda: run.recommend(users, 20))[0],
+    }
+
+
 def main() -> None:
     status, rows = run_tests(), []
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
-    for name, make in MODELS.items():
-        on_cpu, on_gpu = measure(make, "cpu"), gpu and measure(make, "cuda")
-        for work in ("fit", "update", "recommend"):
-            row = {"Model": name, "Work": work, "CPU (s)": round(on_cpu[work], 3)}
+    table = serving.orders()
+    folder = tempfile.TemporaryDirectory()
+    serving.deployed(table, Path(folder.name))
+    cases = {name: partial(measure, make) for name, make in MODELS.items()}
+    cases["a deployment of 100,000 items"] = partial(measure_serving, Path(folder.name), table)
+    for name, on in cases.items():
+        on_cpu, on_gpu = on("cpu"), gpu and on("cuda")
+        for work in (work for work in on_cpu if work != "hits"):
+            row = {"Model": name, "Work": work, "CPU (s)": round(on_cpu[work], 4)}
             if on_gpu:
-                row[f"{gpu} (s)"] = round(on_gpu[work], 3)
+                row[f"{gpu} (s)"] = round(on_gpu[work], 4)
                 row["Speed-up"] = round(on_cpu[work] / on_gpu[work], 2)
-                row["Hits@20, CPU / GPU"] = f"{on_cpu['hits']:.3f} / {on_gpu['hits']:.3f}"
+                hits = [f"{side['hits']:.3f}" for side in (on_cpu, on_gpu) if "hits" in side]
+                row["Hits@20, CPU / GPU"] = " / ".join(hits)
             print(row, flush=True)
             rows.append(row)
+    folder.cleanup()
     if gpu:
         record("devices", rows, seeds=[0])
     else:

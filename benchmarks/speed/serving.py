@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 import torch
 from scipy.sparse import csr_matrix
-from threadpoolctl import threadpool_limits
 
 import tgplug
 from benchmarks.record import record
@@ -31,14 +30,14 @@ def orders(events: int = EVENTS, nodes: int = NODES) -> pd.DataFrame:
     return pd.DataFrame(names).assign(time=np.arange(events))
 
 
-def deployed(table: pd.DataFrame, folder: Path, device: str = "cpu") -> tgplug.Deployment:
+def deployed(table: pd.DataFrame, folder: Path) -> tgplug.Deployment:
     """Training changes no time, so random weights stand in for it."""
     online = tgplug.Deployment.fit(table, folder, epochs=0).load_wrapper()
     generator = torch.Generator().manual_seed(0)
     for weight in online.model.scorer.parameters():
         weight.data += 0.01 * torch.randn(weight.shape, generator=generator)
     online.save(folder)
-    return tgplug.Deployment.open(folder, device=device)
+    return tgplug.Deployment.open(folder)
 
 
 def peers(table: pd.DataFrame) -> tuple[dict[str, Work], dict[str, Work]]:
@@ -91,6 +90,8 @@ def questions(run: tgplug.Deployment, table: pd.DataFrame) -> dict[str, Work]:
 
 
 def main() -> None:
+    from threadpoolctl import threadpool_limits  # It comes with implicit.
+
     torch.set_num_threads(1)
     table = orders()
     with tempfile.TemporaryDirectory() as folder, threadpool_limits(1):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch_geometric.data import TemporalData
 
 from tgplug.errors import EventError
-from tgplug.graph.events import Events, already_in, as_events, as_ids, as_times
+from tgplug.graph.events import Events, already_in, as_events, as_ids, as_times, split_periods
 from tgplug.io import read_events
 
 FRAME = pd.DataFrame({"src": ["a"], "dst": ["b"], "t": [1]})
@@ -59,3 +59,17 @@ def test_already_in_compares_fractions_with_whole_times():
     ends = {"src": torch.tensor([0, 0]), "dst": torch.tensor([1, 1])}
     new, log = (as_events(TemporalData(**ends, t=torch.tensor(t))) for t in ([1.5, 2.0], [1, 2]))
     assert already_in(new, log).tolist() == [False, True]
+
+
+@pytest.mark.parametrize("ticks", [1, 10**3, 10**9, 1.0])
+@pytest.mark.parametrize(
+    ("length", "sizes"),
+    [("1d", [2, 2, 1, 1]), ("1d Europe/Berlin", [1, 2, 2, 1]), ("1w", [4, 1, 1]), ("2w", [5, 1])],
+)
+def test_periods_start_at_midnight_and_weeks_on_monday(length, sizes, ticks):
+    # Summer time begins on Sunday the 31st.
+    times = ["03-30 22:59", "03-30 23:00", "03-31 21:59", "03-31 22:00", "04-01 00:00", "04-20"]
+    t = torch.tensor([int(pd.Timestamp(f"2024-{one}").timestamp()) for one in times])
+    t = t.double() if isinstance(ticks, float) else t * ticks
+    events = Events(torch.arange(6), torch.arange(6), t, torch.zeros(6, 0))
+    assert [len(period) for period in split_periods(events, length)] == sizes

@@ -33,6 +33,13 @@ def test_blocks_give_the_top_of_the_full_ranking(make, exclude_seen, own_times, 
     torch.testing.assert_close(full.gather(1, ids.clamp(min=0)), scores)
 
 
+@pytest.mark.parametrize("width", [5119, 5120, 5151])
+def test_the_top_through_groups_is_the_top(width):
+    scores = torch.randn(3, width, generator=torch.Generator().manual_seed(0))
+    scores[0, -1], scores[1, ::160] = 9, scores[1, ::160] + 9
+    assert_same(serving._largest(scores, 4), tuple(scores.topk(4)))
+
+
 def test_rows_that_run_out_are_padded_and_k_is_capped():
     online = wrap(built_in("recency"))
     with pytest.raises(EventError, match="history is empty"):

@@ -164,6 +164,8 @@ def _print_leads(found: dict[str, Any]) -> None:
         for number, entry in numbered[-_SHOWN_UPDATES:]
     ]
     rows.append([f"Last {first['updates']}", "", "", *map(_shown, overall.values())])
+    for name, leads in found["lead_by_type"].items():
+        rows.append([f"Type {name}", "", "", *map(_shown, leads.values())])
     header = ["Update", "Events", first["metric"], *(f"Lead over {rule}" for rule in overall)]
     print_table("On each update's events, before learning them", header, rows)
     verdicts = {rule: _verdict(lead) for rule, lead in overall.items()}

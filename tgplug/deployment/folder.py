@@ -8,7 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from tgplug._defaults import KEEP
-from tgplug.deployment.monitoring import concerns, leads, overall_leads, served_weights
+from tgplug.deployment.monitoring import (
+    concerns,
+    leads,
+    leads_by_type,
+    overall_leads,
+    served_weights,
+)
 from tgplug.errors import CheckpointError, SettingError
 from tgplug.storage import Store, StrPath
 from tgplug.storage.damage import Findings
@@ -47,6 +53,7 @@ class Folder:
             ],
             "updates": [without_nan(entry | {"lead": leads(entry)}) for entry in newest.log],
             "lead": without_nan(overall_leads(since_fit)),
+            "lead_by_type": without_nan(leads_by_type(since_fit)),
             **without_nan(served_weights(since_fit)),
             **self._verdict(findings),
             "concerns": damage + concerns(since_fit),

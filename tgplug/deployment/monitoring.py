@@ -72,6 +72,13 @@ def overall_leads(log: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, Any]]
     return found
 
 
+def leads_by_type(log: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
+    """`overall_leads` for each type of event that the newest updates scored."""
+    typed = [entry.get("by_type", {}) for entry in log[-_RECENT_UPDATES:]]
+    names = dict.fromkeys(name for entry in typed for name in entry)
+    return {name: overall_leads([one[name] for one in typed if name in one]) for name in names}
+
+
 def served_weights(log: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """How the newest update that trained left the weights. None stands for what it did not log."""
     trained = [entry for entry in log if entry.get("lr") is not None]

@@ -1,6 +1,7 @@
 """Ranks all destinations for one period, from the state at its start.
 
-Ties and NaN never favour the target.
+A source is asked once for each type of its events, whatever the model. Ties and NaN never
+favour the target.
 """
 
 import torch
@@ -39,10 +40,10 @@ def rank_period(
 
 
 def rank_sources(ranker: Ranker, period: Events, destinations: Tensor) -> dict[str, Tensor]:
-    """`recall@20` and `ndcg@20` [S] of each source that has a target in `period`, in id order."""
+    """`recall@20` and `ndcg@20` [S] of each query with a target in `period`, and its attributes."""
     rank, links = rank_links(ranker, period, destinations)
     recall, ndcg = recall_and_ndcg(rank, links.row, 20)
-    return {"recall@20": recall, "ndcg@20": ndcg}
+    return {"recall@20": recall, "ndcg@20": ndcg, **links.attributes}
 
 
 def rank_links(ranker: Ranker, period: Events, destinations: Tensor) -> tuple[Tensor, Batch]:
@@ -55,7 +56,9 @@ def rank_links(ranker: Ranker, period: Events, destinations: Tensor) -> tuple[Te
     destinations = destinations.to(model.device)
     targets = period[MaskedEvents.whole(period).kept]
     now = model.read_times(None, 1)
-    queries = Queries(MaskedEvents.whole(targets), now, model.query_attributes)
+    queries = Queries(
+        MaskedEvents.whole(targets), now, sorted({"edge_type", *model.query_attributes})
+    )
     links = queries.batch(torch.arange(len(queries), device=model.device))
     column, is_listed = find(destinations, links.dst)
     listed = where_set(is_listed)
@@ -66,7 +69,8 @@ def rank_links(ranker: Ranker, period: Events, destinations: Tensor) -> tuple[Te
         own = listed[starts[rows.start] : starts[rows.start + len(scores)]]
         rank[own] = target_ranks(scores, links.row[own] - rows.start, column[own], max(CUTOFFS))
 
-    ranker.each_block(note_ranks, links.src, destinations, now, links.attributes, is_mine)
+    query = {k: v for k, v in links.attributes.items() if k in model.query_attributes}
+    ranker.each_block(note_ranks, links.src, destinations, now, query, is_mine)
     return summed(rank).where(is_listed, max(CUTOFFS) + 1), links
 
 

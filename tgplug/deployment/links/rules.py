@@ -1,11 +1,13 @@
 """Scores the model and two simple rules on events that none of them has seen."""
 
+from collections import Counter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tgplug.core import HistoryModel
+from tgplug.core import HistoryModel, State
+from tgplug.deployment.ids import ids_of
 from tgplug.deployment.monitoring import compared
 from tgplug.evaluation.ranking import CUTOFFS, rank_sources
 from tgplug.graph import Events
@@ -24,6 +26,8 @@ _POPULARITY_EVENTS = 1_000_000
 _MOST_PAIRS = 20_000_000
 _LEAST_SOURCES = 100
 _MOST_SOURCES = 2000
+_MOST_TYPES = 12
+_METRICS = ("recall@20", "ndcg@20")
 
 
 def score_before(online: OnlineMetaWrapper, arrival: Arrival) -> dict[str, Any]:
@@ -49,7 +53,16 @@ def score_before(online: OnlineMetaWrapper, arrival: Arrival) -> dict[str, Any]:
     for name in ("recency", "popularity"):
         rule = _Rule(model, visitors, own_first=name == "recency")
         scores[name] = rank_sources(Ranker(rule), targets, shortlist)
-    return compared(scores) | {"sources": len(sources)}
+    figures = compared(_only(scores, slice(None))) | {"sources": len(sources)}
+    if len(names := ids_of(online).edge_types) and "edge_type" in scores["model"]:
+        kinds = scores["model"]["edge_type"]
+        common = [kind for kind, _ in Counter(kinds.tolist()).most_common(_MOST_TYPES)]
+        figures["by_type"] = {names[k]: compared(_only(scores, kinds == k)) for k in common}
+    return figures
+
+
+def _only(scores: dict[str, State], cases: Tensor | slice) -> dict[str, State]:
+    return {name: {key: one[key][cases] for key in _METRICS} for name, one in scores.items()}
 
 
 def _shortlist(model: HistoryModel, targets: Events, catalogue: Tensor, visitors: Tensor) -> Tensor:
@@ -70,10 +83,11 @@ class _Rule(HistoryModel):
     def __init__(self, model: HistoryModel, visitors: Tensor, *, own_first: bool) -> None:
         super().__init__(len(visitors), like=visitors)
         self.history = model.history
+        self.query_attributes = model.query_attributes  # So that both get the same queries.
         self._level = -1 / (1 + visitors)
         self._own_first = own_first
 
-    def score_rows(self, src: Tensor, dst: Tensor, t: Tensor) -> Tensor:
+    def score_rows(self, src: Tensor, dst: Tensor, t: Tensor, **query: Tensor) -> Tensor:
         scores = self._level[dst].expand(len(src), -1).clone(memory_format=torch.contiguous_format)
         if self._own_first:
             grid = Grid(dst, self.num_nodes, distinct=True)
