@@ -137,10 +137,10 @@ def test_the_questions_are_asked_from_the_shell(capsys, folder):
     def asked(key, column, *arguments):
         return [row[column] for row in run(capsys, *arguments)[key]]
 
-    visit = "recommend-for", folder, "i1", "i2", "--only-seen", "--exclude", "i2"
-    assert asked("recommendations", "destination", *visit) == ["i1"]
-    assert len(set(asked("audience", "source", "audience", folder, "i1", "-k", 5))) == 5
-    assert "met before" in asked("reasons", "reason", "explain", folder, "user-01", "i1")
+    visit = "recommend-for", folder, "i3", "i2", "--only-seen", "--exclude", "i2"
+    assert asked("recommendations", "destination", *visit) == ["i3"]
+    assert len(set(asked("audience", "source", "audience", folder, "i3", "-k", 5))) == 5
+    assert "met before" in asked("reasons", "reason", "explain", folder, "李", "чай")
     assert "--among a --among b" in run(capsys, "recommend", folder, "--among", "i1,i2", code=2)
 
 

@@ -296,9 +296,8 @@ def split_periods(events: Events, periods: int | str) -> list[Events]:
 
 def in_zone(periods: int | str, zone: str | None) -> int | str:
     """`periods` that start at midnight in the zone that a table was read in."""
-    return (
-        periods if zone in (None, "stated") or not isinstance(periods, str) else f"{periods} {zone}"
-    )
+    is_local = isinstance(periods, str) and zone not in (None, "stated")
+    return f"{periods} {zone}" if is_local else periods
 
 
 def _starts(t: Tensor, length: str) -> Tensor:
@@ -306,9 +305,7 @@ def _starts(t: Tensor, length: str) -> Tensor:
     import pandas as pd  # Here, since nothing else about events needs it.
 
     if not (found := re.fullmatch(r"([1-9]\d{0,3})([hdw])(?: (.+))?", length)):
-        raise SettingError(
-            f"periods must be a count, or a length such as 6h, 1d or 1w: {length!r}."
-        )
+        raise SettingError(f"A period's length is one such as 6h, 1d or 1w, not {length!r}.")
     count, unit, zone = found.groups("UTC")
     if not len(t):
         return t

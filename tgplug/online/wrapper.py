@@ -232,8 +232,8 @@ class OnlineMetaWrapper:
 
         Args:
             events: The past.
-            periods: Equal parts to cut it into, or their length in Unix time, such as `"1d"`,
-                `"1w"` or `"6h Europe/Berlin"`. Aim for the size of a later update.
+            periods: Equal parts to cut it into, or their length in Unix time, such as `"1d"`
+                or `"1w"`. Aim for the size of a later update.
             epochs: Passes of ordinary training. With 0, only meta-training moves the weights.
             fresh_ids: Start id embeddings again at each epoch, if the model has other weights.
                 Ids memorise their events in one pass, and would then mislead those weights.
@@ -341,9 +341,8 @@ class OnlineMetaWrapper:
         src = query_nodes(src, "src", model.id_limit, model.device)
         asked = src, model.read_times(t, len(src)), model.read_attributes(attributes, len(src))
         if candidates is not None:
-            candidates = query_nodes(
-                candidates, "candidates", model.id_limit, model.device
-            ).unique()
+            candidates = query_nodes(candidates, "candidates", model.id_limit, model.device)
+            candidates = candidates.unique()
         with self.ranker.steady():
             return Recommender(self.ranker, k, exclude_seen, allow_self)(*asked, candidates)
 

@@ -54,7 +54,7 @@ def score_before(online: OnlineMetaWrapper, arrival: Arrival) -> dict[str, Any]:
         rule = _Rule(model, visitors, own_first=name == "recency")
         scores[name] = rank_sources(Ranker(rule), targets, shortlist)
     figures = compared(_only(scores, slice(None))) | {"sources": len(sources)}
-    if len(names := ids_of(online).edge_types) and "edge_type" in scores["model"]:
+    if "edge_type" in scores["model"] and (names := ids_of(online).edge_types):
         kinds = scores["model"]["edge_type"]
         common = [kind for kind, _ in Counter(kinds.tolist()).most_common(_MOST_TYPES)]
         figures["by_type"] = {names[k]: compared(_only(scores, kinds == k)) for k in common}

@@ -29,12 +29,9 @@ def recommend_for(
     dst = dst[dst < len(ids)].to(model.device)
     questions = [asked]
     catalogue = online.ranker.catalogue()
-    prepared = (
-        {CATALOGUE: torch.cat([catalogue, dst]).unique()}
-        if len(catalogue) <= _PREPARED_ANEW
-        else {}
-    )
-    if asked.among is None and not prepared:
+    if len(catalogue) <= _PREPARED_ANEW:
+        prepared = {CATALOGUE: torch.cat([catalogue, dst]).unique()}
+    elif asked.among is None:
         # The visit changes little about the other destinations, so only its own are prepared anew.
         prepared = online.ranker.export()
         own = [] if asked.exclude_seen else [asked._replace(among=ids.decode(dst))]
@@ -48,13 +45,10 @@ def recommend_for(
             ranker = Ranker(model).fix()
             if asked.among is None:
                 ranker.adopt(prepared)
-            tables = [
-                ranked(online, ranker, [""], dst.new_tensor([len(ids)]), q) for q in questions
-            ]
-    table = pd.concat(tables).sort_values(
-        "score", ascending=False, kind="stable", ignore_index=True
-    )
-    table = table.iloc[: asked.k, 1:]
+            src = dst.new_tensor([len(ids)])
+            tables = [ranked(online, ranker, [""], src, question) for question in questions]
+    both = pd.concat(tables).sort_values("score", ascending=False, kind="stable", ignore_index=True)
+    table = both.iloc[: asked.k, 1:]
     table.attrs["unknown_ids"] = unknown + tables[0].attrs["unknown_ids"]
     return table
 
@@ -63,9 +57,7 @@ def _visit(model: HistoryModel, visitor: int, dst: Tensor) -> Events:
     """Events just after the history's, with the weight and the type that are usual of late."""
     recent = model.history.events[-_RECENT:]
     wanted = recent if recent.weight is None else recent[recent.weight > 0]
-    usual = {
-        name: values.mode(0).values for name, values in wanted.attributes.items() if len(values)
-    }
+    usual = {name: rows.mode(0).values for name, rows in wanted.attributes.items() if len(rows)}
     attributes = {name: value.expand(len(dst), *value.shape) for name, value in usual.items()}
     msg = recent.msg.new_zeros(len(dst), recent.msg.size(1))
     t = model.read_times(None, 1).expand(len(dst))
