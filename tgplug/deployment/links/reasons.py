@@ -65,7 +65,7 @@ def explain(
     when = history["t"][newest >> 1].item() if visits else None
     appeal = float(scores[-1, 0] - scores[-1, 1:].mean())
     rows.append(("popularity", *ids.decode(dst), int(visits), when, appeal))
-    rows.sort(key=lambda row: -row[-1])
+    rows.sort(key=lambda row: row[-1], reverse=True)
     table = pd.DataFrame(rows[:k], columns=["reason", "id", "events", "last_time", "effect"])
     table.attrs["score"] = float(scores[-2, 0])
     return table
