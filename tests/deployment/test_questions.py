@@ -119,7 +119,7 @@ def test_of_many_sources_the_close_ones_are_scored(shop, monkeypatch):
     asked = [f"i{n}" for n in range(0, 60, 6)]
     exact = shop.audience(asked, k=5)
     monkeypatch.setattr(answers, "_SOURCES_SCORED", 0)
-    monkeypatch.setattr(answers, "_LEAST_SCORED", 30)
+    monkeypatch.setattr(answers, "_SPARE_SOURCES", 25)
     assert len(shop.audience(asked, k=5).merge(exact, on=["source", "destination"])) >= 35
 
 
@@ -151,3 +151,16 @@ def test_every_kind_of_model_explains_itself(any_run):
     assert reasons.attrs["score"] == pytest.approx(
         any_run.recommend(ANN, among="i1")["score"][0], abs=1e-4
     )
+
+
+def test_the_questions_have_the_same_answers_on_a_device(shop, device, monkeypatch):
+    def asked(run):
+        visit = run.recommend_for(["i3", "i4"], k=4, exclude="i5")
+        again = run.recommend("u1", k=2, only_seen=True)
+        return visit, again, run.audience("i1", k=3, exclude_seen=True), run.explain("u1", "i6", 2)
+
+    monkeypatch.setattr(visitors, "_PREPARED_ANEW", 0)
+    monkeypatch.setattr(answers, "_SOURCES_SCORED", 0)
+    moved = Deployment.open(shop.folder, device=device)
+    for found, expected in zip(asked(moved), asked(shop), strict=True):
+        pd.testing.assert_frame_equal(found, expected, atol=1e-3)

@@ -28,7 +28,7 @@ _COLUMNS = ("source", "destination", "score")
 _NODES_AT_ONCE = 1 << 12
 _PAIRS_AT_ONCE = 1 << 24
 _SOURCES_SCORED = 2048
-_LEAST_SCORED = 128
+_SPARE_SOURCES = 48
 _WALK_WIDTH = 64
 
 
@@ -106,7 +106,7 @@ def audience(
     for row, dst in enumerate(known(ids, names).to(model.device).view(-1, 1)):
         visits = model.history.index("incoming").newest(dst, None, None if exclude_seen else 0)[1]
         left_out = torch.cat([dst, model.history.other_end(visits)])
-        most = len(everyone) if len(everyone) <= _SOURCES_SCORED else max(2 * k, _LEAST_SCORED)
+        most = len(everyone) if len(everyone) <= _SOURCES_SCORED else k + _SPARE_SOURCES
         src = everyone if most >= len(everyone) else _close_to(model.history, dst, most)
         src = src[find(everyone, src)[1] & ~torch.isin(src, left_out)][:most]
         if len(src) and not _retired(online)[dst]:

@@ -58,7 +58,7 @@ def explain(
     cells = nodes == dst, partner.bincount()[chosen], history["t"][last[chosen]], effects
     rows = [
         ("met before" if is_own else "related", name, *rest)
-        for name, is_own, *rest in zip(ids.decode(nodes), *map(Tensor.tolist, cells), strict=True)
+        for name, is_own, *rest in zip(ids.decode(nodes), *(c.tolist() for c in cells), strict=True)
         if abs(rest[-1]) > _ROUNDING
     ]
     newest, visits = history.index("incoming").nth_newest(dst, None, torch.ones_like(dst))
