@@ -78,12 +78,12 @@ def ranked(
     for (listed, excluded), rows in groups.items():
         barred = _retired(online) if online.notes["retired"] or excluded else None
         if barred is not None and excluded:
-            nodes, missing = encoded(ids, excluded, "destination")
+            nodes, missing = encoded(ids, [*excluded], "destination")
             barred = barred.index_fill(0, nodes.to(model.device), True)
             unknown += missing
         pool = None
         if listed is not None:
-            nodes, missing = encoded(ids, listed, "destination")
+            nodes, missing = encoded(ids, [*listed], "destination")
             pool = nodes[nodes < len(ids)].unique().to(model.device)
             unknown += missing
         row = torch.tensor(rows)
@@ -166,7 +166,7 @@ def typed(online: OnlineMetaWrapper, edge_type: Kind, rows: int) -> dict[str, Te
 
 def _list_of_each(
     given: Any, names: list[str], what: str, default: tuple[()] | None = None
-) -> Sequence[tuple[str, ...] | None]:
+) -> Sequence[frozenset[str] | None]:
     """The ids that `given` lists for each source. Without a `default`, a dict must have all."""
     if given is None:
         return [None] * len(names)
@@ -179,13 +179,13 @@ def _list_of_each(
     else:
         lists = list(given) if is_many(given) and not isinstance(given, pd.DataFrame) else []
         if not any(map(is_many, lists)):
-            return [tuple(as_names(lists or given, what))] * len(names)
+            return [frozenset(as_names(lists or given, what))] * len(names)  # It keeps its hash.
         if len(lists) != len(names):
             raise SettingError(
                 f"{what} holds {len(lists)} lists for {len(names)} sources. Give one list of ids, "
                 "or one for each source."
             )
-    return [tuple(as_names(listed, what)) for listed in lists]
+    return [frozenset(as_names(listed, what)) for listed in lists]
 
 
 def _close_to(history: History, node: Tensor, count: int) -> Tensor:
@@ -246,5 +246,5 @@ def _table(
     asked = np.array(names, dtype=object)[row.numpy()[order]]
     cells = asked, np.array(ids.decode(found[order]), dtype=object), scores.double().numpy()[order]
     table = pd.DataFrame(dict(zip(columns, cells, strict=True)), copy=False)
-    table.attrs["unknown_ids"] = list(dict.fromkeys(unknown))
+    table.attrs["unknown_ids"] = sorted(set(unknown))
     return table
