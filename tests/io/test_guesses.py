@@ -1,6 +1,7 @@
 """Layouts of public data sets, with invented rows: each is read rightly, or says what to pass."""
 
 import json
+import re
 import warnings
 from pathlib import Path
 
@@ -205,7 +206,7 @@ def test_other_files_of_those_kinds(write, kind):
         check(write(text), advice, right)
     else:
         result, said = understood(write(text))
-        assert result is None and f"could be {advice['time']} or" in said
+        assert result is None and re.search(f"time column could be [0-9 or]*{advice['time']}", said)
         assert understood(write(text), **advice)[0]["t"][0] in (20, T)
 
 
@@ -214,7 +215,7 @@ def test_other_files_of_those_kinds(write, kind):
     [
         (["2 kg", "300 g", "1 kg", "2 kg", "5 g"], "numbers with units"),
         (["$2", "€3", "$1", "$1", "$4"], "numbers with units"),
-        (["", "NA", "3", "4", ""], "mostly empty"),
+        (["", "NA", "3", "4", ""], "often empty"),
     ],
 )
 def test_numbers_are_not_dropped_in_silence(write, values, reason):

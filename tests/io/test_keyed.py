@@ -88,7 +88,7 @@ def test_labels_with_times(write):
         (TEAMS + ",blue\n", "line 5, the id is missing"),
         (TEAMS + "bo,red,x\n", "line 5, it has 3 cells"),
         ("team,person\nred,bo\n", "No id in the first column"),
-        (TEAMS + "Total,3\n", "'Total', looks like a row of totals"),
+        (TEAMS + "Total,3\n", "'Total' looks like a row of totals"),
         ("bo\nann\n", "No row has an id and a value"),
         ("id,y,time\nbo,a,1\nann,a,soon\n", "'soon' is not a time"),
     ],
@@ -169,7 +169,9 @@ def test_one_column_settles_the_decimal_mark_of_another(write):
     items = write("item;price;stock;host\np0;12,5;3;a\np1;1.249,99;1.200;a\n")
     assert read_attributes(items, MANY).frame["stock"].tolist() == [3, 1200]
     items = write("item,weight,host\np0,3,10.0.0.1\np1,1.200,10.0.0.1\n")
-    assert read_attributes(items, MANY, columns=["weight"]).frame["weight"].tolist() == [3, 1.2]
+    with pytest.raises(DataError, match=r"'1.200' may have decimals or thousands.*--decimal"):
+        read_attributes(items, MANY, columns=["weight"])
+    assert read_attributes(items, MANY, columns=[1], decimal=".").frame["weight"].max() == 3
 
 
 ITEMS = "item,price,brand_id,tags\n1,10,7,a|b\n2,30.0,7,B\n9,,8,\n"

@@ -14,7 +14,7 @@ import torch
 from tgplug.errors import DataError, SettingError
 from tgplug.io import IdMap, read_events
 from tgplug.io.events import read_table
-from tgplug.io.parse.formats import zstd
+from tgplug.io.parse.files import zstd
 from tgplug.io.parse.table import ReadOptions
 
 LONG = "9999999999999999999"
@@ -151,7 +151,7 @@ def test_labels_counters_and_ids_are_no_features(write):
 @pytest.mark.parametrize(
     ("text", "rows"),
     [
-        ("% sym\n1 2 9\n2 3 8\n", [("2", "3", 8), ("1", "2", 9)]),
+        ("% sym\n2 3 9\n1 2 8\n", [("1", "2", 8), ("2", "3", 9)]),
         ("6,2,4,1289241911.5\n", [("6", "2", 1289241911.5)]),
         ("1,1,3607361,pv,1511848894\n", [("1", "1", 1511848894)]),
         ("1970-01-02,a,b\n", [("a", "b", 86400)]),
@@ -176,20 +176,20 @@ def test_layouts_that_need_no_option(write, text, rows):
     [
         ("1,2,3,4\n", "time column could be 0 or 1 or 2 or 3.*--time"),
         ("src,dst,created_at,timestamp\na,b,1,2\n", "'created_at' or 'timestamp'"),
-        ("doctor,patient,time\na,b,1\n", "--src.*--dst.*'doctor'"),
+        ("doctor,patient,time\na,b,1\n", "'doctor' or 'patient'.*--src.*--dst"),
         ('src,dst,t\na,b,"1,234"\n', "--decimal"),
         ("a,b\nc,d\n", "three filled cells"),
         ("", "empty"),
         ("src,dst,t\n", "no event"),
         ("1,2\n3,4,5\n6,7,8\n", "line 1, it has 2 cells"),
-        ("src,dst,t\n1.23457E+18,b,1\n", "line 2, a spreadsheet rounded"),
+        ("src,dst,t\n1.23457E+18,b,1\n", "line 2, column 'src', a spreadsheet rounded"),
         ('[{"src": 1}]', "JSON lines"),
         ('{"src":1,"dst":2,"t":3}\n\n{"src":1,\n', "line 3"),
         (gzip.compress(CSV.encode())[:-12], "cut off"),
         (zstd.compress(CSV.encode())[:-5], "cut off"),
         (frame().to_parquet()[:-20], "damaged"),
         (zipped("a.csv", "b.csv"), "2 files"),
-        (zipped("[Content_Types].xml"), "Save its sheet as CSV"),
+        (zipped("xl/workbook.xml"), "workbook is damaged"),
         (b"\x80\x04\x95\x00\x00\x00\x01", "neither Parquet nor text"),
         (gzip.compress(CSV.encode())[:10] + b"\xff" * 30, "damaged"),
     ],
@@ -216,7 +216,7 @@ def test_wrong_options_and_paths(write, tmp_path):
 
 @pytest.mark.parametrize(
     "bad",
-    ["x,y", "x,y,7,1,note,extra", ",y,7,1,", "x,y,soon,1,", "x,y,7,inf,", "x,y,7,,", 'x,"y,7'],
+    ["x,y", "x,y,7,1,note,extra", ",y,7,1,", "x,y,soon,1,", "x,y,7,inf,", "x,y,7,-z,", 'x,"y,7'],
 )
 @pytest.mark.parametrize("block_size", [16, 1 << 22])
 def test_a_broken_row_is_placed_or_counted(write, monkeypatch, bad, block_size):
@@ -316,7 +316,9 @@ def test_ids_must_be_a_map(write):
 @pytest.mark.parametrize("cell", ["toys", ""])
 def test_a_column_without_numbers_is_not_blamed_on_its_rows(write, skip, cell):
     file = write(f"user,item,time,price,kind\na,x,1,2,{cell}\nb,x,2,3,{cell}\n")
-    with pytest.raises(DataError, match=r"'kind' is not a finite.*features=\['price'\]") as error:
+    with pytest.raises(
+        DataError, match=r"'kind', .* is not a finite.*features=\['price'\]"
+    ) as error:
         read_events(file, features=["price", "kind"], skip_bad_rows=skip)
     assert "skip" not in str(error.value).partition("In line")[2]
 

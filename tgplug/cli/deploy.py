@@ -10,7 +10,7 @@ import tgplug
 from tgplug._defaults import EPOCHS
 from tgplug.cli import options
 from tgplug.cli.command import Flags, Given, Result, flag
-from tgplug.cli.table_options import TABLE, Table, load_links
+from tgplug.cli.table_options import TABLE, Table, is_table, load_links
 from tgplug.cli.terminal import print_outcomes, print_served, print_table, progress_bars, say
 from tgplug.cli.write import write_table
 from tgplug.errors import SettingError
@@ -55,8 +55,7 @@ def fit(
     from tgplug.deployment.links.builder import Recipe
 
     recipe = Recipe.of(given.get("model"), given.get("prior"))
-    path = Path(data).expanduser()
-    events = path if path.exists() and not path.is_dir() else load_links(data, table)
+    events = data if is_table(data) else load_links(data, table)
     given = options.with_periods(given) | table | options.link_settings(settings or ())
     with progress_bars() as progress:
         found = tgplug.Deployment.fit(

@@ -1,25 +1,27 @@
 """`tgplug inspect`: what the reader understood of a file."""
 
-from collections.abc import Sequence
-from datetime import datetime, timedelta
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 from tgplug.cli.command import Result
 from tgplug.cli.options import Data
-from tgplug.cli.table_options import Table, load_links, read_file
+from tgplug.cli.table_options import Table, is_table, load_links, read_file
 from tgplug.cli.terminal import print_table
 
 _LISTED_COLUMNS = 6
+_ROLES = {"src": "Source", "dst": "Destination", "time": "Time", "features": "Feature"}
+_ROLES |= {"weight": "Weight", "edge_type": "Type"}
 
 
 def inspect(file: Data, table: Table) -> Result:
     """Show how a file of events is read: columns, counts, time span and repeated pairs."""
-    reading = read_file(file, table) if Path(file).expanduser().is_file() else None
+    from tgplug.deployment.time_jumps import shown_time
+
+    reading = read_file(file, table) if is_table(file) else None
     found = reading or load_links(file, table)
     events = found.events
     pairs = len((events.src * len(found.ids) + events.dst).unique())
-    result = {
+    result: Result = {
         "events": len(events.t),
         "nodes": len(found.ids),
         "sources": len(events.src.unique()),
@@ -32,59 +34,41 @@ def inspect(file: Data, table: Table) -> Result:
         "features": events.msg.shape[1] if "msg" in events else 0,
         "edge_types": found.ids.edge_types,
     }
+    rows = []
+    shown: Any = str
     if reading:
+        layout = reading.options
+        shown = partial(shown_time, reading=reading)
+        result |= {key: layout[key] for key in ("weight", "edge_type", "time_format", "dayfirst")}
         result |= {
             "format": reading.description,
-            "columns": {role: reading.options[role] for role in ("src", "dst", "time", "features")},
-            "weight": reading.options["weight"],
-            "edge_type": reading.options["edge_type"] if found.ids.edge_types else None,
+            "columns": {role: layout[role] for role in ("src", "dst", "time", "features")},
             "ignored_columns": list(reading.ignored),
             "ignored_because": list(reading.ignored.values()),
-            "time_format": reading.options["time_format"],
-            "dayfirst": reading.options["dayfirst"],
             "skipped_rows": reading.skipped,
             "warnings": list(reading.warnings),
         }
-    print_table(file, ("", "Understood as"), _rows(result))
+        order = {None: "", True: ", day first", False: ", month first"}[layout["dayfirst"]]
+        rows += [
+            ("Format", reading.description),
+            *((f"{word} column", _listed(layout[role])) for role, word in _ROLES.items()),
+            ("Ignored columns", _listed([f"{n} ({why})" for n, why in reading.ignored.items()])),
+            ("Times", "numbers" if layout["time_format"] == "number" else f"dates{order}"),
+        ]
+    counted = ("skipped_rows", "events", "nodes", "sources", "destinations", "features")
+    rows += [(k.replace("_", " ").capitalize(), f"{result.get(k, 0):,}") for k in counted]
+    rows += [
+        ("Ids", "separate (bipartite)" if found.ids.bipartite else "shared by both ends"),
+        ("First time", shown(events.t[0].item())),
+        ("Last time", shown(events.t[-1].item())),
+        ("Events that repeat a pair", f"{result['repeat_share']:.1%}"),
+    ]
+    print_table(file, ("", "Understood as"), rows)
     return result
 
 
-def _rows(result: dict[str, Any]) -> list[tuple[str, str]]:
-    rows = []
-    dates = result.get("time_format", "number") != "number"
-    if columns := result.get("columns"):
-        order = {None: "", True: ", day first", False: ", month first"}[result["dayfirst"]]
-        time = columns["time"]
-        rows += [
-            ("Format", result["format"]),
-            ("Source column", _listed([columns["src"]])),
-            ("Destination column", _listed([columns["dst"]])),
-            ("Time column", _listed(time if isinstance(time, list) else [time])),
-            ("Times", f"dates{order}" if dates else "numbers, as written"),
-            ("Feature columns", _listed(columns["features"])),
-            ("Weight column", _listed([] if result["weight"] is None else [result["weight"]])),
-            ("Type column", _listed([] if result["edge_type"] is None else [result["edge_type"]])),
-            ("Ignored columns", _listed(result["ignored_columns"], result["ignored_because"])),
-            ("Skipped rows", f"{result['skipped_rows']:,}"),
-        ]
-    counted = ("events", "nodes", "sources", "destinations", "features")
-    return [
-        *rows,
-        *((key.capitalize(), f"{result[key]:,}") for key in counted),
-        ("Ids", "separate (bipartite)" if result["bipartite"] else "shared by both ends"),
-        ("First time", _shown_time(result["first_time"], is_date=dates)),
-        ("Last time", _shown_time(result["last_time"], is_date=dates)),
-        ("Events that repeat a pair", f"{result['repeat_share']:.1%}"),
-    ]
-
-
-def _shown_time(t: float, *, is_date: bool) -> str:
-    return f"{datetime(1970, 1, 1) + timedelta(seconds=t)} UTC" if is_date else str(t)
-
-
-def _listed(columns: Sequence[str | int], reasons: Sequence[str] = ()) -> str:
-    names = [f"position {name}" if isinstance(name, int) else name for name in columns]
-    if reasons:
-        names = [f"{name} ({reason})" for name, reason in zip(names, reasons, strict=True)]
+def _listed(columns: Any) -> str:
+    given = columns if isinstance(columns, list) else [] if columns is None else [columns]
+    names = [f"position {name}" if isinstance(name, int) else name for name in given]
     more = f" and {len(names) - _LISTED_COLUMNS} more" if len(names) > _LISTED_COLUMNS else ""
     return ", ".join(names[:_LISTED_COLUMNS]) + more or "none"

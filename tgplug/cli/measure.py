@@ -299,10 +299,12 @@ def _rows(results: "list[tgplug.evaluation.OnlineResult]") -> list[dict[str, Any
 
 def _attributes(dataset: "tgplug.datasets.LinkDataset", features: Given) -> dict[str, Any]:
     """The option of `build_model` for the tables of attributes, if there are any."""
-    encoding = dataset.read_options.get("encoding")
+    from tgplug.io.parse.keyed import beside
+
+    read = partial(beside, dataset.read_options, tgplug.io.read_attributes)
     frames = {}
     for role, file in options.by_role(features).items():
-        frame = tgplug.io.read_attributes(file, dataset.ids, role=role, encoding=encoding).frame
+        frame = read(file, dataset.ids, role=role).frame
         # A node that no event names is never ranked.
         frames[f"{role}s"] = frame[frame.index < len(dataset.ids)]
     return {"attributes": tgplug.models.NodeAttributes(**frames)} if frames else {}

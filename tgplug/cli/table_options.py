@@ -14,13 +14,9 @@ if TYPE_CHECKING:
     from tgplug.io.events import Reading
 
 
-def _features(text: str | None) -> list[str] | None:
+def _columns(text: str | None) -> list[str] | None:
     names = listed("" if text and text.lower() == "none" else text)
     return names and list(filter(None, names))
-
-
-def _column(text: str | None) -> str | list[str] | None:
-    return [] if text == "none" else text
 
 
 def _separator(text: str | None) -> str | None:
@@ -33,9 +29,10 @@ TABLE = Flags(
     src=_flag(str, f"The source column, {_BY_NAME}."),
     dst=_flag(str, f"The destination column, {_BY_NAME}."),
     time=_flag(str, f"The time column, {_BY_NAME}; or year,month,day columns."),
-    features=_flag(str, "The feature columns, with commas between, or 'none'.", callback=_features),
+    features=_flag(str, "The feature columns, with commas between, or 'none'.", callback=_columns),
     weight=_flag(str, f"A column of event weights, such as ratings, {_BY_NAME}."),
-    edge_type=_flag(str, "A column of types, such as view and buy; or 'none'.", callback=_column),
+    edge_type=_flag(str, "A column of types, such as view and buy, or 'none'.", callback=_columns),
+    split=_flag(str, "An end whose cells list several ids; or 'none'.", callback=_columns),
     bipartite=_flag(bool, "Whether sources and destinations have separate ids."),
     time_format=_flag(str, "number, date, or a pattern such as '%d.%m.%Y %H:%M'."),
     dayfirst=_flag(bool, "Whether 01/02/2024 is in February.", "--dayfirst/--monthfirst"),
@@ -60,31 +57,33 @@ def read_file(file: str | Path, options: Given) -> "Reading":
     return reading
 
 
-def load_links(data: str, options: Given) -> "LinkDataset":
-    """The link data set that DATA stands for: a file, a name, or a folder in TGB's layout."""
-    from tgplug.datasets import LinkDataset, catalog, load, load_tgb
+def is_table(data: str) -> bool:
+    """Whether DATA is a file or a folder of the user's own, and no data set."""
+    from tgplug.datasets import catalog
     from tgplug.datasets.tgb.folder import EDGE_LISTS
 
     path = Path(data).expanduser()
-    name = data.lower()
-    if path.exists() and not path.is_dir():
-        reading = read_file(path, options)
-        return LinkDataset(
-            name=path.name.partition(".")[0] or path.name,
-            events=reading.events,
-            ids=reading.ids,
-            read_options=reading.options,
-        )
-    named = catalog.is_link_set(name)
-    if not named and not path.is_dir():
-        cause = "is a data set of classes" if name in catalog.CLASS_SETS else "does not exist"
-        raise DataError(
-            f"{data} {cause}. Give a file of events, a folder in TGB's layout, or one of "
-            f"{', '.join(catalog.LINK_SETS)}."
-        )
+    # A folder that merely shares a data set's name does not hide it.
+    if not path.is_file() and (catalog.is_link_set(data.lower()) or any(path.glob(EDGE_LISTS))):
+        return False
+    if path.exists() or ".xlsx#" in data:
+        return True
+    cause = "is a data set of classes" if data.lower() in catalog.CLASS_SETS else "does not exist"
+    raise DataError(f"{data} {cause}. Give a table, or one of {', '.join(catalog.LINK_SETS)}.")
+
+
+def load_links(data: str, options: Given) -> "LinkDataset":
+    """The link data set that DATA stands for: a table, a name, or a folder in TGB's layout."""
+    from tgplug.datasets import LinkDataset, load, load_tgb
+    from tgplug.datasets.tgb.folder import EDGE_LISTS
+
+    path = Path(data).expanduser()
+    if is_table(data):
+        read = read_file(path, options)
+        name = path.name.partition(".")[0] or path.name
+        return LinkDataset(name=name, events=read.events, ids=read.ids, read_options=read.options)
     # The encoding is also that of the tables of attributes.
     if flags := ", ".join(f"--{one.replace('_', '-')}" for one in options if one != "encoding"):
         raise SettingError(f"{data} has a fixed layout, so leave out {flags}.")
-    # A folder that merely shares a data set's name does not hide it.
-    dataset: Any = load(name) if named and not any(path.glob(EDGE_LISTS)) else load_tgb(path)
+    dataset: Any = load_tgb(path) if any(path.glob(EDGE_LISTS)) else load(data.lower())
     return replace(dataset, read_options={**dataset.read_options, **options})

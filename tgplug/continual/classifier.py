@@ -12,6 +12,7 @@ from torch import Tensor
 from torch_geometric.data import TemporalData
 
 from tgplug._common import Progress, full_precision, require_count, seeded, silent
+from tgplug._defaults import MOST_CLASSES
 from tgplug.continual.inference import When, node_features, read_rows
 from tgplug.continual.labels import (
     KnownLabels,
@@ -356,6 +357,8 @@ def _checked_labels(
     ids = _node_ids(model, nodes)
     y, classes = encode_labels(labels, len(ids), classes, ids.device)
     times = None if t is None else query_times(t, len(ids), model.history).expand(len(ids))
+    if len(classes) > MOST_CLASSES:
+        raise EventError(f"{len(classes):,} classes are over the limit of {MOST_CLASSES:,}.")
     return KnownLabels(ids, y, times)[y >= 0], classes
 
 

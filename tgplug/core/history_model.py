@@ -38,6 +38,7 @@ from tgplug.storage import prefixed, section
 Ranking = Callable[..., Tensor]
 """Gives the logits [B, C] of sources [B] against destinations that were fixed beforehand."""
 
+_WIDEST_GAP = 1_000_000
 PAIRS_AT_ONCE = 1 << 18
 NODES_AT_ONCE = _COSTLY_PAIRS_AT_ONCE = 1 << 12
 _TRIAL_QUERIES = 4
@@ -220,8 +221,8 @@ class HistoryModel(TemporalModel):
     def validate(self, data: TemporalData | Events) -> Events:
         """`data` checked against this model and its history, in time order. Changes nothing."""
         rows = checked_rows(data)
-        refuse_large_ids(rows.src, "src", self.id_limit)
-        refuse_large_ids(rows.dst, "dst", self.id_limit)
+        refuse_large_ids(rows.src, "src", self.id_limit, self.num_nodes)
+        refuse_large_ids(rows.dst, "dst", self.id_limit, self.num_nodes)
         rows = self.history.conform(rows)
         if (newest := self.newest()) is not None and not self.is_unlogged_past(rows):
             rule = f"the history has reached {self.last_time}, and events may not be older"
@@ -469,9 +470,13 @@ def shared_row(values: Tensor) -> Tensor:
     return values[:1] if values.dim() and values.stride(0) == 0 else values
 
 
-def refuse_large_ids(ids: Tensor, field: str, limit: int) -> None:
+def refuse_large_ids(ids: Tensor, field: str, limit: int, known: int | None = None) -> None:
+    """Refuse ids past `limit`, and one that lies far beyond the others and the `known` nodes."""
     rule = (
         f"ids must be below {limit:,}. Number the nodes from 0 with the id map of "
         "tgplug.io.read_events, or raise model.max_nodes if there are that many"
     )
     refuse_rows(ids >= limit, ids, field, rule)
+    if known is not None and len(ids) and (below := int(ids.max()) - _WIDEST_GAP) > known:
+        rule = f"that is {_WIDEST_GAP:,} above all others. If it is meant, raise num_nodes"
+        refuse_rows((ids > below) & (len(ids[ids > below].unique()) == 1), ids, field, rule)

@@ -24,7 +24,8 @@ from tgplug.datasets.tgb.folder import PARSERS
 from tgplug.datasets.tgb.load import load_tgb
 from tgplug.errors import DataError, SettingError
 from tgplug.io.events import read_table
-from tgplug.io.parse.formats import Source, open_bytes
+from tgplug.io.parse.files import open_bytes
+from tgplug.io.parse.formats import Source
 from tgplug.io.parse.table import ReadOptions
 
 JODIE_URL = "https://snap.stanford.edu/jodie/{}.csv"

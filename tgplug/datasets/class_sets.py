@@ -211,7 +211,7 @@ def _taobao_columns(finder: ColumnFinder, file: Path) -> list[int]:
             f"{file} needs the columns user, item, category and time. Add the category."
         )
     roles = finder.find(ReadOptions(features=[]))
-    return [roles.src, roles.dst, category[0], roles.time[0]]
+    return [*roles["src"], *roles["dst"], category[0], roles["time"][0]]
 
 
 def pubmed(folders: Folders, *, seed: int = 0, classes_per_task: int = 2) -> OpenTemporalGraph:

@@ -1,5 +1,6 @@
 """From the ids that a caller passes, of any type, to the nodes of a deployment's id map."""
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
@@ -34,8 +35,8 @@ def as_names(given: Any, what: str) -> list[str]:
     listed = given.tolist() if hasattr(given, "tolist") else given
     names = []
     for name in listed if is_many(listed) else [listed]:
-        if is_many(name) or pd.isna(name):
-            raise DataError(f"{what} must hold ids, but holds {name!r}.")
+        if is_many(name) or pd.isna(name) or re.search("[\ud800-\udfff]", str(name)):
+            raise DataError(f"{what} must hold ids, as numbers or UTF-8, but holds {name!r}.")
         names.append(str(int(name) if isinstance(name, float) and name.is_integer() else name))
     return names
 

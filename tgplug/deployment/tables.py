@@ -77,7 +77,7 @@ def read_later(
         if not ids.bipartite and {**earlier, **options}.get("bipartite", False) is None:
             id_checks.refuse_change_of_sides(reading.ids, table, past)
     # These answers hold for the tables to come.
-    for name, answer in (("timezone", STATED), ("placeholders", "keep")):
+    for name, answer in (("timezone", STATED), ("placeholders", "keep"), ("split", [])):
         if earlier.get(name) is None and reading.options[name] == answer:
             earlier[name] = answer
     return reading
@@ -96,8 +96,8 @@ def _read(
     reading = read_table(
         source, ReadOptions(**inherited, **options, inherited=tuple(inherited)), ids=ids
     )
-    for doubt in reading.unsettled:
-        raise DataError(doubt)
+    if reading.unsettled:
+        raise DataError("\n".join(reading.unsettled))
     reading.warn(stacklevel=4)
     return reading
 

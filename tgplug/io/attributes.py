@@ -69,11 +69,7 @@ def read_attributes(
     columns: Sequence[Column] | None = None,
     schema: list[ColumnSchema] | None = None,
     max_width: int = 128,
-    dayfirst: bool | None = None,
-    decimal: str | None = None,
-    separator: str | None = None,
-    header: bool | None = None,
-    encoding: str | None = None,
+    **spelling: Any,
 ) -> Attributes:
     """Read a table with your ids in its first column and their attributes beside them.
 
@@ -82,7 +78,7 @@ def read_attributes(
     `read_events`.
 
     Args:
-        file_or_frame: A file, compressed or not, or a pandas DataFrame.
+        file_or_frame: As in `read_events`.
         ids: The map that came with the events.
         role: In a bipartite map, whether the ids are of sources or destinations. By default the
             first column's name tells, or else the ids do.
@@ -90,11 +86,7 @@ def read_attributes(
         schema: The `schema` of an earlier table, to encode this one in the same way.
         max_width: The most features that one column of categories or text becomes. Its commonest
             values get a feature each, and the rest share features by a hash.
-        dayfirst: As in `read_events`.
-        decimal: As in `read_events`.
-        separator: As in `read_events`.
-        header: As in `read_events`.
-        encoding: As in `read_events`.
+        **spelling: `dayfirst`, `decimal`, `separator`, `header` and `encoding` of `read_events`.
 
     Returns:
         The features with their node numbers.
@@ -115,29 +107,24 @@ def read_attributes(
         True
     """
     require_count("max_width", max_width, least=2)
-    options = ReadOptions(
-        dayfirst=dayfirst, decimal=decimal, separator=separator, header=header, encoding=encoding
-    )
+    options = ReadOptions(**spelling)
     table = read_keyed(file_or_frame, ids, role, options, all_new=schema is not None)
-    options = replace(options, decimal=decimal or _shared_decimal_mark(table))
+    options = replace(options, decimal=options.decimal or _shared_decimal_mark(table))
     if schema is None:
         schema = _fit_schema(table, columns, max_width, options)
     found = []
     for part in schema:
         if (column := table.column(part["column"])) is None:
-            raise DataError(
-                f"The earlier attributes had the column {part['column']!r}, and this table lacks "
-                "it. Add it, with empty cells where there is no value."
-            )
-        found.append(_read_column(table.rows.columns[column], dict(part), options))
+            had = f"The earlier attributes had the column {part['column']!r}"
+            raise DataError(f"{had}. Add it, with empty cells where there is no value.")
+        found.append(_read_column(table.columns[column], dict(part), options))
     x = np.hstack([features for features, _ in found])
     codes, nodes = pd.factorize(table.nodes)
     first = np.unique(codes, return_index=True)[1]
     if len(first) < len(x) and len(differing := np.flatnonzero((x != x[first[codes]]).any(axis=1))):
-        raise DataError(
-            f"The id {table.ids.decode(table.nodes[differing[:1]])[0]!r} has two different rows "
-            "of attributes. Keep one, and write several values in one cell, as in 'a|b'."
-        )
+        name = table.ids.decode(table.nodes[differing[:1]])[0]
+        cure = "Keep one, and write several values in one cell, as in 'a|b'."
+        raise DataError(f"The id {name!r} has two different rows of attributes. {cure}")
     parsed = {name: cells for _, named in found for name, cells in named.items()}
     frame = pd.DataFrame(parsed, index=table.nodes).iloc[first]
     encoded = torch.tensor(nodes), torch.tensor(x[first])
@@ -156,13 +143,11 @@ def _fit_schema(
 ) -> list[ColumnSchema]:
     finder = table.finder
     listed = [columns] if isinstance(columns, str) else columns
-    chosen = [finder.position(column, "columns", options) for column in listed or ()]
-    schema = []
-    unused = []
-    for column in finder.all[1:] if columns is None else chosen:
-        part = _fit_column(table.rows.columns[column], finder.label(column), max_width, options)
-        schema += [part] if part else []
-        unused += [] if part else [repr(finder.label(column))]
+    chosen = finder.all[1:] if listed is None else [finder.position(c, "columns") for c in listed]
+    named = {finder.label(column): table.columns[column] for column in chosen}
+    parts = {name: _fit_column(values, name, max_width, options) for name, values in named.items()}
+    schema = list(filter(None, parts.values()))
+    unused = [repr(name) for name, part in parts.items() if not part]
     reason = "empty, or holds a different name in every row"
     if not schema:
         raise DataError(f"The table has no attribute: each column is {reason}.")
@@ -174,7 +159,7 @@ def _fit_schema(
 def _shared_decimal_mark(table: KeyedTable) -> str | None:
     """The mark on which the columns of numbers agree, so that 1.249,99 settles 1.200 beside it."""
     marks = set()
-    for text in map(cells.as_text, filter(cells.is_text, table.rows.columns[1:])):
+    for text in map(cells.as_text, filter(cells.is_text, table.columns[1:])):
         with suppress(DataError):  # This column proves nothing.
             mark = cells.find_decimal_mark([text])
             if mark and np.isfinite(cells.as_floats(cells.with_marks(text), mark)).all():
@@ -201,11 +186,8 @@ def _fit_column(
         share = 0 if coded else sum(map(test, sample)) / len(sample)
         if 0.5 <= share < 0.9:
             odd = next(cell for cell in sample if not test(cell))
-            warnings.warn(
-                f"Column {column!r} was read as categories, since {odd[:60]!r} is no {kind}. "
-                f"If it should hold {kind}s, correct or empty such cells.",
-                stacklevel=4,
-            )
+            cause = f"Column {column!r} was read as categories, since {odd[:60]!r} is no {kind}"
+            warnings.warn(f"{cause}. If it holds {kind}s, correct such cells.", stacklevel=5)
         elif share >= 0.9:
             part: ColumnSchema = {"column": column, "kind": kind, "width": width}
             part |= {"decimal": options.decimal, "dayfirst": options.dayfirst}
@@ -303,10 +285,9 @@ def _fit_categories(
 
 def _values_of(values: pa.Array, split: str) -> list[set[str]]:
     """Each cell's values, without the differences in spelling that saving a file makes."""
-    if cells.is_list(values):
-        texts = ["|".join(map(str, cell or ())) for cell in values.to_pylist()]
-    else:
-        texts = cells.as_text(values).to_pylist()
+    is_list = cells.is_list(values)
+    listed = (values if is_list else cells.as_text(values)).to_pylist()
+    texts = ["|".join(map(str, cell or ())) for cell in listed] if is_list else listed
     parsed = {}
     for text in set(texts):
         plain = unicodedata.normalize("NFKC", text).casefold()

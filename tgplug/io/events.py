@@ -1,9 +1,10 @@
 """The one reader of event tables."""
 
+import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -11,30 +12,21 @@ import torch
 from torch_geometric.data import TemporalData
 
 from tgplug.errors import DataError, SettingError
-from tgplug.io.id_map import ROLES, IdMap, Role, fingerprint
+from tgplug.io.id_map import ROLES, IdMap, fingerprint
 from tgplug.io.parse import column_names
-from tgplug.io.parse.columns import ColumnFinder, Roles, is_unix_time
-from tgplug.io.parse.formats import Source, read_source
-from tgplug.io.parse.rows import (
-    IdColumn,
-    Rows,
-    may_be_two_kinds,
-    number_nodes,
-    number_types,
-    without_blank_rows,
-)
-from tgplug.io.parse.table import READ_OPTIONS, Column, ReadOptions, Table, option
-from tgplug.io.parse.times import Times
+from tgplug.io.parse import ids as id_columns
+from tgplug.io.parse.columns import ColumnFinder, is_unix_time
+from tgplug.io.parse.formats import Source, open_table
+from tgplug.io.parse.ids import IdColumn, number_nodes, one_id_a_row
+from tgplug.io.parse.rows import Rows, without_blank_rows
+from tgplug.io.parse.table import READ_OPTIONS, Column, Question, ReadOptions, Table, option
 
 _TWO_KINDS_OR_ONE = (
     "Some numbers occur at both ends, and nothing tells whether source 7 and destination 7 are one "
     "node. If they are two kinds, such as users and items, pass bipartite=True (--bipartite); "
     "if they share their ids, bipartite=False (--no-bipartite)."
 )
-_DROP_OR_KEEP = (
-    'pass placeholders="drop" (--placeholders drop); if not, placeholders="keep" '
-    "(--placeholders keep)."
-)
+_DROP_OR_KEEP = f"pass {option('placeholders', 'drop')}; if not, {option('placeholders', 'keep')}."
 
 
 @dataclass(frozen=True)
@@ -61,8 +53,7 @@ class Reading:
     """Whether both ends share their ids only because nothing said otherwise."""
 
     def warn(self, *, stacklevel: int) -> None:
-        skipped = [f"Skipped {self.skipped} broken row(s)."] if self.skipped else []
-        for text in (*self.warnings, *skipped):
+        for text in self.warnings:
             warnings.warn(text, stacklevel=stacklevel + 1)
 
 
@@ -75,6 +66,7 @@ def read_events(
     features: Sequence[Column] | None = None,
     weight: Column | None = None,
     edge_type: Column | Sequence[Column] | None = None,
+    split: Column | Sequence[Column] | None = None,
     bipartite: bool | None = None,
     time_format: str | None = None,
     dayfirst: bool | None = None,
@@ -87,10 +79,10 @@ def read_events(
     skip_bad_rows: bool = False,
     ids: IdMap | None = None,
 ) -> tuple[TemporalData, IdMap]:
-    """Read a table of events: delimited text, JSON lines, Parquet or a DataFrame.
+    """Read a table of events: delimited text, JSON lines, Parquet, a workbook or one in memory.
 
     Args:
-        file_or_frame: A file, compressed or not, or a pandas DataFrame.
+        file_or_frame: A file, a folder or list of files, a DataFrame, or an Arrow stream.
         src: The source column, by name or by position from 0. Found if left out.
         dst: The destination column.
         time: The time column, or a list of the columns of year, month, day and so on.
@@ -99,6 +91,7 @@ def read_events(
         weight: A column of numbers, such as ratings, that becomes the events' float32 `weight`.
         edge_type: A column of types, such as view and purchase, that becomes the events' int64
             `edge_type`; `[]` for none. By default, one called `edge_type` or `relation`.
+        split: An end whose cells list several ids, as in `"ann; bo"`, each an event; `[]` for none.
         bipartite: Whether sources and destinations are separate id spaces. By default they are
             if the columns are named like user and item.
         time_format: `"number"`, `"date"` or a strptime pattern.
@@ -140,10 +133,8 @@ def read_events(
 def read_table(source: Source, options: ReadOptions, *, ids: IdMap | None = None) -> Reading:
     """`read_events`, with an account of what was understood."""
     if ids is not None and not isinstance(ids, IdMap):
-        raise SettingError(
-            f"ids must be an IdMap, not {type(ids).__name__}. It is the second result of an "
-            "earlier call: `events, ids = read_events(file)`."
-        )
+        cure = "It is the second result of an earlier call: `events, ids = read_events(file)`."
+        raise SettingError(f"ids must be an IdMap, not {type(ids).__name__}. {cure}")
     if ids is not None and options.features is None and ids.feature_columns is not None:
         inherited = (*options.inherited, "features")
         options = replace(options, features=ids.feature_columns, inherited=inherited)
@@ -151,140 +142,151 @@ def read_table(source: Source, options: ReadOptions, *, ids: IdMap | None = None
         column = ids.edge_type_column if ids.edge_types else []
         options = replace(options, edge_type=column, inherited=(*options.inherited, "edge_type"))
     if ids is not None and options.bipartite not in (None, ids.bipartite):
-        raise SettingError(
-            f"bipartite={options.bipartite} contradicts the earlier ids, which have "
-            f"bipartite={ids.bipartite}. Leave the option out."
-        )
-    return read_source(source, options, lambda table: _read(table, options, ids))
+        raise SettingError(f"bipartite={options.bipartite} contradicts the earlier ids. Omit it.")
+    try:
+        with open_table(source, options) as table:
+            return _read(table, options, ids)
+    except Question as question:
+        further = _further_questions(question, source, replace(options, rehearsal=True), ids)
+        lines = dict.fromkeys("\n".join([str(question), *further]).split("\n"))
+        raise DataError("\n".join(lines)) from None
 
 
-def _read(table: Table, options: ReadOptions, ids: IdMap | None) -> Reading:
+def _further_questions(
+    last: Question, source: Source, options: ReadOptions, ids: IdMap | None
+) -> Iterator[str]:
+    """What would be asked after `last` is answered, so that one more run is enough."""
+    while options != (options := replace(options, **last.answer)):
+        try:
+            with open_table(source, options) as table:
+                table.blocks = islice(table.blocks, 2)
+                yield from _read(table, options, ids).unsettled
+        except Question as question:
+            last = question
+            yield str(question).removeprefix(f"{source}: ")
+        except DataError:
+            return  # The guess was wrong.
+
+
+def _read(table: Table, options: ReadOptions, earlier: IdMap | None) -> Reading:
     blocks = map(without_blank_rows, table.blocks)
-    head = next((block for block in blocks if block.lines or block.broken), None)
+    head = next((block for block in blocks if len(block.lines) or block.broken), None)
     if head is None:
-        return _no_events(table, options, ids)
-    if not head.lines and not options.skip_bad_rows:
+        return _no_events(table, options, earlier)
+    if not len(head.lines):
         line, fault = head.broken[0]
-        raise DataError(f"In {table.row_word} {line}, {fault}. Correct it, or the header.")
-    finder = ColumnFinder(table.names, head)
+        raise DataError(f"In {head.place(line)}, {fault}. Correct it, or the header.")
+    finder = ColumnFinder(table.names, head, table.partitions)
     roles = finder.find(options)
-    rows = Rows(finder, roles, head, options, table.row_word)
+    rows = Rows(finder, roles, head, options)
+    columns = roles["src"] + roles["dst"]
+    labels = list(map(finder.label, columns))
     for block in chain([head], blocks):
+        for end in columns:
+            block = one_id_a_row(block, end, split=end in roles["split"])
         rows.add(block)
-    ends = [rows.ids("src", roles.src, ids), rows.ids("dst", roles.dst, ids)]
-    types = [rows.ids("edge_type", column, None) for column in roles.edge_type]
-    times = rows.times()
-    t, order = _in_time_order(times.values, rows.usable())
-    ends = [replace(end, codes=end.codes[order]) for end in ends]
-    said = (options.bipartite, table.bipartite, roles.bipartite)
+    t = rows.times()
+    ends = [rows.ids("src", earlier), rows.ids("dst", earlier)]
+    types = [rows.ids("edge_type", None) for _ in roles["edge_type"][:1]]
+    if options.split is None:
+        _refuse_lists(ends, labels)
+    order = np.flatnonzero(rows.whole())
+    t, ranks = (part.numpy() for part in torch.from_numpy(t[order]).sort(stable=True))
+    t = t.astype(np.int64) if rows.skipped and not (t % 1).any() else t
+    order = order[ranks]
+    ends = [end[order] for end in ends]
+    said = (options.bipartite, table.bipartite, finder.bipartite(*columns))
     bipartite = next((answer for answer in said if answer is not None), None)
-    earlier = IdMap(bipartite=bool(bipartite)) if ids is None else ids
-    doubts, unsettled, dropped = _judge_placeholders(finder, roles, ends, earlier, options)
-    earlier = earlier.barring(dropped)
+    ids = IdMap(bipartite=bool(bipartite)) if earlier is None else earlier
+    doubts, unsettled, dropped = _judge_placeholders(ends, labels, ids, options)
+    ids = ids.barring(dropped)
     whole_rows = len(order)
-    if earlier.barred:
-        kept = ~np.logical_or(*map(_are_barred, ends, ROLES, (earlier, earlier)))
-        t = t[kept]
-        order = order[kept]
-        ends = [replace(end, codes=end.codes[kept]) for end in ends]
-    is_first = ids is None
-    ids, src, dst = number_nodes(earlier, *ends)
-    if is_first:
-        if not len(order):
-            raise DataError("No row is a whole event. Read it without skipping to see why.")
-        if options.time is None and len(t) > 2 and t[0] == t[-1]:
-            doubts.append(_constant_time_warning(finder, roles.time[0], times))
-        labels = [column_names.key(finder.label(end)) for end in (roles.src, roles.dst)]
-        # TGN's and DyGLib's files, which also have "idx", number two kinds of node apart.
-        is_prepared = labels == ["u", "i"] and "idx" in (table.names or ())
-        if bipartite is None and labels == ["u", "i"] and not np.isin(src, dst).any():
+    if ids.barred:
+        barred = [ids.bars(e.names.to_pylist(), ROLES[n])[e.codes] for n, e in enumerate(ends)]
+        kept = ~(barred[0] | barred[1])
+        t, order, *ends = (part[kept] for part in (t, order, *ends))
+    ids, src, dst = number_nodes(ids, *ends)
+    if earlier is None and not len(order):
+        raise DataError("No row is left once the placeholders are dropped. Keep them.")
+    if earlier is None and options.time is None and len(t) > 2 and t[0] == t[-1]:
+        cause = f"Column {finder.label(roles['time'][0])!r} has the same value in every row"
+        if not (finder.names or rows.options.time_format == "date" or is_unix_time(str(t[0]))):
+            raise DataError(f"{cause}, so the table has no times. If it has, say {option('time')}.")
+        doubts.append(f"{cause}, and was taken as the time. Confirm it with {option('time')}.")
+    if earlier is None and bipartite is None:
+        is_tgn = list(map(column_names.key, labels)) == ["u", "i"]
+        if is_tgn and not np.isin(src, dst).any():
             ids, src, dst = number_nodes(IdMap(bipartite=True).barring(dropped), *ends)
-        elif bipartite is None and not is_prepared and may_be_two_kinds(ids, src, dst):
-            unsettled.append(_TWO_KINDS_OR_ONE)
+        # TGN's and DyGLib's own files, which also have "idx", number two kinds of node apart.
+        elif not (is_tgn and "idx" in (table.names or ())):
+            unsettled += [_TWO_KINDS_OR_ONE] * id_columns.may_be_two_kinds(ids, src, dst)
     fields = {"src": src, "dst": dst, "t": t}
-    if roles.features:
-        fields["msg"] = rows.numbers(roles.features, order)
-    if roles.weight:
-        fields["weight"] = rows.numbers(roles.weight, order)[:, 0]
-    for column, kinds in zip(roles.edge_type, types, strict=True):
-        # Earlier events without types count as type 0.
-        known = ids.edge_types or ([] if is_first else [""])
-        names, fields["edge_type"] = number_types(replace(kinds, codes=kinds.codes[order]), known)
-        ids = ids.with_edge_types(names, finder.label(column))
-    time, features = (list(map(finder.label, part)) for part in (roles.time, roles.features))
-    understood = replace(
-        options,
-        src=finder.label(roles.src),
-        dst=finder.label(roles.dst),
-        time=time if len(time) > 1 else time[0],
-        features=features,
-        weight=finder.label(roles.weight[0]) if roles.weight else None,
-        edge_type=finder.label(roles.edge_type[0]) if types else [],
-        bipartite=ids.bipartite,
-        time_format=times.time_format,
-        dayfirst=times.dayfirst,
-        timezone=times.timezone,
-        decimal=rows.decimal,
-        header=options.header if table.names else False,
-    )
-    used = {roles.src, roles.dst, *roles.time, *roles.clock, *roles.weight, *roles.features}
-    unused = [column for column in finder.all if column not in (*used, *roles.edge_type)]
+    fields |= {"msg": rows.numbers("features", order)} if roles["features"] else {}
+    fields |= {"weight": rows.numbers("weight", order)[:, 0]} if roles["weight"] else {}
+    named = {role: list(map(finder.label, found)) for role, found in roles.items() if found}
+    for kinds in types:
+        known = ids.edge_types or ([""] if earlier else [])  # Earlier events count as type 0.
+        names, fields["edge_type"] = id_columns.number_types(kinds[order], known)
+        ids = ids.with_edge_types(names, named["edge_type"][0])
+    for column, count in rows.blanks.items():
+        doubts.append(f"Read {count} empty cell(s) of the feature {finder.label(column)!r} as 0.")
+    doubts += [f"Skipped {rows.skipped} broken row(s)."] if rows.skipped else []
+    features = named.get("features", [])
+    understood = {role: found if found[1:] else found[0] for role, found in named.items()}
+    understood |= {"features": features, "bipartite": ids.bipartite}
+    unused = sorted(set(finder.all).difference(*roles.values()))
+    place = rows.place  # Not `rows`, which would keep every cell alive.
     return Reading(
         TemporalData(**{name: torch.from_numpy(value) for name, value in fields.items()}),
         ids.with_feature_columns(features),
-        _options_to_store(understood),
+        _to_store(rows.options, **understood, header=options.header if table.names else False),
         table.description,
         {finder.label(c): finder.no_feature(c) or "not among the features" for c in unused},
         rows.skipped,
-        rows.places(order),
+        lambda event: place(order[event]),
         [*finder.warnings, *doubts, *unsettled],
         unsettled,
         forgotten=whole_rows - len(order),
-        guessed_shared=is_first and bipartite is None and not ids.bipartite,
+        guessed_shared=earlier is None and bipartite is None and not ids.bipartite,
     )
 
 
+def _refuse_lists(ends: list[IdColumn], labels: list[Column]) -> None:
+    for end, column in zip(ends, labels, strict=True):
+        if cell := id_columns.several_in_one(end.names):
+            cure = f"For an event with each id, pass {option('split', column)}"
+            if re.match(r"\[?\{.*:", cell):
+                cure = "Export the id in a column of its own"
+            cause = f"{cell[:60]!r} in column {column!r} looks like a list or an object. {cure}"
+            raise Question(f"{cause}. If it is one id, pass {option('split', [])}.", split=[])
+
+
 def _judge_placeholders(
-    finder: ColumnFinder, roles: Roles, ends: list[IdColumn], ids: IdMap, options: ReadOptions
+    ends: list[IdColumn], labels: list[Column], ids: IdMap, options: ReadOptions
 ) -> tuple[list[str], list[str], list[str]]:
     """Warnings, graver ones, and the fingerprints of the ids to drop."""
-    doubts: list[str] = []
-    unsettled: list[str] = []
-    dropped: list[str] = []
-    for name, role, end in zip(("src", "dst"), ROLES, ends, strict=True):
-        column = finder.label(getattr(roles, name))
-        spelled = end.placeholders()
-        found = spelled | end.outsized(are_customers=ids.bipartite and role == "source")
-        # One row of `guest` in an earlier table decided nothing, if that left the option open.
-        reopened = spelled if "placeholders" in options.inherited or options.placeholders else {}
-        for suspect, count in (end.giant() | found).items():
+    doubts = []
+    unsettled = []
+    dropped = []
+    # One row of `guest` in an earlier table decided nothing, if that left the option open.
+    is_open = "placeholders" in options.inherited or options.placeholders
+    for name, role, end, column in zip(("src", "dst"), ROLES, ends, labels, strict=True):
+        for suspect, count, sign in end.suspects(are_customers=ids.bipartite and name == "src"):
             cause = (
                 f"The id {suspect!r} in column {column!r} is one node with {count} of the "
                 f"{len(end.codes)} events. If it stands for an unknown id, choose another "
                 f"column with {option(name)}, or "
             )
-            is_known = suspect in ids.numbers(role) and suspect not in reopened
+            is_known = suspect in ids.numbers(role) and not (is_open and sign == "word")
             if is_known or ids.bars([suspect], role)[0] or options.placeholders == "keep":
                 continue
-            if suspect not in found:
+            if sign == "share":
                 doubts.append(f"{cause}remove those events.")
             elif options.placeholders == "drop":
                 dropped.append(fingerprint(suspect, role))
             else:
                 unsettled.append(cause + _DROP_OR_KEEP)
     return doubts, unsettled, dropped
-
-
-def _are_barred(end: IdColumn, role: Role, ids: IdMap) -> np.ndarray:
-    return ids.bars(end.names.to_pylist(), role)[end.codes]
-
-
-def _constant_time_warning(finder: ColumnFinder, column: int, times: Times) -> str:
-    """The warning about a time column that never changes. Raises if nothing says it is one."""
-    cause = f"Column {finder.label(column)!r} has the same value in every row"
-    if finder.names or times.time_format == "date" or is_unix_time(str(times.values[0])):
-        return f"{cause}, and was taken as the time. Confirm it with {option('time')}."
-    raise DataError(f"{cause}, so the table has no times. If that is one, say {option('time')}.")
 
 
 def _no_events(table: Table, options: ReadOptions, ids: IdMap | None) -> Reading:
@@ -298,35 +300,9 @@ def _no_events(table: Table, options: ReadOptions, ids: IdMap | None) -> Reading
         events.weight = torch.zeros(0)
     if ids.edge_types:
         events.edge_type = torch.zeros(0, dtype=torch.long)
-    return Reading(events, ids, _options_to_store(options), table.description, {}, 0)
+    return Reading(events, ids, _to_store(options), table.description, {}, 0)
 
 
-def _options_to_store(options: ReadOptions) -> dict[str, Any]:
-    # Leaving rows out is a choice to make for each file.
-    passing = ("skip_bad_rows", "inherited")
-    return {name: value for name, value in asdict(options).items() if name not in passing}
-
-
-def _in_time_order(t: np.ndarray, rows: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-    """The times of `rows` (None for all) in stable order, and those rows in that order."""
-    if rows is not None:
-        t = t[rows]
-        t, order = _in_time_order(t if (t % 1).any() else t.astype(np.int64), None)
-        return t, rows[order]
-    order = np.arange(len(t))
-    if not (t[1:] < t[:-1]).any():
-        return t.copy(), order
-    bits = len(t).bit_length()
-    first = t.min()
-    if t.dtype.kind == "f" or (int(t.max()) - int(first)).bit_length() + bits > 63:
-        order = np.argsort(t, kind="stable")
-        return t[order], order
-    # Sorting time and position packed in one integer is several times faster than argsort.
-    packed = t - first
-    packed <<= bits
-    packed |= order
-    packed.sort()
-    np.bitwise_and(packed, (1 << bits) - 1, out=order)
-    packed >>= bits
-    packed += first
-    return packed, order
+def _to_store(options: ReadOptions, **found: Any) -> dict[str, Any]:
+    kept = READ_OPTIONS - {"skip_bad_rows"}  # Leaving rows out is a choice to make for each file.
+    return {name: value for name, value in (asdict(options) | found).items() if name in kept}

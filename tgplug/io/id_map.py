@@ -21,6 +21,7 @@ ROLES: tuple[Role, Role] = ("source", "destination")
 OTHER_ROLE: dict[Role, Role] = {"source": "destination", "destination": "source"}
 # No table can hold an empty id.
 _ERASED = pa.scalar("", pa.large_string())
+_UNSEEN = str.maketrans("\u00a0\u2007\u202f", "   ", "\u00ad\u200b\u200e\u200f\u2060\ufeff")
 
 
 class IdMap:
@@ -136,10 +137,10 @@ class IdMap:
 
     def edge_type(self, name: str | int) -> int:
         """The number of a type of event. An unknown `name` raises a `DataError`."""
-        if composed(name) not in self.edge_types:
+        if folded(name) not in (names := list(map(folded, self.edge_types))):
             known = ", ".join(map(repr, self.edge_types[:20])) or "none: see --edge-type COLUMN"
             raise DataError(f"There is no edge type {name!r}. The events' types are {known}.")
-        return self.edge_types.index(composed(name))
+        return names.index(folded(name))
 
     def nodes(self, role: Role) -> np.ndarray:
         """The numbers of all sources or of all destinations; if they share their ids, of both."""
@@ -182,9 +183,8 @@ class IdMap:
         return self._with(_feature_columns=names)
 
     def with_edge_types(self, names: list[str], column: str | int) -> "IdMap":
-        """The map with these names of types. It keeps the column that they first came from."""
-        first = self.edge_type_column if self.edge_types else column
-        return self._with(edge_types=names, edge_type_column=first)
+        """The map with these names of types, which later tables have in `column` too."""
+        return self._with(edge_types=names, edge_type_column=column)
 
     def without(self, nodes: Tensor | Iterable[int]) -> "IdMap":
         """A copy from which the ids of `nodes` are erased. All node numbers stay as they are.
@@ -299,13 +299,21 @@ class IdMap:
 
 
 def composed(name: object) -> str:
-    """One spelling for "é", which some systems save as an "e" and an accent."""
-    return unicodedata.normalize("NFC", str(name))
+    """One spelling for "é", which some systems save as an "e" and an accent, and for spaces."""
+    text = str(name)
+    return text if text.isascii() else unicodedata.normalize("NFC", text.translate(_UNSEEN)).strip()
+
+
+def folded(name: object) -> str:
+    """One spelling for the name of a class or a type. "a" and "A" may be two grades."""
+    text = unicodedata.normalize("NFKC", composed(name))
+    return text.casefold().removesuffix(".") if len(text) > 2 else text
 
 
 def fingerprint(name: str, role: Role) -> str:
     """Recognises an id that comes again. Only someone who guesses the id can tell which it is."""
-    return hashlib.blake2b(composed(name).encode(), digest_size=8, person=role.encode()).hexdigest()
+    text = unicodedata.normalize("NFC", name)
+    return hashlib.blake2b(text.encode(), digest_size=8, person=role.encode()).hexdigest()
 
 
 def _utf8(text: str) -> Tensor:

@@ -1,10 +1,9 @@
 """Reads a table of node labels."""
 
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,20 +13,20 @@ import torch
 from torch import Tensor
 
 from tgplug.errors import DataError
-from tgplug.io.id_map import IdMap, Role
+from tgplug.io.id_map import IdMap, Role, folded
 from tgplug.io.parse import cells, column_names
 from tgplug.io.parse.formats import Source
+from tgplug.io.parse.ids import tidy_ids
 from tgplug.io.parse.keyed import KeyedTable, read_keyed, role_named, spelled_like
-from tgplug.io.parse.rows import tidy_ids
-from tgplug.io.parse.table import Column, ReadOptions, option
+from tgplug.io.parse.table import Column, ReadOptions, option, require_within
 from tgplug.io.parse.times import Times, parse_times
 
 Schema = Mapping[str, Any]
 # These may be classes, as North America or no symptom is. The other spellings of a gap cannot.
 _DOUBTFUL = frozenset({"na", "none", "nil", "-", "unknown", "undefined", "missing", "tbd"})
-_SPREADSHEET_ERRORS = frozenset({"#div/0!", "#name?", "#null!", "#num!", "#ref!", "#value!"})
-_NO_LABEL = (cells.MISSING - _DOUBTFUL) | _SPREADSHEET_ERRORS | {"unlabelled", "unlabeled"}
+_NO_LABEL = (cells.MISSING - _DOUBTFUL) | {"unlabelled", "unlabeled"}
 _LABEL_NAMES = frozenset({"label", "labels", "class", "target"})
+_MOST_LONE_CLASSES = 1000
 _NAME_IT = f"Name the labels' column with {option('label')}."
 
 
@@ -63,12 +62,7 @@ def read_labels(
     unlabelled: str | Sequence[str] | None = None,
     role: Role | None = None,
     schema: Mapping[str, Any] | None = None,
-    time_format: str | None = None,
-    dayfirst: bool | None = None,
-    timezone: str | None = None,
-    separator: str | None = None,
-    header: bool | None = None,
-    encoding: str | None = None,
+    **spelling: Any,
 ) -> Labels:
     """Read a table with your ids in its first column and their labels beside them.
 
@@ -76,7 +70,7 @@ def read_labels(
     or, beyond two letters, in case are one class. The formats are those of `read_events`.
 
     Args:
-        file_or_frame: A file, compressed or not, or a pandas DataFrame.
+        file_or_frame: As in `read_events`.
         ids: The map that came with the events.
         label: The label column, by name or by position from 0. By default, the second.
         time: The column of the labels' times. By default, the one named like a time, if any;
@@ -86,12 +80,8 @@ def read_labels(
         role: In a bipartite map, whether the ids are of sources or destinations. By default the
             first column's name tells, or else the ids do.
         schema: The `schema` of an earlier table, to read this one in the same way.
-        time_format: As in `read_events`.
-        dayfirst: As in `read_events`.
-        timezone: As in `read_events`.
-        separator: As in `read_events`.
-        header: As in `read_events`.
-        encoding: As in `read_events`.
+        **spelling: `time_format`, `dayfirst`, `timezone`, `separator`, `header` and `encoding`, as
+            in `read_events`.
 
     Returns:
         The labels with their node numbers.
@@ -108,14 +98,9 @@ def read_labels(
         ([1, 0], ['red', 'blue'])
     """
     first = schema or {}
-    options = ReadOptions(
-        time_format=time_format,
-        dayfirst=first.get("dayfirst") if dayfirst is None else dayfirst,
-        timezone=timezone,
-        separator=separator,
-        header=header,
-        encoding=encoding,
-    )
+    options = ReadOptions(**spelling)
+    if options.dayfirst is None:
+        options = replace(options, dayfirst=first.get("dayfirst"))
     table = read_keyed(file_or_frame, ids, role or first.get("role"), options, all_new=False)
     finder = table.finder
     if first and ids.bipartite and (role or role_named(finder.label(0))) not in (None, table.role):
@@ -124,7 +109,7 @@ def read_labels(
     classes = first.get("classes", [])
     words = [unlabelled] if isinstance(unlabelled, str) else list(unlabelled or ())
     words = sorted({word.casefold() for word in (*words, *first.get("unlabelled", ()))})
-    names = _respelled(table.rows.columns[label_at], classes)
+    names = _respelled(table.columns[label_at], classes)
     rows = pd.DataFrame({"node": table.nodes, "label": names, "t": 0})
     labelled = _is_label(rows["label"], words, classes, settled=unlabelled is not None)
     if guessed:
@@ -133,8 +118,12 @@ def read_labels(
     if time_at is not None:
         found = _times(table, time_at, labelled, options)
         rows["t"] = found.values
-        dayfirst = found.dayfirst
+        options = replace(options, dayfirst=found.dayfirst)
     rows = rows[labelled].drop_duplicates()
+    kinds = sorted({*classes, *rows["label"]})
+    require_within("classes", len(kinds))
+    if len(kinds) - len(classes) > max(len(rows) / 2, _MOST_LONE_CLASSES):
+        raise DataError(f"{len(rows):,} labels are too few for {len(kinds):,} classes. {_NAME_IT}")
     clashes = rows[rows.duplicated(["node", "t"], keep=False)].sort_values(["node", "t"])
     if len(clashes):
         cure = "" if first else ", or say when each holds in a column called 'time'"
@@ -149,8 +138,8 @@ def read_labels(
         "time": None if time_at is None else finder.label(time_at),
         "role": table.role,
         "unlabelled": words,
-        "dayfirst": dayfirst,
-        "classes": sorted({*classes, *rows["label"]}),
+        "dayfirst": options.dayfirst,
+        "classes": kinds,
     }
     return Labels(nodes, rows["label"].tolist(), t, table.role, table.ids, schema, table.forgotten)
 
@@ -162,9 +151,8 @@ def _columns(
     finder = table.finder
 
     def place(given: Column | None, role: str) -> int | None:
-        if given is not None:
-            return finder.position(given, role, ReadOptions())
-        return None if first.get(role) is None else table.column(first[role])
+        earlier = None if first.get(role) is None else table.column(first[role])
+        return earlier if given is None else finder.position(given, role)
 
     label_at = place(label, "label")
     time_at = place(time, "time")
@@ -205,10 +193,7 @@ def _time_column(
     if time is None and first and first["time"] is None:
         return None
     if first and not times:
-        raise DataError(
-            "The earlier labels had times, and this table has no column of them. Add one called "
-            f"{first['time']!r}."
-        )
+        raise DataError(f"The earlier labels had times. Add a column called {first['time']!r}.")
     # When a thing was made says nothing of when its label holds.
     plain = [c for c in times if not column_names.key(table.finder.label(c)).startswith("created")]
     if time is not None or first or rows.drop_duplicates()["node"].duplicated().any():
@@ -220,20 +205,15 @@ def _respelled(column: pa.Array, classes: Collection[str]) -> list[str]:
     """Each cell as its class is spelled: in `classes`, or else most often in the column."""
 
     def plain(label: str) -> str:
-        text = " ".join(re.sub("[\0\u00ad\u200b\ufeff]", "", label).split())
-        return re.sub(r"^(\d+)\.0$", r"\1", text)
-
-    def key(label: str) -> str:
-        text = unicodedata.normalize("NFKC", plain(label))
-        return text.casefold() if len(text) > 2 else text  # "a" and "A" may be two grades.
+        return re.sub(r"^(\d+)\.0$", r"\1", " ".join(label.replace("\0", "").split()))
 
     labels = tidy_ids(cells.as_ids(column, "label"), None).to_pylist()
     counts = Counter(labels)
-    commonest_last = sorted(counts, key=lambda label: (counts[label], label))
-    usual = {key(label): plain(label) for label in commonest_last}
+    commonest_last = map(plain, sorted(counts, key=lambda label: (counts[label], label)))
+    usual = {folded(label): label for label in commonest_last}
     usual = dict(zip(usual, spelled_like(list(usual.values()), classes), strict=True))
-    usual |= {key(label): label for label in classes}
-    spelling = {label: usual[key(label)] for label in counts} | {name: name for name in classes}
+    usual |= {folded(plain(label)): label for label in classes}
+    spelling = {label: usual[folded(plain(label))] for label in counts} | {c: c for c in classes}
     return [spelling[label] for label in labels]
 
 
@@ -254,12 +234,12 @@ def _is_label(
 
 
 def _times(table: KeyedTable, column: int, needed: np.ndarray, options: ReadOptions) -> Times:
-    values = table.rows.columns[column]
+    values = table.columns[column]
     values = cells.as_text(values) if cells.is_text(values) else values
     times = parse_times(pa.chunked_array([values]), options, cells.find_decimal_mark([values]))
     if len(wrong := np.flatnonzero(needed & ~times.valid)):
         raise DataError(
-            f"In row {table.rows.lines[wrong[0]]} of the labels, {values[wrong[0]].as_py()!r} is "
-            f"not a time. Correct it, or give its spelling as {option('time_format')}."
+            f"For the id {table.ids.decode(table.nodes[wrong])[0]!r}, {str(values[wrong[0]])!r} "
+            f"is not a time. Correct it, or give its spelling as {option('time_format')}."
         )
     return times

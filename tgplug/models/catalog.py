@@ -78,7 +78,7 @@ def build_model(
     events = as_events(events)
     if num_nodes is None:
         for field in ("src", "dst"):
-            refuse_large_ids(getattr(events, field), field, TemporalModel.max_nodes)
+            refuse_large_ids(getattr(events, field), field, TemporalModel.max_nodes, 0)
     size = max(num_nodes or 1, events.num_nodes)
     if name in HEURISTICS:
         rule: Any = HEURISTICS[name](size, by_last_time=by_last_time)

@@ -121,9 +121,9 @@ def _checked_body(file: Path, stored: bytes) -> dict[str, Any]:
     try:
         body: dict[str, Any] = json.loads(stored)
         version = int(body["format"])
-    except (ValueError, KeyError, TypeError) as error:
+        is_intact = body.pop("sha256", None) == _checksum(body)
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise DamageError(file, "it is not a whole manifest") from error
-    is_intact = body.pop("sha256", None) == _checksum(body)
     if version > FORMAT_VERSION:
         newer = f"checkpoint format {version}, and this tgplug reads up to {FORMAT_VERSION}"
         if is_intact:

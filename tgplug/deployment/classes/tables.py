@@ -19,6 +19,7 @@ from tgplug.graph.ragged import reduce_by
 from tgplug.io import Attributes, IdMap, Labels, read_attributes, read_labels
 from tgplug.io.id_map import Role
 from tgplug.io.parse.formats import Source
+from tgplug.io.parse.keyed import beside
 from tgplug.io.parse.table import Column, ReadOptions
 from tgplug.io.parse.times import STATED, parse_times
 
@@ -31,8 +32,7 @@ Schemas = dict[str, Any]
 
 def label_reader(layout: Layout, **options: Any) -> Callable[..., Labels]:
     """`read_labels` with `options` for a table that goes with events of that `layout`."""
-    encoding = layout.get("encoding")
-    return partial(read_labels, timezone=_local_zone(layout), encoding=encoding, **options)
+    return partial(beside, layout, read_labels, timezone=_local_zone(layout), **options)
 
 
 def first_attributes(
@@ -45,7 +45,7 @@ def first_attributes(
     schemas = Schemas()
     x = torch.zeros(len(ids), 0)
     for role, source in by_role(tables).items():
-        read = partial(read_attributes, source, ids, role=role, encoding=layout.get("encoding"))
+        read = partial(beside, layout, read_attributes, source, ids, role=role)
         if table := _without_label(partial(read, columns=columns), labels):
             if table.role in schemas:
                 raise DataError(f"Two tables describe the {table.role}s. Join them into one.")
@@ -68,8 +68,8 @@ def later_attributes(
                 if schemas and role is None
                 else "The classifier was fitted without such attributes. Fit it again with them."
             )
-        how = {"schema": schemas[role]["columns"], "encoding": layout.get("encoding")}
-        table = read_attributes(source, ids, role=role, **how)
+        schema = schemas[role]["columns"]
+        table = beside(layout, read_attributes, source, ids, role=role, schema=schema)
         ids = table.ids
         yield table
 

@@ -10,6 +10,7 @@ from tgplug.errors import SettingError
 from tgplug.io import IdMap, read_attributes
 from tgplug.io.id_map import Role
 from tgplug.io.parse.formats import Source
+from tgplug.io.parse.keyed import beside
 from tgplug.models.catalog import HEURISTICS
 from tgplug.online import OnlineMetaWrapper
 
@@ -20,9 +21,9 @@ class NewAttributes:
     """The `frames` that have rows, by role; the map with their `ids`; and what to note."""
 
     def __init__(
-        self, tables: AttributeTables, ids: IdMap, earlier: Mapping[str, Any], encoding: str | None
+        self, tables: AttributeTables, ids: IdMap, earlier: Mapping[str, Any], layout: Any
     ) -> None:
-        """Read each table as the `earlier` one of its role was read."""
+        """Read each table as the `earlier` one of its role was read, beside events of `layout`."""
         self.frames: dict[Role, pd.DataFrame] = {}
         self.ids = ids
         self.notes = dict(earlier)
@@ -32,7 +33,7 @@ class NewAttributes:
             if table is None:
                 continue
             schema = earlier.get(role, {}).get("schema")
-            found = read_attributes(table, self.ids, role=role, schema=schema, encoding=encoding)
+            found = beside(layout, read_attributes, table, self.ids, role=role, schema=schema)
             self.forgotten += found.forgotten
             if len(found.frame):
                 self.ids = found.ids

@@ -126,8 +126,7 @@ class Deployment(Versioned[OnlineMetaWrapper]):
         run = cls(folder, device=device)
         with run._creating(overwrite=overwrite, keep=keep) as earlier:
             data = tables.read_first(events, layout, earlier, allow_time_jump=allow_time_jump)
-            encoding = data.read_options.get("encoding")
-            described = NewAttributes(features, data.ids, {}, encoding)
+            described = NewAttributes(features, data.ids, {}, data.read_options)
             online = run._builder.first(data, described, model, prior, preset, settings, earlier)
             retired = online.notes["retired"] = earlier.notes.get("retired", [])
             online.ids, _ = ids_of(online).extended(pa.array(retired, pa.string()), "destination")
@@ -220,9 +219,9 @@ class Deployment(Versioned[OnlineMetaWrapper]):
                 online.ids = reading.ids
                 arrival = admit(model, reading, rules, online.notes)
                 result |= counts(arrival) | {"forgotten": reading.forgotten}
-            encoding = options.get("encoding") or online.notes["read_options"].get("encoding")
+            layout = online.notes["read_options"] | options
             schemas = online.notes.get("attributes", {})
-            described = NewAttributes(features, ids_of(online), schemas, encoding)
+            described = NewAttributes(features, ids_of(online), schemas, layout)
             result["described"] = described.give_to(online)
             result["forgotten"] += described.forgotten
             is_news = bool(result["new_events"] or result.get("replaced"))

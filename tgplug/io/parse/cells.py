@@ -2,31 +2,29 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tgplug.errors import DataError
-from tgplug.io.parse.table import option
+from tgplug.io.parse.table import Question, option
 
 _PLAIN_NUMBER = r"^-?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _GROUP_GAPS = " '’\u00a0\u202f"
 _NUMBER = re.compile(rf"[-+−]?[.,]?\d[\d.,{_GROUP_GAPS}]*([eE][-+]?\d+)?")
-_MONTH = r"\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\b"
+MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _DATE = re.compile(
     rf"\d{{1,4}}([-/.]) ?\d{{1,2}}\1 ?\d{{1,4}}(?!\.?\d)|\d{{8}}T\d|\d{{4}}年"
-    rf"|(?=.*\d\d).{{0,16}}{_MONTH}.*\d",
+    rf"|(?=.*\d\d).{{0,16}}\b{MONTH}\b.*\d",
     re.IGNORECASE,
 )
 _CLOCK = re.compile(r"\d{1,2}:\d\d(:\d\d([.,]\d+)?)? ?([ap]m)? ?(z|utc|[-+][\d:]+)?", re.IGNORECASE)
 THOUSANDS_OR_FRACTION = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
-
-
 UNIT = re.compile("[$€£¥₹₽₩%]")
-MISSING = frozenset(
-    ["", "na", "n/a", "#n/a", "nan", "null", "none", "nil", "\\n", "?", "-", "<na>"]
-)
+MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "nil", "\\n", "?", "-", "<na>"}
+MISSING |= {"#div/0!", "#name?", "#null!", "#num!", "#ref!", "#value!"}
 """How files spell a value that is not there, in lower case."""
 
 
@@ -41,6 +39,10 @@ def is_amount(cell: str) -> bool:
 
 def are_missing(text: pa.Array) -> pa.Array:
     return pc.is_in(pc.ascii_lower(text), pa.array(MISSING))
+
+
+def matches(text: pa.Array | pa.ChunkedArray, pattern: str) -> np.ndarray:
+    return np.asarray(pc.match_substring_regex(text, pattern).fill_null(False))
 
 
 def is_date(cell: str) -> bool:
@@ -59,58 +61,57 @@ def is_list(column: pa.Array) -> bool:
     return isinstance(column.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
+def plain(column: pa.Array) -> pa.Array:
+    """`column` without dictionaries and views, on which few of Arrow's functions work."""
+    if pa.types.is_dictionary(column.type):
+        return plain(column.dictionary).take(column.indices)
+    if is_list(column) and "view" in str(column.type):
+        return pa.array(column.to_pylist())
+    return as_text(column) if pa.types.is_string_view(column.type) else column
+
+
 def as_text(column: pa.Array) -> pa.Array:
     """The cells as trimmed text, with "" for a missing one."""
     try:
         text = column.cast(pa.string())
     except pa.ArrowException:
-        cells = [None if cell is None else str(cell) for cell in column.to_pylist()]
-        text = pa.array(cells, pa.string())
-    return pc.utf8_trim_whitespace(text.fill_null("") if text.null_count else text)
+        text = pa.array([None if c is None else str(c) for c in column.to_pylist()], pa.string())
+    return pc.utf8_trim_whitespace(text.fill_null(""))
 
 
 def as_ids(column: pa.Array, name: str) -> pa.Array:
     """The cells as ids. Pandas makes floats of whole numbers beside a gap, so 7.0 is id "7"."""
-    if is_text(column):
-        return column.fill_null("") if column.null_count else column
     if not pa.types.is_floating(column.type):
         return as_text(column)
     values = column.to_numpy(zero_copy_only=False)
     missing = np.isnan(values)
     if (np.abs(values) > 2.0 ** (np.finfo(values.dtype).nmant + 1)).any():
-        raise DataError(
-            f"Column {name!r} holds ids as floating-point numbers too long to be exact. "
-            "Load or store that column as text."
-        )
+        raise DataError(f"The ids in column {name!r} are floats too long to be exact. Use text.")
     whole = as_text(pa.array(np.nan_to_num(values).astype(np.int64), mask=missing))
     return pc.if_else(pa.array(missing | (values % 1 == 0)), whole, as_text(column))
 
 
 def with_marks(text: pa.Array) -> pa.Array:
     """The first cells that hold a point or a comma."""
-    return text.filter(pc.match_substring_regex(text, "[.,]"))[:200]
+    return text.filter(matches(text, "[.,]"))[:200]
 
 
 def find_decimal_mark(columns: Iterable[pa.Array], usual: str | None = None) -> str | None:
     """The decimal mark that these columns prove, else `usual`; None if it makes no difference."""
-    unsure: dict[str, str] = {}
-    marked = (cell for text in filter(is_text, columns) for cell in with_marks(text).to_pylist())
-    for cell in (UNIT.sub("", cell).strip() for cell in marked):
-        marks = [mark for mark in cell if mark in ".,"]
-        if not marks or not is_number(cell):
-            continue
-        if THOUSANDS_OR_FRACTION.fullmatch(cell):
-            unsure.setdefault(marks[0], cell)
-        elif marks.count(marks[-1]) > 1:
-            return "." if marks[-1] == "," else ","
-        else:
-            return marks[-1]
-    if usual or "," not in unsure:
+    unsure = []
+    for column in filter(is_text, columns):
+        amounts = (UNIT.sub("", cell).strip() for cell in with_marks(column).to_pylist())
+        # 1.200 is hardly a fraction beside a 45 without places.
+        has_whole = matches(column[:1000], r"^\D?\d+$").any()
+        for cell in filter(is_number, amounts):
+            last = re.findall("[.,]", cell)[-1]
+            if not THOUSANDS_OR_FRACTION.fullmatch(cell):
+                return last if cell.count(last) == 1 else ".,".replace(last, "")
+            unsure += [cell] if last == "," or (has_whole and cell.endswith("0")) else []
+    if usual or not unsure:
         return usual
-    raise DataError(
-        f"The comma in {unsure[',']!r} may mark decimals or thousands. "
-        f"Give the decimal mark, ',' or '.', with {option('decimal')}."
-    )
+    cure = f"Give the decimal mark, ',' or '.', with {option('decimal')}."
+    raise Question(f"{unsure[0]!r} may have decimals or thousands. {cure}", decimal=".")
 
 
 def plain_numbers(text: pa.Array, decimal: str | None) -> pa.Array:
@@ -120,8 +121,7 @@ def plain_numbers(text: pa.Array, decimal: str | None) -> pa.Array:
     point = re.escape(decimal or ".")
     group = "[" + _GROUP_GAPS + {".": ",", ",": ".", None: ""}[decimal] + "]"
     grouped = pc.match_substring_regex(text, rf"^-?[1-9]\d{{0,2}}({group}\d{{3}})+({point}\d*)?$")
-    if pc.any(grouped).as_py():
-        text = pc.if_else(grouped, pc.replace_substring_regex(text, group, ""), text)
+    text = pc.if_else(grouped, pc.replace_substring_regex(text, group, ""), text)
     if decimal == ",":
         text = pc.replace_substring(text, ",", ".")
     return pc.if_else(pc.match_substring_regex(text, _PLAIN_NUMBER), text, None)
@@ -130,10 +130,8 @@ def plain_numbers(text: pa.Array, decimal: str | None) -> pa.Array:
 def as_floats(column: pa.Array, decimal: str | None) -> np.ndarray:
     """The cells as float64, with NaN for one that is no number."""
     if decimal != "," or not is_text(column):
-        try:
+        with suppress(pa.ArrowException):
             return np.asarray(column.cast(pa.float64(), safe=False))
-        except pa.ArrowException:
-            pass
     return np.asarray(plain_numbers(as_text(column), decimal).cast(pa.float64()))
 
 

@@ -9,36 +9,33 @@ TIME = frozenset(
     "eventtime eventdate eventts eventtimestamp created createdat createdutc occurredat sentat "
     "unixreviewtime".split()
 )
+DATE_PARTS = [
+    {part, *(word + part for word in TIME), *(part + word for word in TIME)}
+    for part in ("year", "month", "day", "hour", "minute", "second")
+]
 _TYPE = r"(?i:: ?(token|float|double|u?int|long|str|string|text|date|time|num)\w*$)"
 _TIME_WORDS = frozenset({"time", "timestamp", "ts", "date", "datetime", "at", "utc", "day", "year"})
-_NO_FEATURE_WORDS = frozenset(
-    "label labels class category id idx index row line key unnamed split fold "  # noqa: SIM905
-    "mask".split()
+_NO_FEATURE_WORDS = re.compile("class|category|id|idx|index|row|line|key|unnamed|split|fold|mask")
+_NO_FEATURE_NAMES = re.compile(
+    "y|target|(ground)?truth|outcome|(is)?fraud|extroll|no|nr|n|(row)?num(ber)?|seq(uence)?|counter"
+    "|(row|e|event|edge)id|level0|.*label.*|"
 )
-_NO_FEATURE_NAMES = frozenset(
-    "y target truth groundtruth outcome fraud isfraud extroll no nr n num number seq "  # noqa: SIM905
-    "sequence counter rownum rownumber rowid eid eventid edgeid level0".split()
-)
-_OUTCOME_WORDS = frozenset(
-    "fraud fraudulent laundering sar spam churn churned anomaly attack malicious illicit "  # noqa: SIM905
-    "banned flagged chargeback defaulted".split()
-)
-_PLACE_WORDS = frozenset(
-    "bank account branch store shop merchant terminal device station port country region "  # noqa: SIM905
-    "city".split()
-)
+_OUTCOME = "fraud(ulent)?|laundering|sar|spam|churn(ed)?|anomaly|attack|malicious|illicit|banned"
+_OUTCOME += "|flagged|chargeback|defaulted"
+_PLACE = "bank|account|branch|store|shop|merchant|terminal|device|station|port|country|region|city"
 
 
 def _ids(words: str) -> frozenset[str]:
-    endings = ("", "id", "ids", "idx", "name", "node", "nodeid", "user", "userid", "address")
+    endings = ("", "id", "ids", "idx", "name", "node", "nodeid", "user", "userid", "address", "ip")
     return frozenset(word + ending for word in words.split() for ending in endings)
 
 
 SOURCE = _ids("src source from sender head origin caller payer follower u node1 user1 usera")
+SOURCE |= {"idorigh"}  # As Zeek calls it.
 DESTINATION = _ids(
     "dst dest destination target tgt to receiver recipient tail callee payee followee i v "
     "node2 user2 userb"
-)
+) | {"idresph"}
 USER = _ids("user u customer visitor reviewer author member client account buyer student")
 ITEM = _ids(
     "item product business movie page article track song artist video book game hashtag tag "
@@ -67,18 +64,13 @@ def hints_at_time(name: str) -> bool:
 def hints_at_id(name: str) -> bool:
     """Whether whole numbers under this name may be ids, as under "orderid" or "To Bank"."""
     ending = r"(?<!pa)(?<!val)(?<!^[abm])(?<!r)id$|(er|tor)id$|code$|^(session|invoice|zip|phone)$"
-    last_words = {"no", "nr", "number", "token", *_PLACE_WORDS}
-    return bool(re.search(ending, key(name))) or words(name)[-1] in last_words
+    last_word = re.fullmatch(f"no|nr|number|token|{_PLACE}", words(name)[-1])
+    return bool(last_word or re.search(ending, key(name)))
 
 
 def hints_at_label(name: str) -> bool:
     """Whether this may name a verdict on the event, as "Is Laundering" does."""
-    return words(name)[0] == "is" or words(name)[-1] in _OUTCOME_WORDS
-
-
-def date_part(part: str) -> set[str]:
-    """The names of the column that holds `part` of a date, such as its "year"."""
-    return {part} | {name for word in TIME for name in (word + part, part + word)}
+    return words(name)[0] == "is" or bool(re.fullmatch(_OUTCOME, words(name)[-1]))
 
 
 def is_feature(name: str) -> bool:
@@ -89,27 +81,18 @@ def is_feature(name: str) -> bool:
 
 def may_be_feature(name: str) -> bool:
     """False for the name of a label, a row counter, an id or a time."""
-    plain = key(name)
     return not (
-        not plain
-        or "label" in plain
-        or plain in _NO_FEATURE_NAMES | USER | ITEM | SOURCE | DESTINATION | TIME
-        or _NO_FEATURE_WORDS.intersection(words(name))
+        _NO_FEATURE_NAMES.fullmatch(key(name))
+        or key(name) in USER | ITEM | SOURCE | DESTINATION | TIME
+        or any(map(_NO_FEATURE_WORDS.fullmatch, words(name)))
         or words(name)[-1] in ("timestamp", "ts", "date", "at", "utc")
     )
 
 
 def is_header(row: list[str], options: ReadOptions) -> bool:
     """Whether these cells name at least two of the source, the destination and the time."""
-    keys = {key(cell) for cell in row}
-    roles = (
-        (options.src, SOURCE | USER),
-        (options.dst, DESTINATION | ITEM),
-        (options.time, TIME),
-    )
-    named = sum(
-        bool(keys & usual)
-        or (isinstance(given, str) and not given.isdigit() and key(given) in keys)
-        for given, usual in roles
-    )
-    return named >= 2
+    keys = {key(cell) for cell in row[:1000]}
+    given = (options.src, options.dst, options.time)
+    own = [{key(name)} if isinstance(name, str) and not name.isdigit() else set() for name in given]
+    usual = (SOURCE | USER, DESTINATION | ITEM, TIME)
+    return sum(bool(keys & (a | b)) for a, b in zip(own, usual, strict=True)) >= 2

@@ -1,16 +1,13 @@
 """Decides which columns hold the source, the destination, the time and the features.
 
-A name proposes a role, and the values must fit it. Where two readings remain, the conventional one
-is taken with a warning, or the table is refused if the values speak against that one.
+A name proposes a role, and the values must fit it. Where two readings remain, the reader asks.
 """
 
 import re
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
 from functools import cached_property
 from itertools import takewhile
 from numbers import Integral
-from typing import Any, NoReturn
 
 import numpy as np
 import pyarrow as pa
@@ -19,46 +16,30 @@ import pyarrow.compute as pc
 from tgplug.errors import DataError
 from tgplug.io.parse import cells
 from tgplug.io.parse import column_names as usual
-from tgplug.io.parse.table import Block, Column, ReadOptions, option
+from tgplug.io.parse.table import Block, Column, Question, ReadOptions, option
 from tgplug.io.parse.times import COMPACT_DATE
 
+Roles = dict[str, list[int]]
+"""The positions of the columns for each option, and of a "clock" that has a column of its own."""
 _ROLE_WORDS = {"src": "source", "dst": "destination", "features": "feature"}
 _TAOBAO_BEHAVIOURS = {"pv", "buy", "cart", "fav"}
 _COMPACT_DATE = re.compile(COMPACT_DATE)
-_DATE_PARTS = ("year", "month", "day", "hour", "minute", "second")
 # Long numbers of one length, or with leading zeros, are codes and not amounts.
 _CODE = re.compile(r"\d{7,}|0\d+")
 _WITH_UNIT = re.compile(r"([A-Z]{0,3}\W ?)?-?\d[\d.,]*( ?[a-z]{1,4}| [A-Z]{1,3}| ?\W\w?)?")
-# Reasons for leaving a column out that could be wrong, each with its cure.
-_USE_IT = f"If it is a feature, list it in {option('features')}"
-_DOUBTFUL = {
-    "unnamed whole numbers": _USE_IT,
-    "numbers that look like ids": _USE_IT,
-    "a flag that may be the label": _USE_IT,
-    "mostly empty": "To use it as a feature, fill it in",
-    "numbers with units": "To use it as a feature, convert it to one unit and remove that",
-}
+# The reasons for leaving a column out that could be wrong.
+_DOUBTFUL = re.compile("numbers|flag|often empty")
+_USE_IT = f"If it is a feature, fill it with plain numbers and list it in {option('features')}"
+_CHOOSE_TIME = f"Choose with {option('time')}: one column, or a list of year, month, day and so on."
+_DOUBT = "Column {!r} was taken as the time, but {}. " + _CHOOSE_TIME
+_CHOOSE_ENDS = (
+    f"Choose with {option('src')} and {option('dst')}. Add bipartite=True (--bipartite) for two "
+    f"kinds of node, such as users and items, and {option('edge_type')} for a column of relations."
+)
 _SAMPLE_ROWS = 200
 _SPREAD_ROWS = 5000
-_GROUPED = re.compile(r"\d{1,3}([.,\s']\d{3}){2}")
+_EXPONENT = re.compile(r"\d(\.\d+)?[eE]\+?\d+$")
 _FRACTION = re.compile(r"[-+]?\d*[.,]\d*[1-9]\d*")
-
-
-@dataclass
-class Roles:
-    """Positions of the columns in use."""
-
-    src: int
-    dst: int
-    time: list[int]
-    """One column, or the year, the month and so on."""
-    clock: list[int]
-    """The time of day, where it has a column of its own."""
-    features: list[int]
-    weight: list[int]
-    edge_type: list[int]
-    bipartite: bool | None
-    """None where the ids themselves must tell."""
 
 
 class ColumnValues:
@@ -69,9 +50,11 @@ class ColumnValues:
         first = column[:_SAMPLE_ROWS]
         parts = [first.flatten()] if cells.is_list(column) else [first, column.take(spread)]
         text = pa.concat_arrays(list(map(cells.as_text, parts)))
-        self._filled = text.filter(pc.invert(cells.are_missing(text)))
+        self._column = column
+        filled = text.filter(pc.invert(cells.are_missing(text)))
+        self._filled = pc.utf8_slice_codeunits(filled, 0, 200)
         self.sample: list[str] = self._filled[:_SAMPLE_ROWS].to_pylist()
-        self.is_sparse = 2 * len(self._filled) < len(text)
+        self.gaps = 1 - len(filled) / max(len(text), 1)
 
     def mostly(self, test: Callable[[str], object]) -> bool:
         return bool(self.sample) and 2 * sum(bool(test(c)) for c in self.sample) >= len(self.sample)
@@ -91,15 +74,8 @@ class ColumnValues:
         """The differences between neighbouring numbers; NaN beside text."""
         return np.diff(cells.as_floats(self._filled, None))
 
-    @property
-    def is_sorted(self) -> bool:
-        return bool((self.steps >= 0).all() and self.steps.any())
-
-    @property
-    def rises_like_a_clock(self) -> bool:
-        """Whether the numbers rise by multiples of one step above 1, as a sensor's clock does."""
-        rises = self.steps[self.steps > 0]
-        return len(rises) > 3 and rises.min() > 1 and not (rises % rises.min()).any()
+    def never_repeats(self, *, least: int) -> bool:
+        return least <= len(self._column) == pc.count_distinct(cells.as_text(self._column)).as_py()
 
     def counts_rows(self, *, least: int) -> bool:
         return len(self.sample) >= least and bool((self.steps[: _SAMPLE_ROWS - 1] == 1).all())
@@ -112,11 +88,12 @@ class ColumnValues:
 class ColumnFinder:
     """Finds the roles from a table's names and its first rows, and notes each doubt."""
 
-    def __init__(self, names: list[str] | None, head: Block) -> None:
+    def __init__(self, names: list[str] | None, head: Block, partitions: Collection[str] = ()):
         self.names = names
         self.all = range(len(head.columns))
         self.values = list(map(ColumnValues, head.columns))
         self.warnings: list[str] = []
+        self._partitions = self.all[len(self.all) - len(partitions) :]
 
     def label(self, column: int) -> Column:
         """How options and messages refer to a column."""
@@ -124,13 +101,11 @@ class ColumnFinder:
         return self.names[column] if self.names and named else column
 
     def find(self, options: ReadOptions) -> Roles:
-        src, dst, time, features, weight = (
-            self._given(role, options) for role in ("src", "dst", "time", "features", "weight")
-        )
-        kind = self._given("edge_type", options)
+        given = ("src", "dst", "time", "features", "weight", "edge_type", "split")
+        src, dst, time, features, weight, kind, split = (self._given(r, options) for r in given)
         if options.edge_type is None:
-            kind = self._called(usual.EDGE_TYPE, self._others(*src, *dst, *features, *weight))
-            kind = [c for c in kind if not (self.values[c].is_sparse or self.values[c].fractions)]
+            named = self._called(usual.EDGE_TYPE, self._others(*src, *dst, *features, *weight))
+            kind = [c for c in named if not (self.values[c].gaps or self.values[c].fractions)][:1]
         time = time or self._time(self._others(*src, *dst, *weight, *kind))
         clock = self._clock_of(time)
         free = self._others(*src, *dst, *time, *clock, *weight, *kind)
@@ -141,33 +116,27 @@ class ColumnFinder:
             rest = {c: self.no_feature(c) for c in self._others(*ends, *time, *clock, *kind)}
             features = [column for column, reason in rest.items() if not reason]
             self.warnings += [
-                f"Column {self.label(c)!r} was left out ({reason}). {_DOUBTFUL[reason]}."
+                f"Column {self.label(c)!r} was left out ({reason}). {_USE_IT}."
                 for c, reason in rest.items()
-                if reason in _DOUBTFUL and c not in weight and len(self.values[c].distinct) > 1
+                if _DOUBTFUL.search(reason or "") and c not in weight and self._varying([c])
             ][:5]
-        kind = kind[:1]
-        return Roles(ends[0], ends[1], time, clock, features, weight, kind, self._bipartite(*ends))
+        found = (ends[:1], ends[1:], time, features, weight, kind, split)
+        return dict(zip(given, found, strict=True), clock=clock)
 
-    def position(self, given: Column, role: str, options: ReadOptions) -> int:
+    def position(self, given: Column, role: str, *, inherited: bool = False) -> int:
         exact = [c for c, name in enumerate(self.names or []) if name == given]
-        found = exact or (
-            self._called({usual.key(given)}, self.all) if isinstance(given, str) else []
-        )
+        found = exact or self._called([usual.key(given)] * isinstance(given, str), self.all)
         if len(found) > 1:
-            raise DataError(
-                f"{len(found)} columns are called {given!r}. Give {option(role)} the position of "
-                f"one: {' or '.join(map(str, found))}."
-            )
+            raise DataError(f"Columns {found} are all called {given!r}. Choose one by position.")
         if found:
             return found[0]
         if (isinstance(given, Integral) or str(given).isdecimal()) and int(given) in self.all:
             return int(given)
-        if role in options.inherited:
-            raise DataError(
-                f"The earlier events had the {_ROLE_WORDS.get(role, role)} column {given!r}, and "
-                f"this table lacks it. Export it again with that column. {self._listing()}"
-            )
-        raise DataError(f"There is no column {given!r} for {option(role)}. {self._listing()}")
+        cause = f"There is no column {given!r} for {option(role)}"
+        if inherited:
+            had = f"The earlier events had the {_ROLE_WORDS.get(role, role)} column {given!r}"
+            cause = f"{had}, and this table lacks it. Export it again with that column"
+        raise DataError(f"{cause}. {self._listing()}")
 
     def no_feature(self, column: int) -> str | None:
         """Why the column is not a feature by default, or None if it is."""
@@ -175,6 +144,8 @@ class ColumnFinder:
         name = self.names[column] if self.names else None
         if not values.sample:
             return "empty"
+        if column in self._partitions:
+            return "a folder's name"
         units = {unit for cell in values.sample for unit in cells.UNIT.findall(cell)}
         numeric = len(units) < 2 and values.mostly(cells.is_amount)
         if not numeric and not values.mostly(_WITH_UNIT.fullmatch):
@@ -184,8 +155,8 @@ class ColumnFinder:
             return "counter"
         if name is not None and not plain and not usual.may_be_feature(name):
             return "label, id or time by its name"
-        if not numeric or values.is_sparse:
-            return "mostly empty" if numeric else "numbers with units"
+        if not numeric or values.gaps > 0.1:
+            return "often empty" if numeric else "numbers with units"
         if plain or any(re.search(r"[.,]0*[1-9]", cell) for cell in values.sample):
             return None
         if name is None:
@@ -199,8 +170,8 @@ class ColumnFinder:
         given = getattr(options, role)
         if role == "time" and "," in str(given) and given not in (self.names or []):
             given = given.split(",") if isinstance(given, str) else given
-        listed: Any = [given] if isinstance(given, str | Integral) else given
-        return [] if given is None else [self.position(one, role, options) for one in listed]
+        listed = [given] if isinstance(given, str | Integral) else [] if given is None else given
+        return [self.position(one, role, inherited=role in options.inherited) for one in listed]
 
     def _others(self, *taken: int) -> list[int]:
         return [column for column in self.all if column not in taken]
@@ -217,7 +188,9 @@ class ColumnFinder:
 
     def _time(self, free: list[int]) -> list[int]:
         free = [column for column in free if not self.values[column].mostly(cells.is_clock)]
-        filled = [column for column in free if not self.values[column].is_sparse]
+        own = [column for column in free if column not in self._partitions]
+        free = own if any(usual.hints_at_time(str(self.label(c))) for c in own) else free
+        filled = [column for column in free if self.values[column].gaps <= 0.5]
         dates, unix, numbers = (
             [column for column in filled if self.values[column].mostly(test)]
             for test in (cells.is_date, is_unix_time, cells.is_number)
@@ -228,83 +201,80 @@ class ColumnFinder:
         stamps = [c for c in numbers if c in unix or self.values[c].mostly(_COMPACT_DATE.match)]
         evident = dates + [column for column in stamps if usual.hints_at_time(self.names[column])]
         fitting = [column for column in named if column in dates + numbers]
-        parts = [self._called(usual.date_part(part), numbers + free)[:1] for part in _DATE_PARTS]
+        parts = [self._called(names, numbers + free)[:1] for names in usual.DATE_PARTS]
         if not fitting and not evident and all(parts[:2]):
             return [column for (column,) in takewhile(bool, parts)]
-        varying = self._varying(fitting) or self._varying(evident)
-        time = self._only(varying or fitting or evident or named, "time")
+        found = self._varying(fitting) or self._varying(evident) or fitting or evident or named
+        if len(found) != 1:
+            raise self._question(time=found or numbers[::-1] + dates)
+        time = found[0]
         rivals = [] if time in named and time in evident else self._varying(evident) + fitting
         for rival in [column for column in rivals if column != time][:1]:
-            self._doubt("time", time, f"column {self.label(rival)!r} could be it too")
+            self.warnings.append(_DOUBT.format(self.label(time), f"{self.label(rival)!r} could be"))
         return [time]
 
     def _unnamed_time(self, dates: list[int], unix: list[int], numbers: list[int]) -> int:
         kinds = [*map(self._varying, (dates, unix)), dates, unix, self._varying(numbers), numbers]
         alike = next(filter(None, kinds), [])
+        in_order = [c for c in self._varying(alike) if (self.values[c].steps >= 0).all()]
         # By convention the time follows the two ends.
-        usual_place = [column for column in alike if column >= 2 or dates] or alike
-        if len(usual_place) != 1:
-            self._refuse("time", alike)
-        time = usual_place[0]
-        evident = alike[0] in dates + unix
-        in_order = [column for column in alike if self.values[column].is_sorted]
-        if in_order == [time] or time in dates:
+        time, *others = [column for column in alike if column >= 2 or dates] or alike or [-1]
+        if alike and not others and (in_order == [time] or time in dates):
             return time
-        if time < 2 and not (evident and max(numbers) < 2):
-            self._refuse("time", numbers)
-        rivals = [] if time in in_order else in_order
-        for rival in rivals:
-            # A column that shares its values with an end is the other end, and a clock ticks.
-            end = self.values[self._others(time, rival)[0]]
-            mine, theirs = (self.values[column].overlap(end) for column in (time, rival))
-            if mine > max(2 * theirs, 0.1) or (
-                self.values[rival].rises_like_a_clock and theirs < 0.1
-            ):
-                self._refuse("time", [rival, time])
-        if not evident or (len(alike) > 1 and time not in in_order):
-            why = f"it is column {rivals[0]} that is in order" if rivals else "no header says so"
-            self._doubt("time", time, why)
+        is_out_of_place = time < 2 and not (time in unix and max(numbers) < 2)
+        if others or is_out_of_place or (in_order and time not in in_order):
+            raise self._question(time=in_order[::-1] + (alike if others else numbers))
+        if time not in unix or (len(alike) > 1 and not in_order):
+            self.warnings.append(_DOUBT.format(time, "no header says so"))
         return time
 
     def _varying(self, columns: list[int]) -> list[int]:
         return [column for column in columns if len(self.values[column].distinct) > 1]
 
     def _ends(self, src: list[int], dst: list[int], free: list[int]) -> list[int]:
-        free = [column for column in free if self._may_hold_ids(column, free)]
+        free = [c for c in free if self.names or not self.values[c].mostly(cells.is_date)]
+        free = [c for c in free if self._may_hold_ids(c, free)]
 
-        def called(sources: Collection[str], destinations: Collection[str]) -> list[list[int]]:
-            return [
-                src or self._ids_called(sources, free),
-                dst or self._ids_called(destinations, free),
-            ]
+        def called(*names: Collection[str]) -> list[list[int]]:
+            ends = src or self._called(names[0], free), dst or self._called(names[1], free)
+            return [self._likeliest(end) if end[1:] else end for end in ends]
 
         # A whole pair wins, so that "source" or "target" beside user and item is no end.
         pairs = [called(usual.SOURCE, usual.DESTINATION), called(usual.USER, usual.ITEM)]
         whole = [*filter(all, pairs)] or [*filter(all, [called(usual.SUBJECT, usual.OBJECT)])]
         found = called(usual.SOURCE | usual.USER, usual.DESTINATION | usual.ITEM)
         if not self.names:
-            free = [c for c in free if not self.values[c].mostly(cells.is_date)]
-            counted = len(src + dst + free) > 2 and self.values[free[0]].counts_rows(least=20)
-            first = [] if counted else [c for c in free if self.values[c].sample] or free
+            first = [c for c in free if self.values[c].sample] or free
             found = [src or first[:1], dst or first[not src :][:1]]
-        sources, destinations = whole[0] if len(whole) == 1 else found
-        ends = [self._only(sources, "src"), self._only(destinations, "dst")]
-        known = whole or self._bipartite(*ends)
-        for role, end in zip(("src", "dst"), ends, strict=True):
-            rivals = [c for c in free if c not in ends and self._beats(c, end, ends[0])]
-            if rivals and end in free and not known:
-                self._refuse(role, [end, *rivals])
-        return ends
+        found = whole[0] if len(whole) == 1 else found
+        if [*map(len, found)] == [1, 1]:
+            ends = [*found[0], *found[1]]
+            known = bool(whole or self.bipartite(*ends))
+            rest = [column for column in free if column not in ends]
+            found = [
+                [*(c for c in rest if end in free and self._beats(c, end, ends, known)), end]
+                for end in ends
+            ]
+        if [*map(len, found)] != [1, 1]:
+            raise self._question(src=found[0] or free, dst=found[1] or free)
+        return [*found[0], *found[1]]
 
-    def _beats(self, rival: int, end: int, src: int) -> bool:
+    def _likeliest(self, named: list[int]) -> list[int]:
+        named = [c for c in named if not self.values[c].never_repeats(least=20)] or named
+        return [c for c in named if usual.key(self.label(c)).endswith("id")] or named
+
+    def _beats(self, rival: int, end: int, ends: list[int], known: bool) -> bool:
         """Whether `rival` looks more like ids than `end`, as an object does beside a relation."""
-        theirs, mine, sources = (self.values[column] for column in (rival, end, src))
+        theirs, mine, sources, targets = (self.values[c] for c in (rival, end, *ends))
         if theirs.counts_rows(least=20) or usual.is_feature(str(self.label(rival))):
             return False
+        if mine is sources and mine.never_repeats(least=200 if self.bipartite(*ends) else 20):
+            return len(theirs.distinct) > 1 and not mine.overlap(targets)  # It names the events.
         shares_more = theirs.overlap(sources) > 2 * mine.overlap(sources)
         # Small numbers, such as ratings, equal some ids by accident.
         least = theirs.mostly(cells.is_number) if shares_more else 2
-        return len(theirs.distinct) > least * len(mine.distinct) or mine.counts_rows(least=5)
+        is_richer = len(theirs.distinct) > least * len(mine.distinct)
+        return not known and (is_richer or mine.counts_rows(least=5))
 
     def _may_hold_ids(self, column: int, free: list[int]) -> bool:
         values = self.values[column]
@@ -313,11 +283,8 @@ class ColumnFinder:
         twins = (self.values[c] for c in free[:9] if c != column and self.values[c].fractions)
         return not values.fractions or bool(grouped) or any(values.overlap(t) > 0.1 for t in twins)
 
-    def _ids_called(self, keys: Collection[str], free: list[int]) -> list[int]:
-        found = self._called(keys, free)
-        return [c for c in found if usual.key(self.label(c)).endswith("id")] or found
-
-    def _bipartite(self, src: int, dst: int) -> bool | None:
+    def bipartite(self, src: int, dst: int) -> bool | None:
+        """Whether these ends are two kinds of node; None where the ids themselves must tell."""
         if not self.names:
             taobao = len(self.all) >= 5 and self.values[3].mostly(_TAOBAO_BEHAVIOURS.__contains__)
             return taobao or None
@@ -327,31 +294,18 @@ class ColumnFinder:
         directed = ends != ("u", "i") and set(ends) <= usual.ONE_KIND
         return items == 1 if items or directed else None
 
-    def _doubt(self, role: str, column: int, why: str) -> None:
-        options = option(role) if role == "time" else f"{option('src')} and {option('dst')}"
-        self.warnings.append(
-            f"Column {self.label(column)!r} was taken as the {_ROLE_WORDS.get(role, role)}, but "
-            f"{why}. Confirm it, or choose another, with {options}."
-        )
-
-    def _only(self, candidates: list[int], role: str) -> int:
-        return candidates[0] if len(candidates) == 1 else self._refuse(role, candidates)
-
-    def _refuse(self, role: str, candidates: Sequence[int]) -> NoReturn:
-        listed = " or ".join(repr(self.label(column)) for column in candidates[:8])
-        cause = f"could be {listed}" if len(candidates) > 1 else "cannot be told"
-        cure = (
-            f"{option('time')}, as one column or as a list of year, month, day and so on. A table "
-            "without times cannot be used"
-            if role == "time"
-            else f"{option('src')} and {option('dst')}, and add bipartite=True (--bipartite) if "
-            "they are two kinds of node, such as users and items. A column of relations is "
-            f"{option('edge_type')}"
-        )
-        raise DataError(
-            f"The {_ROLE_WORDS.get(role, role)} column {cause}. Choose with {cure}. "
-            + self._listing()
-        )
+    def _question(self, **roles: list[int]) -> Question:
+        """Asks for the `roles`, whose candidates come with the likeliest first."""
+        causes = []
+        answer: dict[str, int] = {}
+        for role, columns in roles.items():
+            others = [c for c in columns if c not in answer.values()]
+            answer |= {role: others[0]} if others else {}
+            listed = " or ".join(repr(self.label(c)) for c in sorted(set(columns))[:8])
+            cause = f"could be {listed}" if columns else "cannot be told"
+            causes.append(f"The {_ROLE_WORDS.get(role, role)} column {cause}.")
+        cure = _CHOOSE_TIME if "time" in roles else _CHOOSE_ENDS
+        return Question(f"{' '.join(causes)} {cure}\n{self._listing()}", **answer)
 
     def _listing(self) -> str:
         if not self.names:
@@ -362,9 +316,6 @@ class ColumnFinder:
 
 def is_unix_time(cell: str) -> bool:
     """Whether this is a time from 1973 to 2100, in seconds or a finer unit."""
-    digits = re.sub(r"(?<=\d)[.,\s'](?=\d{3}(\D|$))", "", cell) if _GROUPED.match(cell) else cell
-    try:
-        value = float(digits.replace(",", "."))
-    except ValueError:
-        return False
+    whole = re.match(r"(\d{1,3}([.,\s']\d{3}){2,}|\d{9,})(?=([.,]\d*)?$)", cell)
+    value = float(re.sub(r"\D", "", whole[0]) if whole else cell if _EXPONENT.match(cell) else 0)
     return any(1e8 <= value / 1000**unit <= 4.1e9 for unit in range(4))

@@ -1,105 +1,162 @@
-"""Opens delimited text, JSON lines, Parquet or a DataFrame as one kind of `Table`.
+"""Opens text, JSON lines, Parquet, workbooks, folders and tables in memory as one kind of `Table`.
 
-Format and compression are told from the content, since file names often mislead.
+A file's format is told from its content, since names often mislead.
 """
 
-import bz2
-import gzip
 import io
 import json
-import lzma
 import os
-import sys
-import zipfile
-import zlib
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, BinaryIO, TextIO, TypeAlias, TypeVar
+from typing import Any, BinaryIO, TextIO, TypeAlias
+from urllib.parse import unquote
 
 import pandas as pd
 import pyarrow as pa
 from pyarrow import parquet
 
 from tgplug.errors import DataError
-from tgplug.io.parse.table import Block, ReadOptions, Table, option
-from tgplug.io.parse.text import LayoutFinder, find_layout, read_text_table
+from tgplug.io.parse import cells
+from tgplug.io.parse.column_names import key
+from tgplug.io.parse.files import PARQUET, WORKBOOK, open_bytes, require_plausible_packing
+from tgplug.io.parse.table import Block, Question, ReadOptions, Table, option, require_within
+from tgplug.io.parse.text import LayoutFinder, find_layout, first_lines, read_text_table
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
+File: TypeAlias = str | os.PathLike[str]
+Source: TypeAlias = File | Sequence[File] | pd.DataFrame | pa.RecordBatchReader
+"""The last stands for anything with Arrow's stream interface."""
 
-Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
-Result = TypeVar("Result")
-
+_PATH = (str, os.PathLike)
 _BLOCK_ROWS = 100_000
-_WORKBOOK = "is a spreadsheet workbook. Save its sheet as CSV and read that."
 _MARKED_ENCODINGS = ("utf-8-sig", "utf-16", "utf-32")
+_NO_TABLE = re.compile(r"(^|/)([._~]|readme)|\.(md|crc)$", re.IGNORECASE)
 # Numbers stay text, so that a long id keeps every digit.
 _JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
-_DAMAGE = (EOFError, OSError, lzma.LZMAError, zipfile.BadZipFile, zlib.error, zstd.ZstdError)
-# The Pushshift dumps were packed with the longest window that zstd has.
-_LONG_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
-
-
-def read_source(
-    source: Source,
-    options: ReadOptions,
-    read: Callable[[Table], Result],
-    layout_of: LayoutFinder = find_layout,
-) -> Result:
-    """What `read` makes of the table in `source`. Its errors name the file."""
-    if isinstance(source, pd.DataFrame):
-        return read(_frame_table(source))
-    if not isinstance(source, str | os.PathLike):
-        raise DataError(f"A table comes from a path or a DataFrame, not {type(source).__name__}.")
-    path = Path(source).expanduser()
-    try:
-        with open_table(path, options, layout_of) as table:
-            return read(table)
-    except DataError as error:
-        if str(error).startswith(str(path)):
-            raise
-        raise DataError(f"{path}: {error}") from None
 
 
 @contextmanager
 def open_table(
-    path: Path, options: ReadOptions, layout_of: LayoutFinder = find_layout
+    source: Any, options: ReadOptions, layout_of: LayoutFinder = find_layout
 ) -> Iterator[Table]:
-    """The table in a file, whose format is told from its content."""
-    with open_bytes(path) as raw:
-        magic = raw.read(4)
-        raw.seek(0)
-        if magic == b"PAR1":
-            try:
-                file = parquet.ParquetFile(raw)
-                yield Table(file.schema_arrow.names, _parquet_blocks(file), "Parquet", "row")
-            except pa.ArrowInvalid as error:
-                raise DataError(f"The Parquet file is damaged ({error}). Copy it again.") from error
-            return
-        # JSON's rule suits any text: what a byte-order mark says, or else UTF-8.
-        encoding: str = json.detect_encoding(magic)
-        if options.encoding and encoding not in _MARKED_ENCODINGS:
-            encoding = options.encoding
-        try:
+    """The table in a `Source`. Errors name its file."""
+    try:
+        if isinstance(source, pd.DataFrame):
+            yield _frame_table(source)
+        elif hasattr(source, "__arrow_c_stream__"):
+            reader = pa.RecordBatchReader.from_stream(source)
+            yield _arrow_table(reader.schema, reader, "Arrow")
+        elif isinstance(source, list | tuple) and all(isinstance(one, _PATH) for one in source):
+            yield _joined(list(map(Path, source)), options, layout_of)
+        elif not isinstance(source, _PATH):
+            kinds = "a path, a list of paths, a DataFrame or an Arrow stream"
+            raise DataError(f"A table comes from {kinds}, not {type(source).__name__}.")
+        elif (path := Path(source).expanduser()).is_dir():
+            inside = (file.relative_to(path).as_posix() for file in sorted(path.rglob("*")))
+            named = (path / name for name in inside if not _NO_TABLE.search(name))
+            files = [file for file in named if file.is_file() and file.stat().st_size]
+            yield _joined(files, options, layout_of)
+        else:
+            name, mark, sheet = str(path).partition(".xlsx#")
+            with open_bytes(Path(name + mark[:-1]), checked=not options.rehearsal) as raw:
+                yield from _file_table(raw, sheet, options, layout_of)
+    except MemoryError:
+        raise DataError("The table does not fit in memory. Split it into several.") from None
+
+
+def _file_table(
+    raw: BinaryIO, sheet: str, options: ReadOptions, layout_of: LayoutFinder
+) -> Iterator[Table]:
+    magic = raw.read(4)
+    raw.seek(0)
+    # JSON's rule suits any text: what a byte-order mark says, or else UTF-8.
+    encoding: str = json.detect_encoding(magic)
+    if options.encoding and encoding not in _MARKED_ENCODINGS:
+        encoding = options.encoding
+    try:
+        if magic == PARQUET:
+            file = parquet.ParquetFile(raw)
+            require_within("rows", file.metadata.num_rows)
+            require_plausible_packing(8 * file.metadata.num_rows, raw.seek(0, 2))
+            yield _arrow_table(file.schema_arrow, file.iter_batches(_BLOCK_ROWS), "Parquet")
+        elif magic == WORKBOOK:
+            text = io.StringIO(_sheet_as_csv(raw, sheet), newline=None)
+            table = _text_table(text, replace(options, separator=","), layout_of)
+            yield replace(table, description="workbook")
+        else:
             with io.TextIOWrapper(raw, encoding) as stream:
-                yield _text_or_json_table(stream, options, layout_of)
-        except UnicodeError as error:
-            raise DataError(
-                f"{path} is neither Parquet nor text in the encoding {encoding}. Save it as CSV in "
-                f"UTF-8, or name its encoding with {option('encoding')}: cp1252 for Western "
-                "Windows, cp1251 for Cyrillic, cp932 for Japanese and so on."
-            ) from error
+                yield _text_table(stream, options, layout_of)
+    except pa.ArrowInvalid as error:
+        raise DataError(f"The file is damaged ({error}). Copy it again.") from error
+    except UnicodeError:
+        cause = f"This is neither Parquet nor text in the encoding {encoding}. Save it in UTF-8"
+        usual = "cp1252 for Western Windows, cp1251 for Cyrillic, cp932 for Japanese and so on"
+        raise Question(
+            f"{cause}, or give {option('encoding')}: {usual}.", encoding="cp850"
+        ) from None
 
 
-def _text_or_json_table(stream: TextIO, options: ReadOptions, layout_of: LayoutFinder) -> Table:
-    head = [stream.readline().removeprefix("\ufeff")]
-    while head[-1] and (head[-1].isspace() or head[-1].startswith(("# ", "//", "```"))):
-        head.append(stream.readline())
-    first = head[-1].replace(" ", "").strip()
+def _joined(files: list[Path], options: ReadOptions, layout_of: LayoutFinder) -> Table:
+    """The rows of all `files`, in the columns of the first. A folder `day=3` adds a column."""
+    if not files:
+        raise DataError("The folder or list holds no file. Give one that has a table.")
+    with open_table(files[0], options, layout_of) as first:
+        names = first.names or list(map(str, range(len(next(first.blocks).columns))))
+    added = [name for name in _partitions(files[0]) if first.names and name not in names]
+
+    def blocks(file: Path) -> Iterator[Block]:
+        with open_table(file, options, layout_of) as table:
+            for block in table.blocks:
+                own = table.names or list(map(str, range(len(block.columns))))
+                named = dict(zip([*map(key, own), *own], 2 * block.columns, strict=True))
+                found = [named.get(name, named.get(key(name))) for name in names]
+                if sum(column is not None for column in found) < 2:
+                    raise DataError(f"Its columns are not those of {files[0]}. Leave it out.")
+                blank = pa.nulls(len(block.lines), pa.string())
+                columns = [blank if column is None else column for column in found]
+                columns += [blank.fill_null(_partitions(file).get(name, "")) for name in added]
+                yield replace(block, columns=columns, file=file)
+
+    rows = chain.from_iterable(map(blocks, dict.fromkeys(files)))
+    return replace(first, names=first.names and names + added, blocks=rows, partitions=added)
+
+
+def _partitions(file: Path) -> dict[str, str]:
+    pairs = re.findall(
+        r"([^/=]+)=(?!__HIVE_DEFAULT)([^/]*)/(?=(?:[^/]+=[^/]*/)*[^/]*$)", file.as_posix()
+    )
+    return {name: unquote(value) for name, value in pairs}
+
+
+def _sheet_as_csv(raw: BinaryIO, name: str) -> str:
+    """As text, a sheet has its titles and its header found like any other."""
+    try:
+        with pd.ExcelFile(raw, engine="openpyxl") as book:
+            sheets = [sheet for sheet in book.book.worksheets if name in ("", sheet.title)]
+            # A sheet of notes has one cell to a row.
+            chosen = [s for s in sheets if any(len(r) - r.count(None) > 1 for r in s.values)]
+            if len(chosen) != 1:
+                cure = "Name the one with the table after the file, as in book.xlsx#Sheet1."
+                raise DataError(f"Its sheets are {book.sheet_names}. {cure}")
+            require_within("cells", (chosen[0].max_row or 0) * (chosen[0].max_column or 0))
+            frame = pd.read_excel(book, chosen[0].title, header=None, dtype=object, na_filter=False)
+    except (KeyError, SyntaxError) as error:
+        raise DataError(f"The workbook is damaged ({error}). Save it again.") from error
+
+    def spelled(cell: Any) -> str:
+        is_rounded = isinstance(cell, int) and cell >= 10**15  # A sheet keeps 15 digits.
+        return f"{cell:.15E}" if is_rounded else str(cell).removesuffix(" 00:00:00")
+
+    return str(frame.loc[:, (frame != "").any()].map(spelled).to_csv(header=False, index=False))
+
+
+def _text_table(stream: TextIO, options: ReadOptions, layout_of: LayoutFinder) -> Table:
+    head = first_lines(stream)
+    content = (line for line in head if line.strip() and not line.startswith(("# ", "//", "```")))
+    first = next(content, "").replace(" ", "").strip()
     if "\0" in first:
         raise UnicodeError("no text holds a NUL")
     if first in ("[", "{") or first.startswith("[{"):
@@ -110,130 +167,73 @@ def _text_or_json_table(stream: TextIO, options: ReadOptions, layout_of: LayoutF
 
 
 def _frame_table(frame: pd.DataFrame) -> Table:
-    if any(name is not None and name not in frame.columns for name in frame.index.names) or (
-        isinstance(frame.index, pd.DatetimeIndex) and frame.index.name is None
-    ):
+    is_dated = isinstance(frame.index, pd.DatetimeIndex)
+    if any(name not in frame and (name is not None or is_dated) for name in frame.index.names):
         frame = frame.reset_index(allow_duplicates=True)
-    columns = [_from_pandas(frame.iloc[:, index]) for index in range(frame.shape[1])]
-    unnamed = list(frame.columns) == list(range(frame.shape[1]))
-    names = None if unnamed else [str(name).strip() for name in frame.columns]
-    return Table(names, iter([Block(columns, range(1, len(frame) + 1))]), "DataFrame", "row")
+    columns = [_from_pandas(series) for _, series in frame.items()]
+    whole = pa.table(columns, [str(name) for name in frame.columns])
+    table = _arrow_table(whole.schema, [whole], "DataFrame")
+    return replace(table, names=None) if list(frame) == list(range(len(columns))) else table
 
 
 def _from_pandas(series: pd.Series) -> pa.Array:
     if isinstance(series.dtype, pd.PeriodDtype):
         series = series.dt.start_time
     try:
-        column = pa.array(series, from_pandas=True)
+        return pa.array(series, from_pandas=True)
     except (pa.ArrowException, OverflowError):  # cells of mixed types
-        column = pa.array(series.astype(str).where(series.notna()), pa.string(), from_pandas=True)
-    return _plain_array(column)
+        return pa.array(series.astype(str).where(series.notna()), pa.string(), from_pandas=True)
 
 
-def _plain_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
-    if isinstance(column, pa.ChunkedArray):
-        column = column.combine_chunks()
-    return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+def _arrow_table(schema: pa.Schema, batches: Iterable[Any], description: str) -> Table:
+    def flat(table: pa.Table) -> pa.Table:
+        return flat(table.flatten()) if any(map(pa.types.is_struct, table.schema.types)) else table
 
+    def blocks() -> Iterator[Block]:
+        row = 1
+        for batch in chain(batches, [empty]):
+            columns = [cells.plain(part.combine_chunks()) for part in flat(pa.table(batch)).columns]
+            yield Block(columns, range(row, row + len(batch)), word="row")
+            row += len(batch)
 
-def _parquet_blocks(file: parquet.ParquetFile) -> Iterator[Block]:
-    row = 1
-    for batch in file.iter_batches(_BLOCK_ROWS):
-        yield Block(list(map(_plain_array, batch.columns)), range(row, row + len(batch)))
-        row += len(batch)
-    if row == 1:
-        yield Block(list(map(_plain_array, file.schema_arrow.empty_table().columns)), [])
+    empty = flat(pa.table([pa.nulls(0, kind) for kind in schema.types], schema.names))
+    return Table([name.strip() for name in empty.column_names], blocks(), description)
 
 
 def _json_table(lines: Iterable[str]) -> Table:
-    numbered = enumerate(lines, 1)
-    first = _json_records(numbered)
-    names = list(dict.fromkeys(name for record in first[0].values() for name in record))
-
-    def blocks() -> Iterator[Block]:
-        records, broken = first
-        while records or broken:
-            columns = [_json_column([row.get(name) for row in records.values()]) for name in names]
-            yield Block(columns, list(records), broken)
-            records, broken = _json_records(numbered)
-
+    stripped = ((number, line.strip()) for number, line in enumerate(lines, 1))
+    content = (item for item in stripped if item[1] and not item[1].startswith(("#", "//", "```")))
+    batches = iter(lambda: {n: _record(line) for n, line in islice(content, _BLOCK_ROWS)}, {})
+    first = next(batches)
+    names = list(dict.fromkeys(name for record in first.values() for name in record or ()))
     if not names:
         raise DataError("No line is a whole JSON object. Write one object a line (JSON lines).")
-    return Table(names, blocks(), "JSON lines")
+
+    def block(batch: dict[int, Any]) -> Block:
+        whole = {number: record for number, record in batch.items() if record is not None}
+        columns = [_json_column([row.get(name) for row in whole.values()]) for name in names]
+        broken = [(n, "it is not a whole JSON object") for n in batch if n not in whole]
+        return Block(columns, list(whole), broken)
+
+    return Table(names, map(block, chain([first], batches)), "JSON lines")
 
 
-def _json_records(
-    numbered: Iterator[tuple[int, str]],
-) -> tuple[dict[int, dict[str, Any]], list[tuple[int, str]]]:
-    """The next objects by line number, and the lines that hold none."""
-    records = {}
-    broken = []
-    stripped = ((number, line.strip()) for number, line in numbered)
-    content = (item for item in stripped if item[1] and not item[1].startswith(("#", "//", "```")))
-    for number, line in islice(content, _BLOCK_ROWS):
-        try:
-            record = _JSON.decode(line)
-        except (ValueError, RecursionError):
-            record = None
-        if isinstance(record, dict):
-            records[number] = record
-        else:
-            broken.append((number, "it is not a whole JSON object"))
-    return records, broken
+def _record(line: str) -> dict[str, Any] | None:
+    """The line's object, with the keys of nested ones joined by points."""
+    try:
+        record = _JSON.decode(line)
+    except (ValueError, RecursionError):
+        return None
+    while line[0] == "{" and (nested := [k for k, v in record.items() if isinstance(v, dict)]):
+        for outer in nested:
+            record |= {f"{outer}.{key}": value for key, value in record.pop(outer).items()}
+    return record if line[0] == "{" else None
 
 
 def _json_column(values: list[Any]) -> pa.Array:
-    for kind in (pa.string(), pa.list_(pa.string())):
-        if kind == pa.string() or not any(isinstance(value, str) for value in values):
-            try:
-                return pa.array(values, kind)
-            except (pa.ArrowException, UnicodeError):
-                continue
-    text = [None if value is None else str(value) for value in values]
-    return pa.array([cell and cell.encode(errors="backslashreplace") for cell in text], pa.string())
-
-
-@contextmanager
-def open_bytes(path: Path) -> Iterator[BinaryIO]:
-    """The unpacked bytes of `path`. Damage met while reading them raises `DataError`."""
-    if not path.is_file():
-        cause = "is not a regular file" if path.exists() else "does not exist"
-        raise DataError(f"{path} {cause}. Give the path of a file.")
+    is_list = {type(value) for value in values if value is not None} == {list}
     try:
-        with path.open("rb") as raw, _unpacked(raw, path) as stream:
-            yield stream
-    except _DAMAGE as error:
-        raise DataError(
-            f"{path} cannot be read: {error}. If it is damaged or cut off, copy it again."
-        ) from error
-
-
-def _unpacked(raw: BinaryIO, path: Path) -> Any:
-    magic = raw.read(10)
-    raw.seek(0)
-    if magic.startswith(b"\x1f\x8b"):
-        return gzip.open(raw)
-    if magic.startswith(b"BZh") and magic.endswith(b"1AY&SY"):
-        return bz2.open(raw)
-    if magic.startswith(b"\xfd7zXZ"):
-        return lzma.open(raw)
-    if magic.startswith(b"\x28\xb5\x2f\xfd"):
-        return zstd.open(raw, options=_LONG_WINDOW)
-    if magic.startswith(b"PK\x03\x04"):
-        return _only_member(zipfile.ZipFile(raw), path)
-    if magic.startswith(b"\xd0\xcf\x11\xe0"):
-        raise DataError(f"{path} {_WORKBOOK}")
-    return raw
-
-
-def _only_member(archive: zipfile.ZipFile, path: Path) -> Any:
-    names = [name for name in archive.namelist() if not name.endswith("/")]
-    names = [name for name in names if not name.startswith("__MACOSX/")]
-    if {"[Content_Types].xml", "content.xml"} & set(names):
-        raise DataError(f"{path} {_WORKBOOK}")
-    if len(names) != 1:
-        raise DataError(f"{path} holds {len(names)} files. Unpack it and name the one to read.")
-    try:
-        return archive.open(names[0])
-    except RuntimeError as error:  # a password, or a method that Python lacks
-        raise DataError(f"{path} cannot be unpacked: {error}. Unpack it first.") from error
+        return pa.array(values, pa.list_(pa.string()) if is_list else pa.string())
+    except (pa.ArrowException, UnicodeError):
+        text = [None if v is None else str(v).encode(errors="backslashreplace") for v in values]
+        return pa.array(text, pa.string())

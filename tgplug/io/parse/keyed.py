@@ -2,9 +2,11 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,15 +17,16 @@ from tgplug.errors import DataError, SettingError
 from tgplug.io.id_map import ROLES, IdMap, Role
 from tgplug.io.parse import cells, column_names
 from tgplug.io.parse.columns import ColumnFinder
-from tgplug.io.parse.formats import Source, read_source
-from tgplug.io.parse.rows import ROUNDED_ID, tidy_ids, without_blank_rows
-from tgplug.io.parse.table import Block, Column, ReadOptions, Table, option
-from tgplug.io.parse.text import Layout, content_rows, is_value, split_head, trimmed
+from tgplug.io.parse.formats import Source, open_table
+from tgplug.io.parse.ids import ROUNDED_ID, tidy_ids
+from tgplug.io.parse.rows import without_blank_rows
+from tgplug.io.parse.table import Block, Column, Question, ReadOptions, Table, option, place_of
+from tgplug.io.parse.text import Layout, are_names, content_rows, is_value, split_head, trimmed
 
 _SOURCE_NAMES = column_names.USER | column_names.SOURCE
 _DESTINATION_NAMES = column_names.ITEM | column_names.DESTINATION
 _ID_NAMES = _SOURCE_NAMES | _DESTINATION_NAMES | {"id", "node", "nodeid", "name", "key"}
-_TOTAL = re.compile(r"((grand )?totals?|sum):?", re.IGNORECASE)
+_TOTAL = re.compile(r"((grand |sub-?)?total[es]?|sum|summe|gesamt\w*|average) ?(:|\(.*\))?", re.I)
 _ROWS_ABOVE_DATA = 5
 
 
@@ -31,7 +34,7 @@ _ROWS_ABOVE_DATA = 5
 class KeyedTable:
     """A whole table, and the node that each of its rows is about."""
 
-    rows: Block
+    columns: list[pa.Array]
     finder: ColumnFinder
     nodes: np.ndarray
     role: Role
@@ -42,10 +45,9 @@ class KeyedTable:
 
     def column(self, name: Column) -> int | None:
         """The position of a column that an earlier table had, if this one has it too."""
-        try:
-            return self.finder.position(name, "columns", ReadOptions())
-        except DataError:
-            return None
+        with suppress(DataError):
+            return self.finder.position(name, "columns")
+        return None
 
 
 def read_keyed(
@@ -55,36 +57,49 @@ def read_keyed(
     if not isinstance(ids, IdMap):
         raise SettingError(f"ids must be the IdMap of the events, not {type(ids).__name__}.")
     require_choice("role", role, (None, *ROLES))
-
-    def read(table: Table) -> KeyedTable:
-        rows = _all_rows(table)
-        finder = ColumnFinder(table.names, rows)
-        keys = tidy_ids(cells.as_ids(rows.columns[0], str(finder.label(0))), ids)
+    with open_table(source, options, partial(_find_layout, ids=ids)) as table:
+        columns, places = _all_rows(table)
+        finder = ColumnFinder(table.names, Block(columns, ()))
+        keys = tidy_ids(cells.as_ids(columns[0], str(finder.label(0))), ids)
         if (gap := pc.index(keys, "").as_py()) >= 0:
-            raise DataError(
-                f"In {table.row_word} {rows.lines[gap]}, the id is missing. Fill it in."
-            )
-        for rounded in keys.filter(pc.match_substring_regex(keys, ROUNDED_ID))[:1].to_pylist():
+            raise DataError(f"In {places(gap)}, the id is missing. Fill it in.")
+        for rounded in keys.filter(cells.matches(keys, ROUNDED_ID))[:1].to_pylist():
             raise DataError(f"A spreadsheet rounded the id {rounded!r}. Export the ids as text.")
-        last = keys[-1].as_py() if len(keys) > 2 else ""
-        if _TOTAL.fullmatch(last) and not ids.holds_any(keys[-1:]):
-            raise DataError(f"The last row, {last!r}, looks like a row of totals. Remove it.")
+        for row in (len(keys) - 1, 0) if len(keys) > 2 else ():
+            if not ids.holds_any(keys[row : row + 1]) and _is_total(keys, columns[1:], row):
+                raise DataError(
+                    f"In {places(row)}, {str(keys[row])!r} looks like a row of totals. Remove it "
+                    "and any subtotals or, if it is a node, move it among the other rows."
+                )
         side = role or _role_of(finder.label(0), keys.unique().to_pylist(), ids)
         all_rows = len(keys)
         if ids.barred:
             kept = ~_are_barred(keys.to_pylist(), ids, side)
-            keys = keys.filter(kept)
-            columns = [column.filter(kept) for column in rows.columns]
-            rows = Block(columns, np.array(rows.lines)[kept].tolist())
+            keys, *columns = (column.filter(kept) for column in (keys, *columns))
         coded = keys.dictionary_encode()
         names = spelled_like(coded.dictionary.to_pylist(), ids.numbers(side))
         extended, nodes = ids.extended(pa.array(names, pa.string()), side)
         if len(ids) and len(nodes) and nodes.min() >= len(ids) and not all_new:
-            raise _no_known_id(keys[0].as_py(), f"{side} ids" if ids.bipartite else "ids")
+            known = f"among the events' {side if ids.bipartite else 'node'} ids"
+            raise DataError(f"No id in the first column, such as {names[0]!r}, is {known}.")
         nodes = nodes[coded.indices.to_numpy()]
-        return KeyedTable(rows, finder, nodes, side, extended, all_rows - len(keys))
+        return KeyedTable(columns, finder, nodes, side, extended, all_rows - len(keys))
 
-    return read_source(source, options, read, partial(_find_layout, ids=ids))
+
+def beside(layout: Mapping[str, Any], read: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """`read` in the encoding of the events' `layout`, which also settles what is ambiguous."""
+    read = partial(read, *args, encoding=layout.get("encoding"), **options)
+    with suppress(Question):
+        return read()
+    return read(dayfirst=layout.get("dayfirst"), decimal=layout.get("decimal"))
+
+
+def _is_total(keys: pa.Array, columns: list[pa.Array], row: int) -> bool:
+    """By its name or, in any language, as the exact sum of four or more amounts."""
+    sums = (np.nan_to_num(cells.as_floats(cells.as_text(c), None)) for c in columns[:20])
+    return bool(_TOTAL.fullmatch(str(keys[row]))) or any(
+        (x > 0).sum() > 4 and x[row] > 20 and np.isclose(2 * x[row], x.sum(), 1e-9) for x in sums
+    )
 
 
 def _are_barred(names: list[str], ids: IdMap, role: Role) -> np.ndarray:
@@ -97,30 +112,22 @@ def _are_barred(names: list[str], ids: IdMap, role: Role) -> np.ndarray:
     return barred
 
 
-def _no_known_id(example: str, what: str) -> DataError:
-    return DataError(
-        f"No id in the first column, such as {example!r}, is among the events' {what}. "
-        "Put those ids in the first column."
-    )
-
-
-def _all_rows(table: Table) -> Block:
+def _all_rows(table: Table) -> tuple[list[pa.Array], Callable[[int], str]]:
     blocks = list(map(without_blank_rows, table.blocks))
-    for line, fault in (broken for block in blocks for broken in block.broken):
-        raise DataError(f"In {table.row_word} {line}, {fault}. Correct it.")
+    for block in (block for block in blocks if block.broken):
+        raise DataError(f"In {block.place(block.broken[0][0])}, {block.broken[0][1]}. Correct it.")
     columns = []
     for parts in zip(*(block.columns for block in blocks), strict=True):
         alike = len({part.type for part in parts}) == 1
         columns.append(pa.concat_arrays(parts if alike else list(map(cells.as_text, parts))))
-    # Saving a DataFrame with its index puts a nameless row counter before the ids.
-    if table.names and len(columns) > 2 and column_names.key(table.names[0]) in ("", "unnamed0"):
-        counts = cells.as_text(columns[0]).to_pylist() == list(map(str, range(len(columns[0]))))
-        if counts and _names_ids(table.names[1:]):
-            table.names = table.names[1:]
-            columns = columns[1:]
+    # Saving a DataFrame with its index puts a nameless column before the ids.
+    names = table.names or ["id"]
+    if names[2:] and column_names.key(names[0]) in ("", "unnamed0") and _names_ids(names[1:]):
+        table.names = names[1:]
+        columns = columns[1:]
     if len(columns) < 2:
         raise DataError("The table needs a column of ids and at least one more.")
-    return Block(columns, [line for block in blocks for line in block.lines])
+    return columns, partial(place_of, blocks)
 
 
 def _names_ids(row: list[str]) -> bool:
@@ -132,10 +139,7 @@ def _find_layout(lines: list[str], options: ReadOptions, *, ids: IdMap) -> Layou
     used = [index for index, row in enumerate(rows) if content_rows([row], 2)]
     filled = [index for index in used if any(rows[index][1:])]
     if not filled:
-        raise DataError(
-            "No row has an id and a value beside it. Export the table again, "
-            f"or give {option('separator')}."
-        )
+        raise DataError(f"No row has an id and a value. If one has, give {option('separator')}.")
     width = Counter(len(rows[index]) for index in reversed(filled)).most_common(1)[0][0]
     # What stands above the first known id may be a title or a header.
     known = (index for index in used if any(rows[index][0] in ids.numbers(r) for r in ROLES))
@@ -155,14 +159,11 @@ def _holds_names(rows: list[list[str]], index: int, first: int) -> bool:
     """Whether this row is unlike the data: it has no number, and no cell that recurs below."""
     row = rows[index]
     below = [other for other in rows[index + 1 :] if any(other)]
-    numbers = [cell for cell in row if is_value(cell)]
-    if is_value(row[0]) or numbers != list(map(str, range(len(numbers)))) or numbers == ["0"]:
+    if is_value(row[0]) or not are_names(row, least=1) or [*filter(is_value, row)] == ["0"]:
         return False
-    recurs = any(
-        a == b for other in below for a, b in zip(row, other, strict=False) if a and not is_value(a)
-    )
-    over_values = bool(below) and any(map(is_value, below[0]))
-    return not recurs and (index == first or over_values)
+    pairs = (pair for other in below for pair in zip(row, other, strict=False))
+    recurs = any(a == b for a, b in pairs if a and not is_value(a))
+    return not recurs and (index == first or any(map(is_value, below[0] if below else ())))
 
 
 def role_named(column: Column) -> Role | None:
@@ -177,21 +178,15 @@ def _role_of(column: Column, names: list[str], ids: IdMap) -> Role:
         return "source"
     if named := role_named(column):
         return named
-    known = [
-        sum(name in numbers for name in spelled_like(names, numbers))
-        for numbers in map(ids.numbers, ROLES)
-    ]
-    if not any(known):
-        raise _no_known_id(names[0], "ids")
+    known = [len(side.keys() & spelled_like(names, side)) for side in map(ids.numbers, ROLES)]
     by_count = [count > 2 * min(known) or min(known) < count == len(names) for count in known]
     by_cover = [count == len(ids.nodes(role)) for count, role in zip(known, ROLES, strict=True)]
     for fits in (by_count, by_cover):
         if sum(fits) == 1:
             return ROLES[fits.index(True)]
     raise DataError(
-        f"Of the table's {len(names)} ids, {known[0]} are sources and {known[1]} are destinations, "
-        "so it could be about either. Put the ids first, and call that first column 'source' or "
-        "'destination'."
+        f"Of the table's {len(names)} ids, {known[0]} are sources and {known[1]} are destinations. "
+        "Put the ids first, and call that first column 'source' or 'destination'."
     )
 
 

@@ -1,314 +1,171 @@
-"""Gathers a table's rows from its blocks, numbers their ids, and keeps account of broken rows."""
+"""Gathers a table's rows from its blocks as numbers, and keeps account of the broken ones."""
 
-import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections import Counter
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tgplug.errors import DataError
-from tgplug.io.id_map import IdMap, composed
+from tgplug.io.id_map import IdMap
 from tgplug.io.parse import cells
 from tgplug.io.parse.columns import ColumnFinder, Roles
-from tgplug.io.parse.table import Block, ReadOptions, option
-from tgplug.io.parse.times import Times, as_integers, joined_date, parse_times
+from tgplug.io.parse.ids import ROUNDED_ID, IdColumn, tidy_ids
+from tgplug.io.parse.table import Block, Question, ReadOptions, option, place_of, require_within
+from tgplug.io.parse.times import joined_date, parse_times
 
-# Like 1.23457E+18, which may stand for several ids.
-ROUNDED_ID = r"^\d([.,]\d+)?[eE]\+\d\d$"
-_GROUPED_ID = r"^[1-9]\d{0,2}([,.'’\pZ]\d{3})+$"
-_PLACEHOLDER = re.compile(
-    r"-1|\W?(unknown|undefined|deleted|guest|anon|anonymous|unregistered|not.set|walk.?in)"
-    r"([ _-]?(user|customer))?\W?"
-)
-_ZEROS_OR_NINES = re.compile(r"[0-]+|-?9+")
-_SMALL_NUMBER = re.compile(r"0|[1-9][0-9]{0,2}")
-_EVENTS_TO_JUDGE = 200_000
-
-
-@dataclass(frozen=True)
-class IdColumn:
-    """Row `r` has the id `names[codes[r]]`. The names are distinct; some may have no row."""
-
-    names: pa.Array
-    codes: np.ndarray
-
-    @classmethod
-    def of(cls, *parts: pa.Array) -> "IdColumn":
-        coded = pa.chunked_array(part.cast(pa.large_string()) for part in parts).dictionary_encode()
-        whole = coded.combine_chunks()
-        return cls(whole.dictionary, whole.indices.to_numpy())
-
-    def placeholders(self) -> dict[str, int]:
-        """The ids that are spelled like "unknown" and have many rows, with their numbers."""
-        counts = np.bincount(self.codes, minlength=1)
-        many = (counts >= max(counts.max(), 2)) | (counts > max(len(self.codes) / 100, 2))
-        found = {self.names[code].as_py(): int(counts[code]) for code in np.flatnonzero(many)}
-        return {
-            name: count
-            for name, count in found.items()
-            if name.lower() in cells.MISSING or _PLACEHOLDER.fullmatch(name.lower())
-        }
-
-    def outsized(self, *, are_customers: bool) -> dict[str, int]:
-        """The id with over ten times the rows of any other, if it is 0 or 999, or no one person."""
-        counts = np.bincount(self.codes, minlength=2)
-        second, most = np.partition(counts, -2)[-2:]
-        if not most > 10 * second > 0:
-            return {}
-        name = self.names[counts.argmax()].as_py()
-        is_a_crowd = are_customers and len(counts) > 10 and most >= max(len(self.codes) / 4, 100)
-        return {name: int(most)} if is_a_crowd or _ZEROS_OR_NINES.fullmatch(name) else {}
-
-    def giant(self) -> dict[str, int]:
-        """The id that has most of the rows although there are many ids, with its number."""
-        counts = np.bincount(self.codes, minlength=1)
-        name = self.names[counts.argmax()].as_py() if len(self.codes) else ""
-        odd = len(counts) > 10 or (len(counts) > 1 and _ZEROS_OR_NINES.fullmatch(name))
-        most = int(counts.max())
-        return {name: most} if odd and most > max(len(self.codes) / 2, 2) else {}
-
-
-class _Fault(NamedTuple):
-    line: int
-    cause: str
-    """What is wrong in that line, and how to correct it."""
-    rows: int
-    tolerated: float
-    """The share of rows up to which the rows are to blame, and not the choice of column."""
+ROWS_HELD_AS_TEXT = 1_000_000
 
 
 class Rows:
-    """Takes every block with `add`; then gives the `ids`, the `times` and which rows are usable."""
+    """Takes every block with `add`; then gives the `times`, the `ids` and which rows are whole."""
 
-    def __init__(
-        self, finder: ColumnFinder, roles: Roles, head: Block, options: ReadOptions, row_word: str
-    ) -> None:
-        numeric = sorted({*roles.features, *roles.weight})
+    def __init__(self, finder: ColumnFinder, roles: Roles, head: Block, options: ReadOptions):
+        numeric = sorted({*roles["features"], *roles["weight"]})
+        amounts = (head.columns[column] for column in (*roles["time"], *numeric))
+        decimal = options.decimal or cells.find_decimal_mark(amounts)
+        self.options = replace(options, decimal=decimal)
+        """With the spellings that the rows have shown so far."""
+        self._blocks: list[Block] = []  # Without their cells.
+        self.place = partial(place_of, self._blocks)
         self.skipped = 0
-        amounts = (head.columns[column] for column in (*roles.time, *numeric))
-        self.decimal = options.decimal or cells.find_decimal_mark(amounts)
+        self.blanks: Counter[int] = Counter()
+        """By column, the empty cells that were read as 0."""
         self._finder = finder
         self._roles = roles
-        self._options = options
-        self._row_word = row_word
         self._widths = {column: cells.feature_width(head.columns[column]) for column in numeric}
-        self._parts: dict[int, list[pa.Array]] = {
-            column: [] for column in (roles.src, roles.dst, *roles.edge_type)
-        }
-        self._times: list[pa.Array] = []
         self._numbers: dict[int, list[np.ndarray]] = {column: [] for column in numeric}
-        self._lines: list[Sequence[int]] = []
+        # Each column of ids is held as its distinct names so far, followed by the newest cells.
+        named = roles["src"] + roles["dst"] + roles["edge_type"]
+        self._text = {column: [pa.array([], pa.string())] for column in named}
+        self._codes: dict[int, list[np.ndarray]] = {column: [] for column in self._text}
+        self._time_cells: list[pa.Array] = []
+        self._times: list[np.ndarray] = []
         self._count = 0
         self._broken_rows: list[np.ndarray] = []
-        self._faults: dict[int | None, _Fault] = {}
+        self._faults: dict[int | None, str] = {}
 
     def add(self, block: Block) -> None:
-        self._lines.append(block.lines)
+        names, *newest = max(self._text.values(), key=lambda parts: len(parts[0]))
+        if len(block.lines) and sum(map(len, newest)) > max(ROWS_HELD_AS_TEXT, 2 * len(names)):
+            self._condense(is_last=False)
+        self._blocks.append(replace(block, columns=[], broken=[]))
         self.skipped += len(block.broken)
         for line, fault in block.broken[:1]:
             cure = f"Correct it, or the header, or give {option('separator')}"
-            self._note(None, _Fault(line, f"{fault}. {cure}", len(block.broken), 0.1))
-        for column, parts in self._parts.items():
+            self._faults.setdefault(None, f"In {block.place(line)}, {fault}. {cure}.")
+        for column, parts in self._text.items():
             parts.append(cells.as_ids(block.columns[column], str(self._finder.label(column))))
-        self._times.append(self._time_cells(block))
+        self._time_cells.append(self._time_of(block))
         for column, parts in self._numbers.items():
             parts.append(self._feature(block, column))
         self._count += len(block.lines)
+        require_within("rows", self._count)
 
-    def ids(self, role: str, column: int, earlier: IdMap | None) -> IdColumn:
-        ids = IdColumn.of(*self._parts.pop(column))
-        if not (tidy := tidy_ids(ids.names, earlier)).equals(ids.names):
-            merged = IdColumn.of(tidy)
-            ids = IdColumn(merged.names, merged.codes[ids.codes])
-        is_bad = np.asarray(pc.match_substring_regex(ids.names, f"^$|{ROUNDED_ID}"))
+    def times(self) -> np.ndarray:
+        """To be asked first, after the last block."""
+        self._condense(is_last=True)
+        return np.concatenate(self._times)
+
+    def ids(self, role: str, earlier: IdMap | None) -> IdColumn:
+        column = self._roles[role][0]
+        ids = IdColumn(self._text[column][0], np.concatenate(self._codes.pop(column)))
+        ids = IdColumn.of(tidy_ids(ids.names, earlier))[ids.codes]
+        is_bad = cells.matches(ids.names, f"^$|{ROUNDED_ID}")
         if is_bad.any() and len(rows := np.flatnonzero(is_bad[ids.codes])):
             name = ids.names[ids.codes[rows[0]]].as_py()
-            place = self._place(column)
-            rounded = f"a spreadsheet rounded the id {name!r} in {place}. Export that as text"
-            missing = f"the id in {place} is missing. Fill it in, or choose with {option(role)}"
-            tolerated = 0 if name else 0.5 if self._finder.names else 0.05
-            self._reject(column, rows, rounded if name else missing, tolerated)
+            rounded = f"a spreadsheet rounded the id {name!r}. Export the column as text"
+            missing = f"the cell is missing. Fill it in, or choose with {option(role)}"
+            self._reject(column, rows, rounded if name else missing)
         return ids
 
-    def times(self) -> Times:
-        if len({part.type for part in self._times}) > 1:
-            self._times = list(map(cells.as_text, self._times))
-        column = pa.chunked_array(self._times)
-        self._times = []
-        times = parse_times(column, self._options, self.decimal)
-        time = self._roles.time[0]
-        if len(rows := np.flatnonzero(~times.valid)):
-            cause = (
-                f"{_quoted(column[rows[0]])} in {self._place(time)} is not a time. Correct it, "
-                f"give its spelling as {option('time_format')}, or choose with {option('time')}"
-            )
-            self._reject(time, rows, cause, 0.1)
-        return times
+    def numbers(self, role: str, order: np.ndarray) -> np.ndarray:
+        return np.hstack([np.concatenate(self._numbers[c])[order] for c in self._roles[role]])
 
-    def numbers(self, columns: list[int], order: np.ndarray) -> np.ndarray:
-        return np.hstack([np.concatenate(self._numbers[column])[order] for column in columns])
-
-    def places(self, order: np.ndarray) -> Callable[[int], str]:
-        """Tells where the event at a position of `order` stands in the table."""
-        # Not `self`, which would keep every cell alive.
-        word = self._row_word
-        lines = self._lines
-        return lambda event: f"{word} {_line_of(int(order[event]), lines)}"
-
-    def usable(self) -> np.ndarray | None:
-        """The positions of the whole rows, or None for all. Raises unless asked to skip."""
-        if not self._faults:
-            return None
+    def whole(self) -> np.ndarray:
+        """Which rows are whole. Raises for all faults at once, unless asked to skip them."""
         whole = np.ones(self._count, dtype=bool)
         total = self._count + self.skipped
         for rows in self._broken_rows:
             whole[rows] = False
         self.skipped += int(np.count_nonzero(~whole))
-        faults = sorted(self._faults.values())
-        # Leaving out rows is no cure for a wrong column.
-        wide = [fault for fault in faults if fault.rows > max(fault.tolerated * total, 1)]
-        if self._options.skip_bad_rows and not any(fault.rows == total for fault in wide):
-            return np.flatnonzero(whole)
-        line, cause, count, _ = (wide or faults)[0]
-        also = f" {self.skipped} rows are broken in all." if self.skipped > 1 else ""
-        skip = f"You can also leave out such rows with skip_bad_rows=True (--skip-bad-rows).{also}"
-        end = f"{count} of the {total} rows have this fault." if wide else skip
-        raise DataError(f"In {self._row_word} {line}, {cause}. {end}")
+        if not self._faults or (self.options.skip_bad_rows and whole.any()):
+            return whole
+        said = [*list(self._faults.values())[:10], f"{self.skipped} of {total} rows are broken."]
+        good = [self._finder.label(c) for c in self._roles["features"] if c not in self._faults]
+        if len(good) < len(self._roles["features"]) and "features" not in self.options.inherited:
+            said.append(f"To do without those features, pass {option('features', good)}.")
+        if whole.any() and self.skipped <= max(total / 10, 1):  # It is no cure for a wrong column.
+            said.append("To leave such rows out, pass skip_bad_rows=True (--skip-bad-rows).")
+        raise Question(" ".join(said), **{"skip_bad_rows": True} if whole.any() else {})
 
-    def _time_cells(self, block: Block) -> pa.Array:
-        times = block.columns[self._roles.time[0]]
-        if len(self._roles.time) > 1:
-            times = joined_date([cells.as_ids(block.columns[c], "time") for c in self._roles.time])
-        for clock in self._roles.clock:
-            parts = map(cells.as_text, (times, block.columns[clock]))
-            return pc.binary_join_element_wise(*parts, " ")
-        kind = times.type
-        numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind)
-        if numeric or (pa.types.is_temporal(kind) and not pa.types.is_time(kind)):
-            return times
-        plain = cells.is_text(times) and self._options.time_format in (None, "number")
-        whole = as_integers(times) if plain else None
-        return cells.as_text(times) if whole is None else whole
+    def _condense(self, *, is_last: bool) -> None:
+        """Turn the text that is held into numbers, which take a fraction of its memory."""
+        for column, parts in self._text.items():
+            coded = IdColumn.of(*parts)
+            self._codes[column].append(coded.codes[len(parts[0]) :].copy())
+            parts[:] = [coded.names]
+        parts = self._time_cells
+        is_mixed = len({part.type for part in parts}) > 1
+        column = pa.chunked_array(map(cells.as_text, parts) if is_mixed else parts)
+        try:
+            times = parse_times(column, self.options, self.options.decimal)
+        except Question:
+            if is_last:
+                raise
+            return  # A later date may tell days from months.
+        self._times.append(times.values)
+        self._time_cells = []
+        shown = {name: getattr(times, name) for name in ("time_format", "dayfirst", "timezone")}
+        self.options = replace(self.options, **shown)
+        if len(rows := np.flatnonzero(~times.valid)):
+            cure = f"Correct it, give its {option('time_format')}, or choose with {option('time')}"
+            cause = f"{_quoted(column[rows[0]])} is not a time. {cure}"
+            self._reject(self._roles["time"][0], self._count - len(column) + rows, cause)
+
+    def _time_of(self, block: Block) -> pa.Array:
+        parts = [block.columns[column] for column in self._roles["time"]]
+        times = joined_date(parts) if parts[1:] else parts[0]
+        for clock in self._roles["clock"]:
+            text = map(cells.as_text, (times, block.columns[clock]))
+            return pc.binary_join_element_wise(*text, " ")
+        is_typed = pa.types.is_primitive(times.type) and not pa.types.is_time(times.type)
+        return times if is_typed and times.type != pa.null() else cells.as_text(times)
 
     def _feature(self, block: Block, column: int) -> np.ndarray:
         width = self._widths[column]
-        values = cells.as_features(block.columns[column], self.decimal, width)
-        if len(rows := np.flatnonzero(~np.isfinite(values).all(axis=1))):
+        values = cells.as_features(block.columns[column], self.options.decimal, width)
+        rows = np.flatnonzero(~np.isfinite(values).all(axis=1))
+        is_guess = self.options.features is None or "features" in self.options.inherited
+        if len(rows) and is_guess and column not in self._roles["weight"]:
+            blank = np.asarray(cells.are_missing(cells.as_text(block.columns[column].take(rows))))
+            values[rows[blank]] = 0
+            self.blanks += Counter({column: int(blank.sum())})
+            rows = rows[~blank]
+        if len(rows):
             wanted = "a finite number" if width == 1 else f"a list of {width} finite numbers"
-            role = "weight" if column in self._roles.weight and self._options.weight else "features"
-            others = [self._finder.label(c) for c in self._roles.features if c != column]
-            example = f", as in features={others}" if role == "features" and len(others) < 9 else ""
-            cure = f"Correct it, or leave the column out of {option(role)}{example}"
-            if role in self._options.inherited:
-                cure = "The earlier events had numbers there, so export it again with numbers"
-            cell = _quoted(block.columns[column][rows[0]])
-            cause = f"{cell} in {self._place(column)} is not {wanted}. {cure}"
-            self._reject(column, self._count + rows, cause, 0.01)
+            cause = f"{_quoted(block.columns[column][rows[0]])} is not {wanted}. Correct it"
+            self._reject(column, self._count + rows, cause)
         return values
 
-    def _place(self, column: int) -> str:
-        return f"column {self._finder.label(column)!r}"
-
-    def _reject(self, column: int, rows: np.ndarray, cause: str, tolerated: float) -> None:
+    def _reject(self, column: int, rows: np.ndarray, cause: str) -> None:
         self._broken_rows.append(rows)
-        self._note(column, _Fault(_line_of(int(rows[0]), self._lines), cause, len(rows), tolerated))
-
-    def _note(self, column: int | None, fault: _Fault) -> None:
-        first = self._faults.get(column)
-        self._faults[column] = first._replace(rows=first.rows + fault.rows) if first else fault
+        place = f"{self.place(rows[0])}, column {self._finder.label(column)!r}"
+        self._faults.setdefault(column, f"In {place}, {cause}.")
 
 
 def without_blank_rows(block: Block) -> Block:
     blank = np.ones(len(block.lines), dtype=bool)
     for column in block.columns:
-        if cells.is_text(column):
-            empty = np.asarray(pc.binary_length(column).fill_null(0)) == 0
-            blank &= empty | np.asarray(pc.ascii_is_space(column).fill_null(False))
-        else:
-            blank &= np.asarray(column.is_null(nan_is_null=True))
+        is_text = cells.is_text(column)
+        empty = pc.equal(cells.as_text(column), "") if is_text else column.is_null(nan_is_null=True)
+        blank &= np.asarray(empty)
         if not blank.any():
             return block
     columns = [column.filter(~blank) for column in block.columns]
-    return Block(columns, np.array(block.lines)[~blank].tolist(), block.broken)
-
-
-def _line_of(row: int, blocks: list[Sequence[int]]) -> int:
-    for lines in blocks:
-        if row < len(lines):
-            break
-        row -= len(lines)
-    return lines[row]
+    return replace(block, columns=columns, lines=np.asarray(block.lines)[~blank])
 
 
 def _quoted(cell: pa.Scalar) -> str:
-    text = "" if cell.as_py() is None else str(cell.as_py())
-    return repr(text[:60]) if text else "the empty cell"
-
-
-def tidy_ids(names: pa.Array, earlier: IdMap | None) -> pa.Array:
-    """`names` without the differences between ids that saving a file makes."""
-    names = pc.utf8_trim_whitespace(names)
-    accented = pc.invert(pc.string_is_ascii(names))
-    if pc.any(accented).as_py():
-        respelled = pa.array(map(composed, names.filter(accented).to_pylist()), names.type)
-        names = pc.replace_with_mask(names, accented, respelled)
-    # A spreadsheet may have written the earlier id 1001 as "1,001".
-    if earlier and pc.any(grouped := pc.match_substring_regex(names, _GROUPED_ID)).as_py():
-        digits = pc.replace_substring_regex(names.filter(grouped), r"\D", "")
-        if earlier.holds_any(digits) and not earlier.holds_any(names.filter(grouped)):
-            return pc.replace_with_mask(names, grouped, digits)
-    # A column that is all "7.0", "12.0" and so on held whole numbers before it was saved.
-    floats = (pc.match_substring_regex(part, r"^(\d+\.0)?$") for part in (names[:100], names))
-    if all(pc.all(part).as_py() for part in floats) and not (earlier and earlier.holds_any(names)):
-        return pc.utf8_slice_codeunits(names, 0, -2)
-    return names
-
-
-def number_nodes(
-    ids: IdMap, sources: IdColumn, destinations: IdColumn
-) -> tuple[IdMap, np.ndarray, np.ndarray]:
-    """Extend `ids` in order of first appearance; in a bipartite map, by the sources first."""
-    if ids.bipartite:
-        (src, first_src), (dst, first_dst) = map(pd.factorize, (sources.codes, destinations.codes))
-        ids, source_numbers = ids.extended(sources.names.take(first_src), "source")
-        ids, numbers = ids.extended(destinations.names.take(first_dst), "destination")
-        return ids, source_numbers[src], numbers[dst]
-    both = IdColumn.of(sources.names, destinations.names)
-    pairs = both.codes[sources.codes], both.codes[len(sources.names) + destinations.codes]
-    ranks, firsts = pd.factorize(np.stack(pairs, axis=1).ravel())
-    ids, numbers = ids.extended(both.names.take(firsts), "source")
-    return ids, numbers[ranks[0::2]], numbers[ranks[1::2]]
-
-
-def number_types(kinds: IdColumn, known: list[str]) -> tuple[list[str], np.ndarray]:
-    """The `known` names of types followed by the new ones, and the number of each row's type."""
-    codes, firsts = pd.factorize(kinds.codes)
-    given = kinds.names.take(firsts).to_pylist()
-    names = list(dict.fromkeys(known + given))
-    if all(map(_SMALL_NUMBER.fullmatch, names)):  # These keep their numbers.
-        names = list(map(str, range(max(map(int, names), default=-1) + 1)))
-    return names, pd.Index(names).get_indexer(given)[codes]
-
-
-def may_be_two_kinds(ids: IdMap, src: np.ndarray, dst: np.ndarray) -> bool:
-    """Whether the ids that both ends have could be user 7 and item 7, equal by accident.
-
-    Among nodes of one kind, pairs are returned more often than chance has it, or nodes avoid
-    themselves.
-    """
-    shared = np.flatnonzero(np.isin(np.arange(len(ids)), src) & np.isin(np.arange(len(ids)), dst))
-    if not any(map(str.isdecimal, ids.decode(shared[:100]))):
-        return False
-    src, dst = np.divmod(pd.unique((src * len(ids) + dst)[:_EVENTS_TO_JUDGE]), len(ids))
-
-    def loops_and_returns(dst: np.ndarray) -> tuple[int, int]:
-        returned = np.isin(dst * len(ids) + src, src * len(ids) + dst) & (src != dst)
-        return int((src == dst).sum()), int(returned.sum())
-
-    loops, returns = loops_and_returns(dst)
-    chance_loops, chance_returns = loops_and_returns(np.random.default_rng(0).permutation(dst))
-    return returns < 2 * chance_returns + 20 and (loops > 0 or chance_loops < 10)
+    return "the empty cell" if cell.as_py() in (None, "") else repr(str(cell)[:60])
