@@ -46,7 +46,9 @@ def test_anything_with_arrows_stream_interface():
     ids = read_events(TABLE)[1]
     teams = Stream(pa.table({"user": ["7", "007"], "team": ["red", "blue"]}))
     assert read_labels(teams, ids).labels == ["red", "blue"]
-    assert read_attributes(teams, ids).nodes.tolist() == [1, 0]
+    tags = pa.array([["a", "b"], []], pa.large_list(pa.string_view()))
+    found = read_attributes(pa.table({"user": ["7", "007"], "tags": tags}), ids)
+    assert found.frame["tags"].to_dict() == {1: ("a", "b"), 0: None}
     with pytest.raises(DataError, match="an Arrow stream, not dict"):
         read_events({})
 

@@ -139,7 +139,7 @@ def read_table(source: Source, options: ReadOptions, *, ids: IdMap | None = None
         inherited = (*options.inherited, "features")
         options = replace(options, features=ids.feature_columns, inherited=inherited)
     if ids is not None and options.edge_type in (None, []):
-        column = ids.edge_type_column if ids.edge_types else []
+        column: Any = ids.edge_type_column if ids.edge_types else []
         options = replace(options, edge_type=column, inherited=(*options.inherited, "edge_type"))
     if ids is not None and options.bipartite not in (None, ids.bipartite):
         raise SettingError(f"bipartite={options.bipartite} contradicts the earlier ids. Omit it.")
@@ -204,7 +204,9 @@ def _read(table: Table, options: ReadOptions, earlier: IdMap | None) -> Reading:
     if ids.barred:
         barred = [ids.bars(e.names.to_pylist(), ROLES[n])[e.codes] for n, e in enumerate(ends)]
         kept = ~(barred[0] | barred[1])
-        t, order, *ends = (part[kept] for part in (t, order, *ends))
+        t = t[kept]
+        order = order[kept]
+        ends = [end[kept] for end in ends]
     ids, src, dst = number_nodes(ids, *ends)
     if earlier is None and not len(order):
         raise DataError("No row is left once the placeholders are dropped. Keep them.")

@@ -65,8 +65,8 @@ def plain(column: pa.Array) -> pa.Array:
     """`column` without dictionaries and views, on which few of Arrow's functions work."""
     if pa.types.is_dictionary(column.type):
         return plain(column.dictionary).take(column.indices)
-    if is_list(column) and "view" in str(column.type):
-        return pa.array(column.to_pylist())
+    if is_list(column) and re.match("(dict.*=)?string_view", str(column.type.value_type)):
+        return pa.array(column.to_pylist(), pa.list_(pa.string()))
     return as_text(column) if pa.types.is_string_view(column.type) else column
 
 

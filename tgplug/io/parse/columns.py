@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 from functools import cached_property
 from itertools import takewhile
 from numbers import Integral
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -170,8 +171,9 @@ class ColumnFinder:
         given = getattr(options, role)
         if role == "time" and "," in str(given) and given not in (self.names or []):
             given = given.split(",") if isinstance(given, str) else given
-        listed = [given] if isinstance(given, str | Integral) else [] if given is None else given
-        return [self.position(one, role, inherited=role in options.inherited) for one in listed]
+        listed: Any = [given] if isinstance(given, str | Integral) else given
+        is_old = role in options.inherited
+        return [] if given is None else [self.position(c, role, inherited=is_old) for c in listed]
 
     def _others(self, *taken: int) -> list[int]:
         return [column for column in self.all if column not in taken]

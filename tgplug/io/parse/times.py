@@ -112,7 +112,7 @@ def _offsets(seconds: np.ndarray, zone: str) -> np.ndarray:
 def joined_date(parts: list[pa.Array]) -> pa.Array:
     """ISO dates from columns of years, months and, as far as given, days, hours and so on."""
     padded = [pc.utf8_lpad(cells.as_ids(part, "time"), 2, "0") for part in parts]
-    year, month, day, *clock = [*padded, *["01", "00", "00", "00"][len(padded) - 2 :]]
+    year, month, day, *clock = padded + ["01", "00", "00", "00"][len(padded) - 2 :]
     date = pc.binary_join_element_wise(year, month, day, "-")
     clock = pc.binary_join_element_wise(*clock[:3], ":")
     return pc.binary_join_element_wise(date, clock, " ") if padded[3:] else date
