@@ -12,6 +12,7 @@ from tests.cli.support import run
 from tgplug import Deployment
 from tgplug.errors import DataError
 from tgplug.io import IdMap, read_attributes, read_events, read_labels
+from tgplug.io.id_map import fingerprint
 
 CASES = Path(__file__).parent / "cases"
 T = 1_700_000_000
@@ -136,6 +137,8 @@ def test_a_no_break_space_splits_no_id_and_no_class(write):
 def test_a_stored_id_with_a_no_break_space_keeps_its_node(write):
     old, _ = IdMap().extended(pa.array(["ann\u00a0lee"]), "source")
     assert read_events(write("src,dst,t\nann\u00a0lee,bo,1\n"), ids=old)[0].src.tolist() == [0]
+    barring = old.without([0]).barring([fingerprint("ann\u00a0lee", "source")])
+    assert not len(read_events(write("src,dst,t\nann\u00a0lee,bo,1\n"), ids=barring)[0].t)
 
 
 def test_points_between_thousands(command, write):

@@ -19,7 +19,7 @@ def test_types_keep_their_numbers_and_their_column(write):
     events, ids = read_events(write(SHOP), edge_type="Action")
     assert (events.edge_type.tolist(), events.edge_type.dtype) == ([0, 1, 0], torch.int64)
     ids = IdMap.from_tensors(ids.to_tensors())
-    later, more = read_events(write("action,user,item,time\nrate,a,b,4\nbuy,a,b,5\n"), ids=ids)
+    later, more = read_events(write("action,user,item,time\nrate,a,b,4\nBUY,a,b,5\n"), ids=ids)
     assert (later.edge_type.tolist(), more.edge_type("rate")) == ([2, 1], 2)
     with pytest.raises(DataError, match=r"no edge type 'rate'.*'view', 'buy'"):
         ids.edge_type("rate")

@@ -176,3 +176,10 @@ def test_text_that_is_not_utf8_and_a_nested_manifest(capsys, tmp_path):
     for file in tmp_path.glob("checkpoint.*"):
         file.write_text("[" * 100_000)
     assert "not a whole manifest" in run(capsys, "recommend", tmp_path, code=2)
+
+
+def test_a_classifier_refuses_too_many_classes():
+    src, dst, t = torch.tensor([[0], [10_000], [1]])
+    model = build_model("tgat", TemporalData(src=src, dst=dst, t=t))
+    with pytest.raises(EventError, match="10,001 classes are over the limit"):
+        tgplug.ContinualClassifier(model).learn_task(torch.arange(10_001), torch.arange(10_001))

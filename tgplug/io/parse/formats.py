@@ -192,7 +192,7 @@ def _arrow_table(schema: pa.Schema, batches: Iterable[Any], description: str) ->
     def blocks() -> Iterator[Block]:
         row = 1
         for batch in chain(batches, [empty]):
-            parts = (part.chunks or [pa.nulls(0, part.type)] for part in flat(pa.table(batch)))
+            parts = (c.chunks or [pa.nulls(0, c.type)] for c in flat(pa.table(batch)).columns)
             columns = [pa.concat_arrays(list(map(cells.plain, chunks))) for chunks in parts]
             yield Block(columns, range(row, row + len(batch)), word="row")
             row += len(batch)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import compress
 
 import numpy as np
 import pandas as pd
@@ -94,17 +95,15 @@ def one_id_a_row(block: Block, column: int, *, split: bool) -> Block:
 def tidy_ids(names: pa.Array, earlier: IdMap | None) -> pa.Array:
     """`names` without the differences between ids that saving a file makes."""
     require_within("bytes in an id", pc.max(pc.binary_length(names)).as_py() or 0)
-
-    def respelled(name: str) -> str:
-        # An earlier map may hold or bar an id with its no-break space.
-        if (plain := composed(name)) == name or not earlier:
-            return plain
-        is_barred = any(earlier.bars([name], role)[0] for role in ROLES)
-        return name if is_barred or earlier.holds_any(pa.array([name])) else plain
-
     accented = pc.invert(pc.string_is_ascii(names))
-    usual = pa.array(map(respelled, names.filter(accented).to_pylist()), names.type)
-    names = pc.replace_with_mask(names, accented, usual)
+    given = names.filter(accented).to_pylist()
+    odd = {name: usual for name in given if (usual := composed(name)) != name}
+    for role in ROLES:
+        if earlier and odd:  # It may hold or bar an id with its no-break space, which then stays.
+            is_held = earlier.extended(pa.array(list(odd)), role)[1] < len(earlier)
+            odd = dict(compress(odd.items(), ~(is_held | earlier.bars(odd, role))))
+    respelled = pa.array([odd.get(name, name) for name in given], names.type)
+    names = pc.replace_with_mask(names, accented, respelled)
     # A spreadsheet may have written the earlier id 1001 as "1,001".
     if earlier and (grouped := cells.matches(names, _GROUPED_ID)).any():
         digits = pc.replace_substring_regex(names.filter(grouped), r"\D", "")
