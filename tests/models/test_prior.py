@@ -1,5 +1,7 @@
 import copy
+from itertools import permutations
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -23,8 +25,11 @@ from tgplug.errors import CheckpointError
 from tgplug.graph import as_events
 from tgplug.graph.grid import Grid
 from tgplug.models import build_model
+from tgplug.models.prior.factors import Factors
 from tgplug.models.prior.first import FirstScorer
 from tgplug.models.prior.partners import Partners
+from tgplug.models.prior.scorer import Scorer
+from tgplug.models.prior.second import SecondScorer
 from tgplug.models.prior.signals import Moment
 
 
@@ -143,15 +148,120 @@ def test_a_burst_of_dislikes_lifts_no_item():
     assert shares[0] > 0.5 and shares[1] == 0
 
 
+def shoppers(rng, habit, days, sources=30):
+    """Each day every source does what `habit(source, day)` lists: (item, type) pairs."""
+    rows = [
+        (source, 100 + item, day, kind)
+        for day in range(days)
+        for source in rng.permutation(sources)
+        for item, kind in habit(source, day)
+    ]
+    src, dst, t, kind = torch.tensor(rows).T
+    return as_events(TemporalData(src, dst, t, edge_type=kind))
+
+
+def views_then_purchases():
+    """A view (0) is bought (1) the next day, and an item that was skipped (2) is not."""
+    rng = np.random.default_rng(0)
+    shown = rng.integers(200, size=(30, 21, 2))
+
+    def habit(source, day):
+        viewed, skipped = shown[source, day + 1]
+        return rng.permutation([(viewed, 0), (skipped, 2), (shown[source, day, 0], 1)]).tolist()
+
+    return shoppers(rng, habit, 20), torch.tensor(shown[:, -1]) + 100
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_prior_learns_what_one_type_says_about_another():
+    events, last_shown = views_then_purchases()
+    online = alone(events).fit(events, periods=20, epochs=2)
+    src = torch.arange(30)
+    assert (online.recommend(src, 1, edge_type=1)[0][:, 0] == last_shown[:, 0]).float().mean() > 0.9
+    viewed_again = online.score(src, last_shown[:, 0], edge_type=0)
+    assert (viewed_again < online.score(src, last_shown[:, 0], edge_type=1)).all()
+    # A type that is new after the fit starts as the counts of its own events.
+    online.observe(TemporalData(src, src + 100, src * 0 + 20, edge_type=src * 0 + 4000))
+    assert online.score(src, src + 100, edge_type=4000).isfinite().all()
+    assert online.recommend(src, 3)[1].isfinite().all()
+
+
+def test_a_type_asked_of_a_history_without_types_is_not_ignored_in_silence():
+    prior = with_prior(built_in("attentive"))
+    prior.observe(stream())
+    with pytest.warns(UserWarning, match="do not depend on `edge_type`"):
+        prior.score([0], [12], edge_type=1)
+
+
+def test_one_large_basket_leaves_a_habit_in_sight():
+    rng = np.random.default_rng(0)
+
+    def habit(source, day):
+        return [(item, 0) for item in (source, *rng.integers(30, 400, size=3))]
+
+    events = shoppers(rng, habit, 12)
+    online = alone(events).fit(events, periods=12, epochs=2)
+    basket = torch.arange(200, 280)
+    online.observe(TemporalData(basket * 0, basket, basket * 0 + 12, edge_type=basket * 0))
+    assert online.recommend([0], 1)[0].item() == 100
+
+
+def test_items_go_with_the_rest_of_their_group():
+    """Two groups of 40 items. Each source has had half of one, and source 0 that long ago."""
+    rng = np.random.default_rng(0)
+    src = torch.arange(64).repeat_interleave(20)
+    dst = np.concatenate([100 + 40 * (u % 2) + rng.permutation(40)[:20] for u in range(64)])
+    prior = alone(events := events_of(src, dst)).model
+    prior.observe(events)
+    moment = Moment(prior.history, prior.history.now())
+    unseen = torch.tensor(sorted(set(range(100, 180)) - set(dst[:20])))
+    affinity = Factors().prepare(moment, unseen[None])
+    scores = affinity(Partners(moment, src[:1]), unseen * 0, torch.arange(len(unseen)))
+    assert scores[unseen < 140].mean() > 0.1 > scores[unseen >= 140].abs().max()
+
+
+def after(prior, src, dst, weight):
+    """All scores once `src` have met `dst`."""
+    src = torch.as_tensor(src)
+    prior = copy.deepcopy(prior)
+    t = prior.history.now().expand(len(src))
+    msg = prior.history["msg"][: len(src)]
+    prior.observe(TemporalData(src, src * 0 + dst, t, msg, weight=src * 0.0 + weight))
+    return all_scores(prior)
+
+
+@pytest.mark.parametrize("name", ["attentive", "tgn"])
+def test_a_dislike_raises_its_item_for_nobody_whatever_the_weights(name):
+    prior = with_prior(built_in(name)).eval()
+    prior.observe(stream(80))
+    crowd = [0, 1, 2, 3]
+    # As much time passes in each case.
+    elsewhere = after(prior, crowd, 17, 0.0)
+    torch.testing.assert_close(after(prior, crowd, 15, 0.0), elsewhere)
+    change = after(prior, crowd, 15, -1.0) - elsewhere
+    assert (change[:, 15] < 0).all()
+    assert change[crowd, 15].max() < change[4:, 15].min()
+
+
+def test_a_later_like_lifts_a_dislike_and_heavier_ones_add_less_and_less():
+    events = events_of([0, 1, 2] * 30, [10, 11, 12] * 30)
+    prior = alone(events).model
+    prior.observe(events)
+    scores = torch.stack([after(prior, [0], 11, weight)[0, 11] for weight in (1, 11, 21, 31)])
+    assert (scores.diff() > 0).all() and (scores.diff().diff() < 0).all()
+    prior.observe(TemporalData(*torch.tensor([[0], [11], [90]]), weight=-torch.ones(1)))
+    assert prior.score([0], [11]) < -3
+    assert after(prior, [0], 11, 1.0)[0, 11] > -0.2
+
+
 def prior_of_version(version, name="attentive"):
     prior = tgplug.RecencyPrior(built_in(name))
-    if version == 1:
-        prior.scorer = FirstScorer()
+    prior._build_scorer((FirstScorer, SecondScorer, Scorer)[version - 1])
     return prior
 
 
-def test_weights_of_either_version_load_into_any_prior():
-    for stored, into in ((1, 2), (2, 1)):
+def test_weights_of_any_version_load_into_any_prior():
+    for stored, into in permutations((1, 2, 3), 2):
         saved = prior_of_version(stored)
         prior = prior_of_version(into)
         prior.load_state_dict(saved.state_dict())

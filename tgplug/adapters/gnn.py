@@ -98,8 +98,8 @@ class GNNModel(MessagePassingModel):
         return torch.where(seen > 0, times[last.clamp(min=0)], times[0])
 
     def encode(self, nodes: Tensor, t: Tensor) -> list[Tensor]:
-        hops = self.num_layers
-        graph = sample_subgraph(self.history, nodes, t, hops=hops, size=self.num_neighbors)
+        shape = {"hops": self.num_layers, "size": self.num_neighbors}
+        graph = sample_subgraph(self.history, nodes, t, index=self.neighbor_index, **shape)
         x = self.features(graph.n_id).to(self.dtype)
         rel_t = self.clock.gap(graph.t, self.history["t"][graph.e_id]).to(self.dtype)
         msg = self.edge_features(graph.e_id)

@@ -62,6 +62,8 @@ class MessagePassingModel(EncoderModel):
     relay: Relay | None = None
     feature_scale: FeatureScale | None = None
     """Only the built-in models have one: a user's model reads features as it was trained to."""
+    hides_dislikes = False
+    """Whether events with a weight of 0 or less carry no message, as in the built-in models."""
     _msg_width: int | None = None
     _misfit_width: int | None = None
     """What trial runs found that `gnn` takes and refuses, so that no later pass tries again."""
@@ -79,8 +81,9 @@ class MessagePassingModel(EncoderModel):
         events = super().validate(data)
         if len(events) and not len(self.history):
             self._try_out(events)
+        used = (*self.query_attributes, *self.history.read_by_others)
         for name in ("edge_type", "edge_attr"):
-            if name not in events.attributes or name in (*self._names, *self.query_attributes):
+            if name not in events.attributes or name in (*self._names, *used):
                 continue
             is_msg = name == "edge_attr" and not events.msg.size(1)
             if not (is_msg and self._takes_msg(events.attributes[name][0].numel())):
@@ -167,12 +170,17 @@ class MessagePassingModel(EncoderModel):
         rows = stored.index_select(0, e_id)
         return (rows if self.feature_scale is None else self.feature_scale(rows)).to(self.dtype)
 
+    @property
+    def neighbor_index(self) -> str:
+        return "wanted all" if self.hides_dislikes and self.history.weight is not None else "all"
+
     def settings(self) -> dict[str, Any]:
         scale = self.feature_scale and self.feature_scale.rows
-        return super().settings() | {"feature_scale": scale}
+        return super().settings() | {"feature_scale": scale, "hides_dislikes": self.hides_dislikes}
 
     def configure(self, settings: Mapping[str, Any]) -> None:
         super().configure(settings)
+        self.hides_dislikes = settings["hides_dislikes"]
         rows = settings["feature_scale"]
         self.feature_scale = None if rows is None else FeatureScale(rows)
 

@@ -159,7 +159,7 @@ class TGNModel(MessagePassingModel):
 
     def _encode_at(self, nodes: Tensor, t: Tensor, *, hide: bool) -> list[Tensor]:
         size = self.num_neighbors
-        index = "listed" if DROPPED in self.history else "all"
+        index = "listed" if DROPPED in self.history else self.neighbor_index
         graph = sample_subgraph(self.history, nodes, t, hops=1, size=size, index=index)
         n_id, row = graph.n_id.unique(return_inverse=True)
         z, last_update, _ = self.state.updated(n_id, hide=hide)
@@ -244,9 +244,10 @@ class TGNState(TemporalState):
 
     def _commit(self, chunk: Events, first: int) -> Patch:
         """The chunk's nodes with their old messages applied, and the chunk's waiting instead."""
+        chunk, numbers = self._senders(chunk, first)
         nodes = chunk.nodes.unique()
         rows = self.updated(nodes)
-        pending = _with_messages(rows.pending, nodes, chunk, first)
+        pending = _with_messages(rows.pending, nodes, chunk, numbers)
         return Patch(nodes, Rows(rows.memory.to(self.model.dtype), rows.last_update, pending))
 
     def _without_newest(self, chunk: Events, first: int, after: Patch, tie_goes_on: bool) -> Patch:
@@ -254,18 +255,25 @@ class TGNState(TemporalState):
         if tie_goes_on:
             nodes = torch.cat([self.table.before_newest.nodes, after.nodes]).unique()
             return Patch(nodes, self.table.read(nodes, hide_newest=True))
-        early = chunk[chunk.t < chunk.t[-1]]
+        early, numbers = self._senders(chunk[chunk.t < chunk.t[-1]], first)
         before = self.table.read(after.nodes)
-        pending = _with_messages(before.pending, after.nodes, early, first)
+        pending = _with_messages(before.pending, after.nodes, early, numbers)
         touched = torch.isin(after.nodes, early.nodes)
         return Patch(after.nodes, after.rows._replace(pending=pending).where(touched, before))
 
+    def _senders(self, chunk: Events, first: int) -> tuple[Events, Tensor]:
+        """The events of `chunk` that carry a message, and their numbers in the stream."""
+        numbers = torch.arange(first, first + len(chunk), device=chunk.t.device)
+        if not self.model.hides_dislikes or chunk.weight is None:
+            return chunk, numbers
+        return chunk[chunk.weight > 0], numbers[chunk.weight > 0]
 
-def _with_messages(pending: Tensor, nodes: Tensor, chunk: Events, first: int) -> Tensor:
+
+def _with_messages(pending: Tensor, nodes: Tensor, chunk: Events, numbers: Tensor) -> Tensor:
     """`pending` [n, 2, 2] of the sorted `nodes`, replaced in each role that `chunk` gives them."""
     ends = torch.searchsorted(nodes, torch.stack([chunk.src, chunk.dst], dim=1))
     slot = (2 * ends + torch.arange(2, device=nodes.device)).flatten()
-    number = torch.arange(first, first + len(chunk), device=nodes.device).repeat_interleave(2)
+    number = numbers.repeat_interleave(2)
     start = reduce_by(slot, number, 2 * len(nodes), "amin")
     stop = reduce_by(slot, number + 1, 2 * len(nodes), "amax")
     fresh = torch.stack([start, stop], dim=1).view(-1, 2, 2)

@@ -222,6 +222,8 @@ class History:
         """How many of the oldest events were dropped to bound the log."""
         self.revision = 0
         """Rises with every change, so that what is derived from the log can tell it is stale."""
+        self.read_by_others: tuple[str, ...] = ()
+        """Attributes that a wrapper of the model reads."""
         self._columns: dict[str, Column] = {}
         self._selectors: dict[str, Selector] = {"all": both_ends}
         self._indexes: dict[str, NodeIndex] = {}

@@ -18,6 +18,8 @@ def spread(first: Tensor, count: Tensor, size: int | None = None) -> tuple[Tenso
 
 def gather(values: Tensor, places: Tensor) -> Tensor:
     """`values[places]` for `values` [N] and places from 0. On a CPU it is several times faster."""
+    if places.dim() == 1:
+        return values.index_select(0, places)
     return values.index_select(0, places.flatten()).view(places.shape)
 
 

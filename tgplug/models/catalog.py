@@ -18,6 +18,7 @@ from tgplug.graph import Clock, Events, as_events
 from tgplug.models import encoders
 from tgplug.models.attributes import DescribedFeatures, NodeAttributes
 from tgplug.models.heuristics import EdgeBank, Popularity, Recency
+from tgplug.models.prior.signals import INDEXES
 
 LEARNED = ("attentive", "tgat", "tgn")
 HEURISTICS: dict[str, Callable[..., TemporalModel]] = {
@@ -109,6 +110,8 @@ def build_model(
             attributes.attach(model)
         model.num_neighbors = int(num_neighbors)
         model.feature_scale = FeatureScale.of(events.msg)
+    model.hides_dislikes = True
+    model.history.add_index("wanted all", INDEXES["wanted all"])
     model.is_built_in = True
     model.default_settings = {"loss": "softmax", "advance": "period"}
     if name == "attentive":

@@ -128,8 +128,9 @@ def with_older_periods(sizes: list[int], events: int, most: int) -> list[int]:
 
 
 def upgraded_model_settings(saved: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    """The built-in models of formats 1 and 2 read their events' features as they came."""
-    return ({"feature_scale": None} if "feature_scale" in own else {}) | dict(saved)
+    """The built-in models of formats 1 and 2 read all events, and their features as they came."""
+    unchanged = {"feature_scale": None, "hides_dislikes": False}
+    return (unchanged if "feature_scale" in own else {}) | dict(saved)
 
 
 def model_settings_of_a_fit(meta: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:

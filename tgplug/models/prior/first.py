@@ -16,6 +16,7 @@ from tgplug.graph.grid import Grid
 from tgplug.graph.ragged import find, pair_key, reduce_by, split_key
 from tgplug.models.prior.layers import mlp
 from tgplug.models.prior.partners import HABIT_DIM, HALF_LIVES, Partners
+from tgplug.models.prior.second import EarlierMoment
 from tgplug.models.prior.signals import Moment
 
 _HIDDEN = 64
@@ -42,7 +43,7 @@ class FirstScorer(nn.Module):
     version = 1
     pace: Mapping[str, Any] = {"step_share": 0.25}
 
-    def __init__(self) -> None:
+    def __init__(self, *, with_attributes: bool) -> None:
         super().__init__()
         self.source = mlp(NODE_DIM + HABIT_DIM, _HIDDEN // 2, _RANK, last_bias=1.0)
         self.target = mlp(NODE_DIM, _HIDDEN // 2, _RANK)
@@ -51,7 +52,7 @@ class FirstScorer(nn.Module):
         self.pair = mlp(PAIR_DIM + 2 * NODE_DIM + HABIT_DIM, _HIDDEN, _HIDDEN, 1)
 
     def prepare(self, history: History, grid: Grid, t: Tensor, attributes: object) -> Ranking:
-        return partial(self, Moment(history, t), grid)
+        return partial(self, EarlierMoment(history, t), grid)
 
     def forward(self, moment: Moment, grid: Grid, own: Tensor, src: Tensor) -> Tensor:
         dtype = self.trust.dtype

@@ -8,11 +8,11 @@ from tgplug.graph.ragged import gather, pair_key, rank_in_group, reduce_by, spli
 from tgplug.models.prior.layers import count_by
 from tgplug.models.prior.signals import Moment, log_count, scaled
 
-WINDOW = 1024
+WINDOW = 2048
 """How many of a source's newest events its partners are read from."""
 HALF_LIVES = (2.0, 8.0, 32.0)
 _NEVER = 3.0
-PAIR_DIM = 12 + len(HALF_LIVES)
+PAIR_DIM = 11 + len(HALF_LIVES)
 HABIT_DIM = 3
 
 
@@ -22,23 +22,26 @@ class Partners:
     Attributes:
         rank: 0 for a source's latest partner.
         last: The `e_id` of the pair's newest event. `last_sent` and `last_received` may be -1.
-        back: For each event in the windows, how many of its source's came later.
-        weight: The pair's mean weight, as a multiple of the usual one.
+        entries: [E] the events in the windows, each with its `event_row` and its `pair`.
+        back: [E] how many events of the same source came later.
+        weight: The pair's mean weight, as `Moment.weight` gives it.
         habits: [B, HABIT_DIM] how varied each source's partners are, and how often it sends.
     """
 
     def __init__(self, moment: Moment, src: Tensor, window: int = WINDOW) -> None:
         self.moment = moment
         self.src = src
-        row, entries = moment.history.index().newest(src, moment.cut, window)
-        length = count_by(row, len(src))
+        row, entries = moment.past().newest(src, moment.cut, window)
+        self.event_row = row
+        self.entries = entries
+        self.length = length = count_by(row, len(src))
         self.back = gather(length.cumsum(0) - 1, row) - torch.arange(len(row), device=row.device)
         other = moment.history.other_end(entries)
-        keys, self._pair = pair_key(row, other).unique(return_inverse=True)
+        keys, self.pair = pair_key(row, other).unique(return_inverse=True)
         self.row, self.node = split_key(keys)
         e_id = entries >> 1
         is_sent = entries & 1 == SOURCE
-        self.events = count_by(self._pair, len(keys))
+        self.events = count_by(self.pair, len(keys))
         self.share = self.events / length[self.row]
         self.sent = self.per_pair(is_sent.long())
         self.first = self.per_pair(e_id, "amin")
@@ -59,10 +62,10 @@ class Partners:
 
     def per_pair(self, values: Tensor, how: str = "sum") -> Tensor:
         """[P] from a value for each event in the windows."""
-        return reduce_by(self._pair, values, len(self.row), how)
+        return reduce_by(self.pair, values, len(self.row), how)
 
     def signals(self) -> Tensor:
-        """[P, PAIR_DIM]; the last is about the weights."""
+        """[P, PAIR_DIM]"""
         now = self.moment[self.row]
         moments = self.last_sent, self.last_received, self.first
         shares = [
@@ -76,6 +79,5 @@ class Partners:
             *(scaled(now.age(e_id)).where(e_id >= 0, _NEVER) for e_id in moments),
             scaled(now.elapsed(self.last)),
             *(2 * torch.stack(shares) - 1),
-            torch.zeros_like(self.share) if self.weight is None else self.weight - 1,
         ]
         return torch.stack(signals, dim=1)

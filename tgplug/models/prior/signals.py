@@ -4,7 +4,8 @@ It keeps indexes that each pick some ends of some events. A `Moment` is what a q
 them, and `node_signals` says from that how busy a node is, at many scales of time.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from copy import copy
 from functools import partial
 
@@ -12,31 +13,44 @@ import torch
 from torch import Tensor
 
 from tgplug.graph import History
-from tgplug.graph.history import NodeIndex, Selector, both_ends, incoming
+from tgplug.graph.history import DESTINATION, SOURCE, NodeIndex, Selector, both_ends, incoming
 from tgplug.graph.ragged import sort_by
 
 _FRESH_WINDOW = 32
+_REPEAT_WINDOW = 1024
 _SAMPLED_WEIGHTS = 64
-_HEAVIEST = 4.0
 # The age of a node's n-th newest event measures its rate, at a scale that grows with n.
-_NTH = {
+NTH = {
     "all": (1, 2, 4, 16, 64),
     "incoming": (1, 4, 16),
     "fresh": (1, 2, 3, 4, 6, 8, 16, 32, 64, 128),
     "debut": (1, 2, 4, 8, 16),
     "early": (1, 4, 16, 64),
+    "repeat": (1, 8),
 }
 _NEVER = 0.7
 _RATED = 8
-NODE_DIM = sum(len(nth) + 1 for nth in _NTH.values()) + 5
+NODE_DIM = sum(len(nth) + 1 for nth in NTH.values()) + 4
 
 
 def fresh(history: History, first: int) -> Tensor:
     """Both ends of each wanted event whose ends had not met in the source's last 32 events."""
+    is_fresh = ~_has_met(history, first, _FRESH_WINDOW)
+    return _wanted(history, first, is_fresh.unsqueeze(1).expand(-1, 2))
+
+
+def repeat(history: History, first: int) -> Tensor:
+    """The destinations that their source came back to."""
+    is_repeat = _has_met(history, first, _REPEAT_WINDOW)
+    return _wanted(history, first, incoming(history, first) & is_repeat.unsqueeze(1))
+
+
+def _has_met(history: History, first: int, window: int) -> Tensor:
+    """[E] whether an event's ends had met in the `window` events of its source before it."""
     src = history["src"][first:]
     dst = history["dst"][first:]
     sources = src.unique() if first else src[:0]
-    row, earlier = history.index().newest(sources, src.new_full((1,), first), _FRESH_WINDOW)
+    row, earlier = history.index().newest(sources, src.new_full((1,), first), window)
     node = torch.cat([sources[row], torch.stack([src, dst], dim=1).flatten()])
     other = torch.cat([history.other_end(earlier), torch.stack([dst, src], dim=1).flatten()])
     # Stable sorts keep time order: the first numbers each node's events, the second each pair's.
@@ -44,9 +58,9 @@ def fresh(history: History, first: int) -> Tensor:
     node, by_node = sort_by(node, rows)
     pair, place = sort_by(node.mul_(other.max() + 1).add_(other.index_select(0, by_node)), rows)
     is_repeat = torch.zeros_like(rows, dtype=torch.bool)
-    is_repeat.index_copy_(0, place[1:], (pair[1:] == pair[:-1]) & (place.diff() <= _FRESH_WINDOW))
+    is_repeat.index_copy_(0, place[1:], (pair[1:] == pair[:-1]) & (place.diff() <= window))
     met = torch.empty_like(is_repeat).index_copy_(0, by_node, is_repeat)
-    return _wanted(history, first, ~met[len(earlier) :: 2].unsqueeze(1).expand(-1, 2))
+    return met[len(earlier) :: 2]
 
 
 def among_first(count: int, history: History, first: int) -> Tensor:
@@ -67,11 +81,30 @@ def with_weight(ends: Callable[..., Tensor], history: History, first: int) -> Te
     return None if history.weight is None else _wanted(history, first, ends(history, first))
 
 
+def disliked(role: int, history: History, first: int) -> Tensor | None:
+    """The end in `role` of the events with a weight below 0."""
+    if history.weight is None:
+        return None
+    return (history.weight[first:] < 0).unsqueeze(1) & (role == torch.arange(2).to(history.device))
+
+
+def by_type(history: History, first: int) -> Tensor | None:
+    """The wanted events, each under its type."""
+    kinds = history.kinds(slice(first, None))
+    if kinds is None:
+        return None
+    return kinds.unsqueeze(1).where(_wanted(history, first, incoming(history, first)), -1)
+
+
 INDEXES: dict[str, Selector] = {
     "incoming": incoming,
     "fresh": fresh,
     "debut": partial(among_first, 1),
     "early": partial(among_first, 16),
+    "repeat": repeat,
+    "by type": by_type,
+    "disliking": partial(disliked, SOURCE),
+    "disliked": partial(disliked, DESTINATION),
     "wanted all": partial(with_weight, both_ends),
     "wanted incoming": partial(with_weight, incoming),
 }
@@ -94,6 +127,8 @@ class Moment:
         cut: `bound` as an index takes it.
         pace: [R] events per unit of time, so that no signal depends on that unit.
     """
+
+    past_index = "wanted all"
 
     def __init__(self, history: History, t: Tensor) -> None:
         self.history = history
@@ -124,6 +159,10 @@ class Moment:
         needs_own = self.usual_weight is not None and name in ("all", "incoming")
         return self.history.index(f"wanted {name}" if needs_own else name)
 
+    def past(self) -> NodeIndex:
+        """The events that count as a node's own past."""
+        return self.history.index("all" if self.usual_weight is None else self.past_index)
+
     def age(self, e_id: Tensor) -> Tensor:
         """The logarithm of the events since `e_id` [..., R]."""
         return (self.bound - e_id).float().log()
@@ -135,10 +174,14 @@ class Moment:
         return log_count(gaps.clamp(min=0).minimum(2 * self.bound))
 
     def weight(self, e_id: Tensor) -> Tensor | None:
-        """The weights of `e_id` [..., R] as multiples of the usual one, from 0 to 4."""
+        """The weights of `e_id` [..., R] with 1 for the usual one."""
         if self.usual_weight is None or self.history.weight is None:
             return None
-        return (self.history.weight[e_id].float() / self.usual_weight).clamp(0, _HEAVIEST)
+        return self._tempered(self.history.weight[e_id].float() / self.usual_weight)
+
+    def _tempered(self, multiple: Tensor) -> Tensor:
+        """3 times the usual weight counts twice, and 1,000 times ten times."""
+        return multiple.clamp(1e-6, 1e6).log1p() / math.log(2)
 
 
 def _usual_weight(weight: Tensor, bound: Tensor) -> Tensor:
@@ -154,35 +197,37 @@ def scaled(log_age: Tensor) -> Tensor:
     return (log_age - 7) / 3
 
 
-def node_signals(moment: Moment, nodes: Tensor) -> Tensor:
-    """[..., R, NODE_DIM] for `nodes` [..., R or 1]. The last signal is about the weights."""
+def node_signals(moment: Moment, nodes: Tensor, nths: Mapping[str, tuple] = NTH) -> Tensor:
+    """[..., R, NODE_DIM] for `nodes` [..., R or 1]."""
     nodes, _ = torch.broadcast_tensors(nodes, moment.bound)
     never = scaled(log_count(moment.bound)) + _NEVER
-    columns = []
-    for name, nth in _NTH.items():
+    blocks = []
+    for name, nth in nths.items():
         index = moment.wanted(name)
         start, count = index.before(nodes, moment.cut)
         back = torch.stack([count - n for n in nth])
         entries = index.at(start + back.clamp(min=0))
-        ages = scaled(moment.age(entries >> 1)).where(back >= 0, never)
-        columns += [*ages, (log_count(count) - 2) / 1.5]
+        blocks.append(scaled(moment.age(entries >> 1)).where(back >= 0, never))
+        columns = [(log_count(count) - 2) / 1.5]
         if name == "all":
             has_any = count > 0
-            newest = entries[0].where(count > 0, 0)
+            newest = entries[0].where(has_any, 0)
             columns += [
                 scaled(moment.elapsed(newest >> 1)).where(has_any, never),
                 scaled(moment.age(index.at(start) >> 1)).where(has_any, never),
                 (newest & 1).float(),
                 (~has_any).float(),
             ]
-    return torch.stack([*columns, _approval(moment, nodes)], dim=-1)
+        blocks.append(torch.stack(columns))
+    return torch.cat(blocks).movedim(0, -1).contiguous()
 
 
-def _approval(moment: Moment, nodes: Tensor) -> Tensor:
+def approval(moment: Moment, nodes: Tensor) -> Tensor:
     """How far the weights of a node's newest events are above the usual one."""
+    nodes, _ = torch.broadcast_tensors(nodes, moment.bound)
     if moment.usual_weight is None:
         return torch.zeros_like(nodes, dtype=torch.float32)
-    index = moment.history.index()
+    index = moment.past()
     start, count = index.before(nodes, moment.cut)
     back = torch.stack([count - n for n in range(1, _RATED + 1)])
     weight = moment.weight(index.at(start + back.clamp(min=0)).where(back >= 0, 0) >> 1)

@@ -1,6 +1,8 @@
 """A learned score from the history of a pair and of its ends, on top of any model's own."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,20 +18,29 @@ from tgplug.graph.grid import Grid
 from tgplug.models.attributes import NodeAttributes
 from tgplug.models.prior.first import FirstScorer
 from tgplug.models.prior.scorer import Scorer
+from tgplug.models.prior.second import SecondScorer
 from tgplug.models.prior.signals import INDEXES
+from tgplug.models.prior.types import ANY
 
 # On validation periods, a higher rate loses more on CollegeMsg than it gains on other data.
 _HIGHEST_RATE = 1e-3
+_UNTYPED = 0.1
+_TELLING: tuple[tuple[str, Any], ...] = (
+    ("walk.0.weight", FirstScorer),
+    ("heed_weights", SecondScorer),
+    ("trust", Scorer),
+)
 
 
 class RecencyPrior(ModelWrapper):
     """Adds to `model`'s logits a learned score from the history of each pair and of its ends.
 
     Every destination gets a term from its recent rates of visits. A pair that has met gets a term
-    from its age and count, and any other from the short walks that join its ends, which measure
-    how similar two items are and what follows what. With attributes, a destination gains by what
-    it shares with the source's latest ones. All terms start at zero and are learned, as is how far
-    to trust the model. The prior reads the model's own history and keeps no table of pairs.
+    from its age, its counts and their types, and any other from what joins its ends: short walks,
+    and items that go with the source's whole past. With attributes, a destination gains by what it
+    shares with the source's latest ones. The terms start at zero and are learned, as is how far to
+    trust the model. The prior reads the model's own history and keeps no table of pairs. If the
+    events have an `edge_type`, `score` and `recommend` take one too.
 
     Args:
         model: Any `TemporalModel`. The result is one too.
@@ -47,7 +58,7 @@ class RecencyPrior(ModelWrapper):
         torch.Size([1, 5])
     """
 
-    scorer: Scorer | FirstScorer
+    scorer: Scorer | SecondScorer | FirstScorer
 
     def __init__(self, model: TemporalModel, *, attributes: NodeAttributes | None = None) -> None:
         super().__init__(model)
@@ -60,23 +71,27 @@ class RecencyPrior(ModelWrapper):
             attributes.attach(self)
         for name, selector in INDEXES.items():
             self.history.add_index(name, selector)
-        self._build_scorer(is_first=False)
+        self._build_scorer(Scorer)
 
     @property
     def version(self) -> int:
-        """2, or 1 after loading weights that the first release stored."""
+        """3, or 1 or 2 after loading weights that an earlier release stored."""
         return self.scorer.version
 
     def score_rows(self, src: Tensor, dst: Tensor, t: Tensor, **query: Tensor) -> Tensor:
-        own = super().score_rows(src, dst, t, **query)
-        return self._prepare(Grid(dst, self.num_nodes), t)(own, src)
+        own = self._ask_model(self.model.score_rows, src, dst, t, **query)
+        return self._prepare(Grid(dst, self.num_nodes), t)(own, src, *self._typed(query))
 
     def prepare_ranking(self, dst: Tensor, t: Tensor) -> Ranking:
         if type(self).score_rows is not RecencyPrior.score_rows:
             return super().prepare_ranking(dst, t)
-        own = self.model.prepare_ranking(dst, t)
+        own = partial(self._ask_model, self.model.prepare_ranking(dst, t))
         added = self._prepare(Grid(dst[None], self.num_nodes, distinct=True), t)
-        return lambda src, **query: added(own(src, **query), src)
+        return lambda src, **query: added(own(src, **query), src, *self._typed(query))
+
+    def read_attributes(self, given: Mapping[str, Any], rows: int) -> dict[str, Tensor]:
+        is_typed = self.history.kinds(slice(0)) is not None
+        return (super() if is_typed else self.model).read_attributes(given, rows)
 
     def parameter_groups(self) -> list[ParameterGroup]:
         own = ParameterGroup(list(self.scorer.parameters()), lr_scale=FAST)
@@ -89,7 +104,8 @@ class RecencyPrior(ModelWrapper):
         """
         pace = {**self.scorer.pace, "batch_size": None} if self.scores_pairs else self.scorer.pace
         own = TrainingStage(self.scorer, self._score_over_fixed_model, select=self._known, **pace)
-        return [own, *self.model.training_stages()]
+        others = self.model.training_stages()
+        return [own, *(replace(one, score=partial(self._ask_model, one.score)) for one in others)]
 
     def prepare_for(self, weights: Mapping[str, Tensor]) -> None:
         super().prepare_for(weights)
@@ -100,15 +116,29 @@ class RecencyPrior(ModelWrapper):
         super()._load_from_state_dict(state, prefix, *rest)
 
     def _take_stored_scorer(self, weights: Mapping[str, Tensor], prefix: str) -> None:
-        is_first = f"{prefix}scorer.walk.0.weight" in weights
-        if f"{prefix}scorer.trust" in weights and is_first != (self.version == 1):
-            self._build_scorer(is_first=is_first)
+        if f"{prefix}scorer.trust" in weights:
+            stored = next(kind for name, kind in _TELLING if f"{prefix}scorer.{name}" in weights)
+            if stored.version != self.version:
+                self._build_scorer(stored)
 
-    def _build_scorer(self, *, is_first: bool) -> None:
-        described = self.node_attributes is not None
+    def _build_scorer(self, kind: type[Scorer | SecondScorer | FirstScorer]) -> None:
         with seeded(torch.device("cpu"), "prior"), torch.device("cpu"):
-            scorer = FirstScorer() if is_first else Scorer(with_attributes=described)
+            scorer = kind(with_attributes=self.node_attributes is not None)
+        if isinstance(scorer, Scorer) and self.is_built_in and list(self.model.parameters()):
+            scorer.stranger.data[-1] = 0  # A stranger's own embedding is still random.
         self.scorer = scorer.to(self.device, self.dtype).train(self.training)
+        typed = ("edge_type",) if kind is Scorer else ()
+        self.history.read_by_others = typed
+        self.query_attributes = tuple(dict.fromkeys((*self.model.query_attributes, *typed)))
+
+    def _ask_model(self, ask: Callable[..., Tensor], /, *ends: Tensor, **query: Tensor) -> Tensor:
+        wanted = self.model.query_attributes
+        return ask(*ends, **{name: values for name, values in query.items() if name in wanted})
+
+    def _typed(self, query: Mapping[str, Tensor]) -> list[Tensor]:
+        """The types [B] that `query` asks for, if the scorer takes them."""
+        asked = query.get("edge_type")
+        return [asked] if asked is not None and asked.dim() == 1 and self.version > 2 else []
 
     def _prepare(self, grid: Grid, t: Tensor) -> Ranking:
         return self.scorer.prepare(self.history, grid, t, self.node_attributes)
@@ -119,8 +149,13 @@ class RecencyPrior(ModelWrapper):
         dst = shared_row(dst)
         t = shared_row(t)
         with torch.no_grad(), mode(self.model, training=False):
-            own = super().score_rows(src, dst, t, **query)
-        return self._prepare(Grid(dst, self.num_nodes), t)(own, src)
+            own = self._ask_model(self.model.score_rows, src, dst, t, **query)
+        # Some queries lose their type, so that the prior also learns to answer without one.
+        typed = [
+            asked.long().where(torch.rand(len(src), device=src.device) > _UNTYPED, ANY)
+            for asked in self._typed(query)
+        ]
+        return self._prepare(Grid(dst, self.num_nodes), t)(own, src, *typed)
 
     def _known(self, period: Events) -> Tensor:
         """The whole period, repeats included, except links to nodes that nothing is known about.

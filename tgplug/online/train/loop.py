@@ -62,6 +62,10 @@ class Queries:
         self, masked: MaskedEvents, now: Tensor | None, attributes: Sequence[str] = ()
     ) -> None:
         events, kept = masked
+        if events.weight is not None:  # A dislike is as much a negative as any other false link.
+            wanted = where_set(events.weight > 0)
+            events = events[wanted]
+            kept = kept[wanted]
         weight = kept.float() if events.weight is None else events.weight * kept
         asked = {name: events.attributes[name] for name in attributes if name in events.attributes}
         if now is None:
