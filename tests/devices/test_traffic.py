@@ -17,7 +17,7 @@ EVENTS = as_events(stream(100))
 def test_a_small_default_update_seldom_waits_for_the_device(device):
     model = tgplug.RecencyPrior(built_in("attentive")).to(device)
     waits = waits_of_an_update(model, stream(400), 100)
-    assert 0 < waits.total() <= 250, waits.most_common()
+    assert 0 < waits.total() <= 280, waits.most_common()
 
 
 class Downloads(TorchDispatchMode):

@@ -61,6 +61,7 @@ class Factors:
         """For the candidates `dst` [B or 1, K]."""
         bounds = [len(moment.history)] if moment.cut is None else moment.bound.tolist()
         ends = list(map(_rounded, bounds))
+        dst = dst.expand(max(len(dst), len(moment.bound)), -1)
         parts = [self._prepare(moment.history, end, dst) for end in sorted(set(ends))]
         if len(parts) == 1:
             return parts[0]
