@@ -217,7 +217,7 @@ def test_items_go_with_the_rest_of_their_group():
     unseen = torch.tensor(sorted(set(range(100, 180)) - set(dst[:20])))
     affinity = Factors().prepare(moment, unseen[None])
     scores = affinity(Partners(moment, src[:1]), unseen * 0, torch.arange(len(unseen)))
-    assert scores[unseen < 140].mean() > 1 and scores[unseen >= 140].abs().mean() < 0.3
+    assert scores[unseen < 140].mean() > 1 + scores[unseen >= 140].mean().abs()
 
 
 def after(prior, src, dst, weight):

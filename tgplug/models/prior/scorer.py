@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -158,7 +158,7 @@ class Networks(nn.Module):
         values = silu(hidden) @ self.reached[:_NARROW] + signals @ self.reached[_NARROW:]
 
         at = gather(slot, gather(partner_cells, listed)).long()
-        first, *later = self.pair
+        first, *later = cast(list[nn.Linear], self.pair)
         widths = [part.size(-1) for part in (pairs, dst.signals, source, signals)]
         of_pair, of_target, of_source, of_cell = first.weight.split(widths, dim=1)
         # The first layer in parts, so that a source's share is computed once and not for each pair.
@@ -185,11 +185,12 @@ class Scorer(Networks):
             with_attributes=with_attributes,
         )
         # Not all alike, or the ranks would get one gradient and stay copies of each other.
-        nn.init.normal_(self.source[-1].weight[:_RANK], std=0.3)
-        nn.init.normal_(self.source[-1].bias[:_RANK], mean=0.5, std=0.5)
+        taste = cast(nn.Linear, self.source[-1])
+        nn.init.normal_(taste.weight[:_RANK], std=0.3)
+        nn.init.normal_(taste.bias[:_RANK], mean=0.5, std=0.5)
         # Strangers all look alike and want other things, so they start with ranks of their own.
         is_theirs = torch.arange(_RANK + 1) < _RANKS_OF_STRANGERS
-        self.source[-1].weight.data[is_theirs] = self.source[-1].bias.data[is_theirs] = 0
+        taste.weight.data[is_theirs] = taste.bias.data[is_theirs] = 0
         self.stranger = nn.Parameter(torch.cat([2.0 * is_theirs[:-1], torch.ones(1)]))
         self.habits = Habits()
         self.types = Types()

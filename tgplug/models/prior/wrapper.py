@@ -90,8 +90,9 @@ class RecencyPrior(ModelWrapper):
         return lambda src, **query: added(own(src, **query), src, *self._typed(query))
 
     def read_attributes(self, given: Mapping[str, Any], rows: int) -> dict[str, Tensor]:
-        is_typed = self.history.kinds(slice(0)) is not None
-        return (super() if is_typed else self.model).read_attributes(given, rows)
+        if self.history.kinds(slice(0)) is None:
+            return self.model.read_attributes(given, rows)
+        return super().read_attributes(given, rows)
 
     def parameter_groups(self) -> list[ParameterGroup]:
         own = ParameterGroup(list(self.scorer.parameters()), lr_scale=FAST)
