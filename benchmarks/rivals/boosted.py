@@ -24,7 +24,9 @@ from tgplug.graph.events import split_periods
 
 HALF_LIVES = (0.1, 0.5, 3.0, np.inf)
 """In periods."""
-PROPOSALS, MOST_FOR_EASE, REFIT_EVERY, NEGATIVES = 60, 4000, 4, 60
+PROPOSALS = 60
+MOST_FOR_EASE = 4000
+NEGATIVES = 60
 GRID = {"objective": ("binary", "lambdarank"), "num_leaves": (7, 31), "periods": (12, 28)}
 
 
@@ -33,10 +35,31 @@ class Proposals(NamedTuple):
 
     row: np.ndarray
     column: np.ndarray
-    features: np.ndarray
+    features: np.ndarray | pd.DataFrame
     is_true: np.ndarray
     true_row: np.ndarray
     true_column: np.ndarray
+
+    def metrics(self, predicted: np.ndarray, width: int) -> dict[str, float]:
+        """Of the proposals in the order of `predicted` [P], ahead of all other columns."""
+        scores = torch.full((self.true_row[-1] + 1, width), -1e9)
+        scores[self.row, self.column] = torch.tensor(predicted).float()
+        return metrics(scores, self.true_row, self.true_column)
+
+
+def true_links(period: Events, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The period's sources, and its distinct links as rows of those and columns of `nodes`."""
+    src, row = np.unique(period.src.numpy(), return_inverse=True)
+    cells = np.unique(row * len(nodes) + np.searchsorted(nodes, period.dst.numpy()))
+    return src, *np.divmod(cells, len(nodes))
+
+
+def metrics(scores: torch.Tensor, true_row: np.ndarray, true_column: np.ndarray) -> dict:
+    """Recall@20 and NDCG@20 of `scores` [B, C], as the online protocol counts them."""
+    row = torch.from_numpy(true_row)
+    ranks = target_ranks(scores, row, torch.from_numpy(true_column), 20)
+    recall, ndcg = recall_and_ndcg(ranks, row, 20)
+    return {"recall@20": float(recall.mean()), "ndcg@20": float(ndcg.mean())}
 
 
 @dataclass(frozen=True)
@@ -72,6 +95,13 @@ def cosine(visits: sparse.csr_array) -> sparse.csr_array:
     return (unit.T @ unit).tocsr()
 
 
+def ease(visited: sparse.csr_array, penalty: float = 100) -> np.ndarray:
+    """Item-to-item weights [C, C] that predict each column from the others (Steck, 2019)."""
+    gram = torch.from_numpy((visited.T @ visited).toarray())
+    inverse = (gram + penalty * torch.eye(len(gram))).inverse()
+    return (-inverse / inverse.diag()).fill_diagonal_(0).numpy()
+
+
 def pair_rules(past: Past, src: np.ndarray, tags: list[sparse.csr_array]) -> list[sparse.csr_array]:
     """Each rule's scores [B, C]."""
     frame = pd.DataFrame({"src": past.src, "column": np.searchsorted(past.nodes, past.dst)})
@@ -88,9 +118,7 @@ def pair_rules(past: Past, src: np.ndarray, tags: list[sparse.csr_array]) -> lis
         follows += sparse.csr_array((np.full(len(earlier), 1 / lag, "f"), cells), follows.shape)
     rules.append(own[1] @ (follows * (follows.sum(1)[:, None] + 1) ** -0.5))
     if len(past.nodes) < MOST_FOR_EASE:
-        gram = torch.from_numpy((visited.T @ visited).toarray()) + 100 * torch.eye(len(past.nodes))
-        inverse = gram.inverse()
-        rules.append(own[0] @ (-inverse / inverse.diag()).fill_diagonal_(0).numpy())
+        rules.append(own[0] @ ease(visited))
     if np.isin(past.src, past.nodes).any():  # One id space: replies, and friends of friends.
         for life in HALF_LIVES:
             links = sparse.csr_array((past.decayed(life), (past.dst, past.src)), (past.size,) * 2)
@@ -117,6 +145,8 @@ def tag_matrices(table: pd.DataFrame | None, nodes: np.ndarray) -> list[sparse.c
 class BoostedRanker:
     """Evaluates the trees on `periods`. The signals of a period are computed once."""
 
+    refit_every = 4
+
     def __init__(self, periods: list[Events], attributes: pd.DataFrame | None = None) -> None:
         self.periods, self.events = periods, Events.cat(periods)
         self.nodes = self.events.dst.unique().numpy()
@@ -127,15 +157,11 @@ class BoostedRanker:
         """Recall@20 and NDCG@20 of each of the periods from `first` to before `end`."""
         results = []
         for index in range(first, end):
-            if (index - first) % REFIT_EVERY == 0:
+            if (index - first) % self.refit_every == 0:
                 trees = self._fit(index, seed, **settings)
             found = self.proposals(index)
-            scores = torch.full((found.true_row[-1] + 1, len(self.nodes)), -1e9)
             predicted = trees.predict(found.features, raw_score=True, num_threads=1)
-            scores[found.row, found.column] = torch.from_numpy(predicted).float()
-            row, column = torch.from_numpy(found.true_row), torch.from_numpy(found.true_column)
-            recall, ndcg = recall_and_ndcg(target_ranks(scores, row, column, 20), row, 20)
-            results.append({"recall@20": float(recall.mean()), "ndcg@20": float(ndcg.mean())})
+            results.append(found.metrics(predicted, len(self.nodes)))
         return results
 
     def _fit(self, end: int, seed: int, *, periods: int, **settings: object) -> lightgbm.Booster:
@@ -152,16 +178,25 @@ class BoostedRanker:
         data = lightgbm.Dataset(features, labels, group=groups)
         return lightgbm.train(fixed | quiet | settings, data, num_boost_round=150)
 
-    def _proposals(self, index: int) -> Proposals:
-        period, count = self.periods[index], sum(map(len, self.periods[:index]))
+    def past(self, index: int) -> Past:
+        """What is known at the start of a period."""
+        count = sum(map(len, self.periods[:index]))
         age = np.arange(count)[::-1] * len(self.periods) / len(self.events)
         before = self.events[:count]
         ends, elapsed = (before.src.numpy(), before.dst.numpy()), (before.t[-1] - before.t).numpy()
-        past = Past(*ends, age, elapsed, self.nodes, self.events.num_nodes)
-        src, true_row = np.unique(period.src.numpy(), return_inverse=True)
-        width = len(self.nodes)
-        truth = np.unique(true_row * width + np.searchsorted(self.nodes, period.dst.numpy()))
+        return Past(*ends, age, elapsed, self.nodes, self.events.num_nodes)
 
+    def _proposals(self, index: int) -> Proposals:
+        src, true_row, true_column = true_links(self.periods[index], self.nodes)
+        row, column, features = self._propose(index, src)
+        width = len(self.nodes)
+        is_true = np.isin(row * width + column, true_row * width + true_column)
+        return Proposals(row, column, features, is_true, true_row, true_column)
+
+    def _propose(self, index: int, src: np.ndarray) -> tuple:
+        """The rows, columns and signals [P, F] of the pairs that are proposed for `src`."""
+        past = self.past(index)
+        width = len(self.nodes)
         is_early = pd.Series(past.src).groupby(past.src).cumcount().to_numpy() < 5
         early = [np.bincount(past.dst, is_early * past.decayed(h), past.size) for h in (1, np.inf)]
         sending, receiving = past.about(past.src), past.about(past.dst)
@@ -182,9 +217,7 @@ class BoostedRanker:
             parts.append((row + first, column, signals))
         row, column, signals = map(np.concatenate, zip(*parts, strict=True))
         is_self = src[row] == self.nodes[column]
-        features = np.column_stack([signals, items[column], users[row], is_self])
-        is_true = np.isin(row * width + column, truth)
-        return Proposals(row, column, features, is_true, *np.divmod(truth, width))
+        return row, column, np.column_stack([signals, items[column], users[row], is_self])
 
 
 def main() -> None:

@@ -1,0 +1,1 @@
+"""Logs of other shapes than single, untyped events, each with its protocol and its rivals."""
