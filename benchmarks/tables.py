@@ -22,6 +22,25 @@ PAGES = [
 _REGION = re.compile(r"(<!-- table (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _MAIN = {"recall@20": "Recall@20", "ndcg@20": "NDCG@20"}
 _GROUPS = {f"{g.lower()}/recall@20": g for g in ("Repeat", "Novel", "Q1", "Q2", "Q3", "Q4")}
+_SHAPES = [
+    ("Repeated visits", "Wikipedia", _MAIN),
+    ("Messages", "CollegeMsg", _MAIN),
+    ("Links that never repeat", "Bitcoin-OTC", _MAIN),
+    ("A sparse catalogue", "Beauty", _MAIN),
+    ("A sparse catalogue", "Beauty with its item table", _MAIN),
+    ("A dense catalogue", "MovieLens", _MAIN),
+    ("Baskets", "Groceries", _MAIN),
+    ("Typed events", "ICEWS14", {"mrr": "MRR"}),
+    ("Typed facts that last", "YAGO", {"mrr": "MRR"}),
+    *(
+        (f"Cold items, {among}", f"{data} with its item table", {metric: "Recall@20"})
+        for among, metric in (
+            ("alone", "cold recall@20"),
+            ("among all", "cold recall@20, among all"),
+        )
+        for data in ("Beauty", "Groceries")
+    ),
+]
 
 Rows = list[dict]
 Layout = Callable[[Rows], Rows]
@@ -160,6 +179,41 @@ def reader(rows: Rows) -> Rows:
     return [{title: row[key] for key, title in titles.items()} for row in rows]
 
 
+def spread_cells(rows: Rows) -> Rows:
+    """Shows each mean with its deviation."""
+    return [
+        {key: with_spread(*cell) if isinstance(cell, list) else cell for key, cell in row.items()}
+        for row in rows
+    ]
+
+
+def shapes() -> Rows:
+    """The default on each shape of log, beside the rival that is best in the first metric."""
+    ours = default_model("frozen") + default_model("default") + load("typed")["rows"]
+    sources = "rivals", "dense", "baskets", "typed_rivals"
+    rivals = [row for name in sources for row in load(name)["rows"]]
+    rivals += [row | {row["metric"]: row["recall@20"]} for row in load("cold_items")["rows"]]
+
+    def line(shape: str, data: str, metrics: dict[str, str]) -> dict:
+        def measured(rows: Rows) -> dict[str, dict]:
+            found = (row for row in rows if row["data"] == data and metrics.keys() <= row.keys())
+            return {row["model"]: row for row in found if row["model"] != "prior alone"}
+
+        def cell(row: dict) -> str:
+            return " / ".join(with_spread(*row[metric]) for metric in metrics)
+
+        best = max(measured(rivals).values(), key=lambda row: row[next(iter(metrics))][0])
+        return {
+            "shape": shape,
+            "data": data,
+            "metric": " / ".join(metrics.values()),
+            **{name: cell(measured(ours)[name]) for name in ("frozen", "default")},
+            "best rival": f"{cell(best)} ({best['model']})",
+        }
+
+    return [line(*shape) for shape in _SHAPES]
+
+
 def front_page() -> Rows:
     """The README's table, which draws on several benchmarks."""
 
@@ -246,12 +300,18 @@ LAYOUTS: dict[str, tuple[str, Layout]] = {
     "acceleration_headline": ("acceleration", without("Accuracy", "Speed-up")),
     "rivals_headline": ("rivals", rivals_headline),
     "updates": ("updates", updates),
+    **{
+        name: (name, spread_cells)
+        for name in ("baskets", "cold_items", "dense", "typed", "typed_rivals")
+    },
 }
+# These draw on several results.
+SUMMARIES = {"front_page": front_page, "shapes": shapes}
 
 
 def table(name: str) -> str:
-    if name == "front_page":
-        return f"\n{markdown(front_page())}\n"
+    if name in SUMMARIES:
+        return f"\n{markdown(SUMMARIES[name]())}\n"
     source, layout = LAYOUTS.get(name, (name, list))
     report = load(source)
     hardware = report["hardware"]

@@ -24,12 +24,12 @@ Rank = Callable[[Events, torch.Tensor], Mapping]
 """Ranks the given destinations for the given links, with `recall@20` in its result."""
 CHOICES = {
     "decay": (0.9, 0.5, 0.7, 0.97, 1),
-    "rarity": (1, 0, 2, 3),
+    "rarity": (1, 0, 2, 3, 4, 6),
     "saturation": (0.5, 0.25, 1),
     "length": (0.5, 0, 0.25, 1),
     "trend": (0.01, 0.1, 0.3, 1, 3),
 }
-COLUMN_WEIGHTS = (1, 0, 0.3, 3)
+COLUMN_WEIGHTS = (1, 0, 0.3, 3, 10)
 
 
 def cold_links(periods: list[Events], index: int) -> tuple[Events, torch.Tensor]:
