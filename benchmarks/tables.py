@@ -181,8 +181,9 @@ def reader(rows: Rows) -> Rows:
 
 def spread_cells(rows: Rows) -> Rows:
     """Shows each mean with its deviation."""
+    titles = _MAIN | {"mrr": "MRR"}
     return [
-        {key: with_spread(*cell) if isinstance(cell, list) else cell for key, cell in row.items()}
+        {titles.get(k, k): with_spread(*v) if k in titles else v for k, v in row.items()}
         for row in rows
     ]
 

@@ -23,7 +23,9 @@ TREES = {"objective": ("lambdarank",), "num_leaves": (15, 31), "periods": (14, 2
 def purchases(past: Events, nodes: np.ndarray) -> pd.DataFrame:
     """A row for each event, with its age in days and in trips, and its decayed weights."""
     age = (past.t[-1] - past.t).numpy() / DAY
-    frame = pd.DataFrame({"src": past.src, "column": np.searchsorted(nodes, past.dst), "age": age})
+    frame = pd.DataFrame(
+        {"src": past.src, "column": np.searchsorted(nodes, past.dst.numpy()), "age": age}
+    )
     frame[["quantity", "value"]] = past.msg.numpy()
     frame["trips ago"] = frame.groupby("src").age.rank(method="dense") - 1
     return frame.assign(**{f"count {life}": 0.5 ** (age / life) for life in HALF_LIVES})

@@ -66,13 +66,15 @@ class Matcher:
         """The cold links and items, their sources' events, and the values of recent debuts."""
         links, cold = cold_links(self.periods, index)
         past = Events.cat(self.periods[:index])
-        events = pd.DataFrame({"src": past.src, "column": np.searchsorted(self.nodes, past.dst)})
+        events = pd.DataFrame(
+            {"src": past.src, "column": np.searchsorted(self.nodes, past.dst.numpy())}
+        )
         events["t"] = past.t
         own = events[events.src.isin(links.src.numpy())]
         own = own.assign(visits_ago=own.groupby("src").t.rank(method="dense", ascending=False) - 1)
         debuts = events.column.drop_duplicates()
         recent = debuts[debuts.index >= sum(map(len, self.periods[: index - 8]))]
-        is_cold = np.isin(self.nodes, cold)
+        is_cold = np.isin(self.nodes, cold.numpy())
         arrived = self.values[recent.to_numpy()].sum(0)
         return links, is_cold, own, arrived / (arrived + is_cold @ self.values + 5)
 
