@@ -78,6 +78,7 @@ nav:
           - Forget less: gallery/plain_loop.md
       - Deploy:
           - Recommend from tables: gallery/attributes.md
+          - Views, wishes and purchases: gallery/typed.md
           - A shop's week: gallery/shop.md
           - Monitor and roll back: gallery/operate.md
           - Learn a new class: gallery/new_classes.md
