@@ -164,3 +164,24 @@ def test_the_questions_have_the_same_answers_on_a_device(shop, device, monkeypat
     moved = Deployment.open(shop.folder, device=device)
     for found, expected in zip(asked(moved), asked(shop), strict=True):
         pd.testing.assert_frame_equal(found, expected, atol=1e-3)
+
+
+def test_types_are_asked_for_and_monitored_by_name(tmp_path):
+    """Whoever views an item of one half of the shop buys its twin in the other."""
+    views = genres(900).assign(kind="view")
+    bought = views.assign(kind="purchase", item=views["item"] + "+", time=views["time"] + 0.5)
+    table = pd.concat([views, bought]).sort_values("time")
+    run = Deployment.fit(table[:1600], tmp_path, edge_type="kind", periods=5, epochs=2)
+    for kind, share in (("purchase", 1), ("view", 0)):
+        found = run.recommend(k=3, edge_type=kind)["destination"].str.endswith("+").mean()
+        assert found == pytest.approx(share, abs=0.1)
+    assert items(run.recommend_for("i1", k=1, edge_type="purchase"))[0].endswith("+")
+    scores = [run.explain("u1", "i6", edge_type=k).attrs["score"] for k in ("view", "purchase")]
+    assert scores[0] > scores[1]
+    with pytest.raises(DataError, match="purchase"):
+        run.audience("i1", edge_type="buy")
+    logged = run.update(table[1600:])
+    buyers = table[1600:]["user"].nunique()
+    assert [one["scored"] for one in logged["by_type"].values()] == [buyers, buyers]
+    assert logged["scored"] == 2 * buyers
+    assert run.status()["lead_by_type"]["purchase"]["popularity"]["mean"] > 0

@@ -105,9 +105,7 @@ def online(
     zone = dataset.read_options.get("timezone")
     periods = in_zone(options.with_periods(cut).get("periods", 40), zone)
     if (count := len(split_periods(events, periods))) < 4:
-        raise SettingError(
-            f"That gives {count} period(s), of 4 needed. Times count as Unix seconds."
-        )
+        raise SettingError(f"In Unix time that gives {count} period(s), and 4 are needed.")
     split: dict[str, Any] = {"offline": count * 3 // 4, "validation": count // 20}
     offline = Events.cat(split_for_protocol(events, periods, **split)[: split["offline"]])
     nodes = {"num_nodes": events.num_nodes, "x": dataset.x, **_attributes(dataset, features)}

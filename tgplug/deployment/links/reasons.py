@@ -40,9 +40,10 @@ def explain(
     missing = torch.cat([partners[chosen], src.new_tensor([-1, -2])])
 
     def hides(nodes: Tensor, row: Tensor, entries: Tensor) -> Tensor:
-        is_source = nodes == src
-        lacks = missing[(is_source.cumsum(0) - 1) % len(missing)][row]
-        return is_source[row] & ((lacks == -2) | (lacks == history.other_end(entries)))
+        lacks = missing[((nodes == src).cumsum(0) - 1) % len(missing)][row]
+        entries = entries.clamp(max=2 * len(history) - 1)  # An empty place may hold anything.
+        is_own = (nodes[row] == src) & (history.other_end(entries ^ 1) == src)
+        return is_own & ((lacks == -2) | (lacks == history.other_end(entries)))
 
     usual = history["dst"][:: len(history) // _USUAL + 1]
     query = typed(online, kind, len(missing))
