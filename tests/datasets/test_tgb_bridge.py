@@ -11,7 +11,7 @@ from tgb.linkproppred.negative_generator import NegativeEdgeGenerator
 from tgb.utils import info
 
 from tgplug import datasets
-from tgplug.datasets.tgb.negatives import read_pickled_dict
+from tgplug.datasets.tgb import read_pickled_arrays
 from tgplug.errors import DataError, SettingError
 from tgplug.io import read_events
 
@@ -199,10 +199,11 @@ def test_wrong_negatives_are_named(tmp_path, content, message):
 
 @pytest.mark.parametrize("protocol", [2, 3, 4, 5])
 def test_plain_pickles_of_every_protocol(tmp_path, protocol):
-    content = {(np.int64(1), np.float64(2)): [np.array([3, 400], ">i4"), np.zeros(0), [5]]}
+    lists = [np.array([3, 400], ">i4"), np.zeros(0), [5]]
+    content = {(np.int64(n), np.float64(2)): nodes for n, nodes in enumerate(lists)}
     (tmp_path / "a.pkl").write_bytes(pickle.dumps(content, protocol))
-    rows = read_pickled_dict(tmp_path / "a.pkl", dict)[1, 2]
-    assert [np.asarray(row).tolist() for row in rows] == [[3, 400], [], [5]]
+    found = read_pickled_arrays(tmp_path / "a.pkl")
+    assert [found[n, 2].tolist() for n in range(3)] == [[3, 400], [], [5]]
 
 
 def test_a_broken_or_empty_folder_is_named(tmp_path):
@@ -211,12 +212,6 @@ def test_a_broken_or_empty_folder_is_named(tmp_path):
     (tmp_path / "tgbl-coin_edgelist_v2.csv").write_text("header\n1,a\n")
     with pytest.raises(DataError, match="not in the layout of tgbl-coin"):
         datasets.load_tgb(tmp_path)
-
-
-def test_a_pickle_may_refer_far_back(tmp_path):
-    content = {n: np.array([n]) for n in range(500)}
-    (tmp_path / "a.pkl").write_bytes(pickle.dumps(content | {"again": content[499]}))
-    assert np.asarray(read_pickled_dict(tmp_path / "a.pkl", dict)["again"]).tolist() == [499]
 
 
 def test_the_pinned_version_is_read(tmp_path):
@@ -234,8 +229,7 @@ def test_a_second_load_parses_nothing_until_a_file_changes(tmp_path, monkeypatch
     folder = official(tmp_path, "tgbl-flight")
     first, _ = assert_same_as_tgb(folder)
     with monkeypatch.context() as patch:
-        patch.setattr("tgplug.datasets.tgb.load.parse", lambda *_: pytest.fail("parsed"))
-        patch.setattr("tgplug.datasets.tgb.negatives._match", lambda *_: pytest.fail("unpickled"))
+        patch.setattr("tgplug.datasets.tgb._parse", lambda *_: pytest.fail("parsed"))
         second, _ = assert_same_as_tgb(folder)
     assert second.ids == first.ids and torch.equal(second.x, first.x)
     for entry in (tmp_path / "cache").rglob("*.npz"):

@@ -60,7 +60,7 @@ def read_file(file: str | Path, options: Given) -> "Reading":
 def is_table(data: str) -> bool:
     """Whether DATA is a file or a folder of the user's own, and no data set."""
     from tgplug.datasets import catalog
-    from tgplug.datasets.tgb.folder import EDGE_LISTS
+    from tgplug.datasets.tgb import EDGE_LISTS
 
     path = Path(data).expanduser()
     # A folder that merely shares a data set's name does not hide it.
@@ -75,7 +75,7 @@ def is_table(data: str) -> bool:
 def load_links(data: str, options: Given) -> "LinkDataset":
     """The link data set that DATA stands for: a table, a name, or a folder in TGB's layout."""
     from tgplug.datasets import LinkDataset, load, load_tgb
-    from tgplug.datasets.tgb.folder import EDGE_LISTS
+    from tgplug.datasets.tgb import EDGE_LISTS
 
     path = Path(data).expanduser()
     if is_table(data):

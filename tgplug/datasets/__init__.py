@@ -7,8 +7,8 @@ from tgplug.datasets.links import LinkDataset
 from tgplug.datasets.newsgroups import load_newsgroups
 from tgplug.datasets.open_graph import OpenTemporalGraph, build_open_graph
 from tgplug.datasets.synthetic import synthetic_open_graph
-from tgplug.datasets.tgb.export import export_tgb, tgb_arguments
-from tgplug.datasets.tgb.load import load_tgb
+from tgplug.datasets.tgb import load_tgb
+from tgplug.datasets.tgb_export import export_tgb, tgb_arguments
 
 __all__ = [
     "LinkDataset",

@@ -19,9 +19,8 @@ from tgplug.datasets.links import LinkDataset
 from tgplug.datasets.newsgroups import archive_in, load_newsgroups
 from tgplug.datasets.open_graph import OpenTemporalGraph
 from tgplug.datasets.synthetic import synthetic_open_graph
-from tgplug.datasets.tgb.folder import NAME as TGB_NAME
-from tgplug.datasets.tgb.folder import PARSERS
-from tgplug.datasets.tgb.load import load_tgb
+from tgplug.datasets.tgb import NAME as TGB_NAME
+from tgplug.datasets.tgb import PARSERS, load_tgb
 from tgplug.errors import DataError, SettingError
 from tgplug.io.events import read_table
 from tgplug.io.parse.files import open_bytes

@@ -22,17 +22,16 @@ from tgplug.datasets.files import Folders, Record, bundled, read_records
 from tgplug.datasets.interactions import Interaction, Recipe
 from tgplug.datasets.open_graph import OpenTemporalGraph, build_open_graph, sorted_events
 from tgplug.errors import DataError, SettingError
-from tgplug.io.parse import cells, column_names
-from tgplug.io.parse.columns import ColumnFinder
+from tgplug.io.parse import cells
 from tgplug.io.parse.formats import open_table
-from tgplug.io.parse.table import ReadOptions
+from tgplug.io.parse.rows import without_blank_rows
+from tgplug.io.parse.table import Column, ReadOptions
 from tgplug.io.parse.times import parse_times
 
 _AMAZON = Recipe("amazon", num_tasks=7, classes_per_task=2, unit="M", length=3)
 _TAOBAO = Recipe("taobao", num_tasks=3, classes_per_task=30, unit="D", length=2)
 _THEME_CLICKS = ("theme_click_log.csv*", "taobao/theme_click_log.csv*")
 _USER_BEHAVIOR = ("UserBehavior.csv*", "taobao/UserBehavior.csv*")
-_CATEGORY = ("leafcateid", "category", "categoryid", "itemcategory", "cateid", "catid")
 _OTGNET_COLUMNS = ("u", "i", "label_u", "label_i", "ts")
 # The number of tasks and of classes a task, for the papers' files.
 OTGNET_SHAPES = {
@@ -152,7 +151,8 @@ def theme_clicks(folders: Folders, **options: Any) -> OpenTemporalGraph:
     """The papers' data: Tianchi's data set 9716, with its item embeddings if they are beside it."""
     recipe = replace(_TAOBAO, **options)
     file = folders.require("Taobao's click log (Tianchi's data set 9716)", *_THEME_CLICKS)[0]
-    graph, items, _ = recipe.graph(_taobao_batches(file))
+    log = _taobao_batches(file, "user_id", "item_id", "leaf_cate_id", "reach_time")
+    graph, items, _ = recipe.graph(log)
     embeddings = Folders(file.parent).find("item_embedding.csv*")
     return replace(graph, x=_taobao_embeddings(embeddings[0], items)) if embeddings else graph
 
@@ -160,7 +160,7 @@ def theme_clicks(folders: Folders, **options: Any) -> OpenTemporalGraph:
 def user_behavior(folders: Folders, **options: Any) -> OpenTemporalGraph:
     recipe = replace(_TAOBAO, name="taobao-userbehavior", **options)
     file = folders.require("Taobao's UserBehavior log", *_USER_BEHAVIOR)[0]
-    return recipe.graph(_taobao_batches(file))[0]
+    return recipe.graph(_taobao_batches(file, 0, 1, 2, 4))[0]
 
 
 def _taobao_embeddings(file: Path, items: list[str]) -> torch.Tensor:
@@ -180,38 +180,25 @@ def _taobao_embeddings(file: Path, items: list[str]) -> torch.Tensor:
     return torch.from_numpy(x)
 
 
-def _taobao_batches(file: Path) -> Iterator[pd.DataFrame]:
+def _taobao_batches(file: Path, *columns: Column) -> Iterator[pd.DataFrame]:
+    """The rows of the `columns` that hold the user, the item, the category and the time."""
     with open_table(file, ReadOptions()) as table:
-        positions = None
-        for block in table.blocks:
-            positions = positions or _taobao_columns(ColumnFinder(table.names, block), file)
-            *names, time = (cells.as_text(block.columns[column]) for column in positions)
+        for block in map(without_blank_rows, table.blocks):
+            named: dict[Column, pa.Array] = dict(enumerate(block.columns))
+            named |= zip(table.names or (), block.columns, strict=False)
+            if not named.keys() >= set(columns):
+                raise DataError(f"Taobao's log has the columns {columns}. Is it the right file?")
+            *names, time = (cells.as_text(named[column]) for column in columns)
             times = parse_times(pa.chunked_array([time]), ReadOptions(), None)
             batch = pd.DataFrame({"t": times.values})
             batch["user"], batch["item"], batch["label"] = (name.to_pandas() for name in names)
-            filled = (batch[["user", "item", "label"]] != "").to_numpy()
-            blank = ~filled.any(axis=1) & ~times.valid
-            whole = filled.all(axis=1) & times.valid
-            if broken := [*dict(block.broken), *compress(block.lines, ~whole & ~blank)]:
+            whole = (batch[["user", "item", "label"]] != "").to_numpy().all(axis=1) & times.valid
+            if broken := [*dict(block.broken), *compress(block.lines, ~whole)]:
                 raise DataError(
                     f"{file}: line {min(broken)} lacks a user, an item, a category or a time. "
                     "Correct or remove it."
                 )
-            yield batch[whole]
-
-
-def _taobao_columns(finder: ColumnFinder, file: Path) -> list[int]:
-    """The positions of the user, the item, the category and the time."""
-    if finder.names is None and len(finder.all) >= 4:
-        return [0, 1, 2, finder.all[-1]]
-    keys = list(map(column_names.key, finder.names or []))
-    category = [keys.index(key) for key in _CATEGORY if key in keys]
-    if not category:
-        raise DataError(
-            f"{file} needs the columns user, item, category and time. Add the category."
-        )
-    roles = finder.find(ReadOptions(features=[]))
-    return [*roles["src"], *roles["dst"], category[0], roles["time"][0]]
+            yield batch
 
 
 def pubmed(folders: Folders, *, seed: int = 0, classes_per_task: int = 2) -> OpenTemporalGraph:

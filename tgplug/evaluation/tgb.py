@@ -17,8 +17,7 @@ from tgplug._distributed import is_mine, summed
 from tgplug.core import HistoryModel, TemporalModel, with_history
 from tgplug.core.history_model import pairs_at_once, query_ids
 from tgplug.datasets.links import Affinities
-from tgplug.datasets.tgb.load import split_masks
-from tgplug.datasets.tgb.negatives import Negatives
+from tgplug.datasets.tgb import split_masks
 from tgplug.errors import EventError, SettingError
 from tgplug.graph.events import Events, as_events, as_ids, checked_rows, split_chunks
 from tgplug.graph.ragged import pair_key, spread, where_set
@@ -166,9 +165,7 @@ class _Listed:
         self._device = model.device
         self._id_limit = model.id_limit
         self.num_nodes = 0
-        self.width = (
-            negatives.longest if isinstance(negatives, Negatives) else max(map(len, negatives))
-        )
+        self.width = max(map(len, negatives))
 
     def of(self, events: Events, first: int) -> tuple[Tensor, Tensor, Tensor]:
         """Candidates [B or 1, C], each event's own column [B], and its negatives' counts [B, C]."""

@@ -21,8 +21,7 @@ from tgplug._common import require_choice, require_count
 from tgplug.datasets.files import drafted
 from tgplug.datasets.links import LinkDataset
 from tgplug.datasets.open_graph import OpenTemporalGraph
-from tgplug.datasets.tgb.folder import MANIFEST, NODE_FEATURES, PARSERS, TgbFolder
-from tgplug.datasets.tgb.load import load_tgb, split_masks
+from tgplug.datasets.tgb import MANIFEST, NODE_FEATURES, PARSERS, TgbFolder, load_tgb, split_masks
 from tgplug.errors import DataError, SettingError
 from tgplug.io.id_map import IdMap
 

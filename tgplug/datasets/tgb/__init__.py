@@ -1,1 +1,0 @@
-"""Reads and writes data sets in the layouts of the Temporal Graph Benchmark."""
