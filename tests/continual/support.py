@@ -89,7 +89,7 @@ def trains(strategy):
 def few_inner_steps(steps=2):
     """Shortens the two loops that have no setting, for tests that need no full accuracy."""
     with (
-        patch("tgplug.continual.evidence.combiner.STEPS", steps),
+        patch("tgplug.continual.strategies.evidence.STEPS", steps),
         patch("tgplug.continual.strategies.otgnet.MOST_STEPS", steps),
     ):
         yield

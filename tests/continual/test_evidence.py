@@ -7,8 +7,8 @@ from torch_geometric.data import TemporalData
 from tests.continual.graphs import accuracy, learner_for, planted
 from tests.continual.support import few_inner_steps
 from tgplug.continual import WeakClassifierWarning
-from tgplug.continual.evidence.experts import expert_scores, fit_expert
 from tgplug.continual.labels import KnownLabels
+from tgplug.continual.strategies.evidence import expert_scores, fit_expert
 from tgplug.continual.votes import Neighborhood, VoteCounter
 
 pytestmark = pytest.mark.filterwarnings("ignore::tgplug.continual.WeakClassifierWarning")
@@ -121,7 +121,7 @@ def test_a_hub_costs_no_more_than_the_budget_and_the_batch_changes_nothing():
 
 @few_inner_steps(40)
 def test_balance_is_a_choice_and_a_cap_on_labels_spares_rare_classes(monkeypatch):
-    monkeypatch.setattr("tgplug.continual.evidence.strategy.FITTED_LABELS", 150)
+    monkeypatch.setattr("tgplug.continual.strategies.evidence.FITTED_LABELS", 150)
     events, _ = planted()
     y = (torch.arange(400) % 10 == 0).long()
     x = y.unsqueeze(1) + noise(400, 1)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tgplug.continual import linear_mmd, quadratic_mmd
-from tgplug.continual.losses import mmd
+from tgplug.continual.losses import ltdo
 from tgplug.errors import EventError, SettingError
 
 ESTIMATORS = [linear_mmd, quadratic_mmd]
@@ -29,7 +29,7 @@ def test_linear_by_hand():
 
 
 def test_quadratic_equals_the_double_sum(monkeypatch):
-    monkeypatch.setattr(mmd, "BLOCK_ROWS", 3)
+    monkeypatch.setattr(ltdo, "BLOCK_ROWS", 3)
     x, y = samples(7, 5, shift=1)
 
     def mean(pairs):
@@ -52,7 +52,7 @@ def test_linear_averages_to_quadratic_over_all_pairings():
 def test_blocks_change_nothing(monkeypatch):
     x, y = samples(40, 40, shift=1)
     whole = linear_mmd(x, y)
-    monkeypatch.setattr(mmd, "BLOCK_ROWS", 3)
+    monkeypatch.setattr(ltdo, "BLOCK_ROWS", 3)
     torch.testing.assert_close(linear_mmd(x, y), whole)
 
 

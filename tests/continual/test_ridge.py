@@ -6,7 +6,7 @@ from sklearn.linear_model import Ridge
 from tests.continual.support import GRAPH, MODELS, nodes_of
 from tgplug import ContinualClassifier
 from tgplug.continual import Analytic
-from tgplug.continual.ridge import RunningSums
+from tgplug.continual.strategies.analytic import RunningSums
 
 
 def rows_and_labels(sizes=(30, 5, 1)):

@@ -10,7 +10,7 @@ import pytest
 
 from tgplug.datasets import load
 from tgplug.errors import DataError, SettingError
-from tgplug.io.parse.files import zstd
+from tgplug.io.parse.formats import zstd
 
 JODIE = "user_id,item_id,timestamp,state_label,comma_separated_list_of_features\n0,0,1.0,0,0.5,2\n"
 

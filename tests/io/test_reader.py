@@ -14,7 +14,7 @@ import torch
 from tgplug.errors import DataError, SettingError
 from tgplug.io import IdMap, read_events
 from tgplug.io.events import read_table
-from tgplug.io.parse.files import zstd
+from tgplug.io.parse.formats import zstd
 from tgplug.io.parse.table import ReadOptions
 
 LONG = "9999999999999999999"

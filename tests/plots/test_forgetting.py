@@ -3,7 +3,7 @@ import pytest
 
 from tgplug.errors import SettingError
 from tgplug.evaluation import ContinualResult
-from tgplug.plots.papers import forgetting_matrix
+from tgplug.plots import forgetting_matrix
 
 
 def test_each_panel_shows_its_matrix_with_numbers_and_labels():

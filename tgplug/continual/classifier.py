@@ -22,7 +22,6 @@ from tgplug.continual.labels import (
     label_array,
     thinned,
 )
-from tgplug.continual.report import TaskReport, report_on
 from tgplug.continual.strategies import (
     DEFAULT_STRATEGY,
     build_strategy,
@@ -31,6 +30,7 @@ from tgplug.continual.strategies import (
     unpack_strategy,
     without_nodes,
 )
+from tgplug.continual.strategies.rules import TaskReport, report_on
 from tgplug.continual.strategy import BuiltInStrategy, Strategy, Task
 from tgplug.core import HistoryModel, State, TemporalModel, pack_model, unpack_model, with_history
 from tgplug.core.callbacks import Callbacks, refuse_missing_callbacks

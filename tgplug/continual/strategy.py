@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, fields
 from functools import partial
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Literal, get_args, get_origin
 
 from torch import Tensor
 
@@ -18,10 +18,8 @@ Positive = Annotated[float, require_number]
 NonNegative = Annotated[float, partial(require_number, zero=True)]
 Count = Annotated[int, require_count]
 CountOrZero = Annotated[int, partial(require_count, least=0)]
-Switch = Annotated[bool, partial(require_choice, choices=(True, False))]
-AutoSwitch = Annotated[bool | None, partial(require_choice, choices=(True, False, None))]
-LossOver = Annotated[Literal["task", "seen"], partial(require_choice, choices=("task", "seen"))]
-_CHECKED = Positive, NonNegative, Count, CountOrZero, Switch, AutoSwitch, LossOver
+_RANGED = Positive, NonNegative, Count, CountOrZero
+_SWITCHES = {bool: (True, False), bool | None: (True, False, None)}
 
 
 @dataclass(frozen=True)
@@ -140,8 +138,13 @@ class BuiltInStrategy(Strategy):
 
     def __post_init__(self) -> None:
         for setting in fields(self):
-            if setting.type in _CHECKED:
-                get_args(setting.type)[1](setting.name, getattr(self, setting.name))
+            value = getattr(self, setting.name)
+            if setting.type in _RANGED:
+                get_args(setting.type)[1](setting.name, value)
+            elif setting.type in _SWITCHES:
+                require_choice(setting.name, value, _SWITCHES[setting.type])
+            elif get_origin(setting.type) is Literal:
+                require_choice(setting.name, value, get_args(setting.type))
 
     def forget(self, nodes: Tensor, state: State) -> State:
         return thinned(state, lambda kept: kept.without(nodes))

@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag
+from torch.nn.functional import embedding_bag, normalize
 
 from tgplug.continual.inference import When
 from tgplug.continual.labels import KnownLabels
-from tgplug.graph.clock import just_after
+from tgplug.graph.clock import Clock, just_after
 from tgplug.graph.history import History
-from tgplug.graph.ragged import pair_key, spread, where_set
+from tgplug.graph.ragged import pair_key, reduce_by, spread, where_set
 
 # The walks that a node may have at each hop, for each one that it may have at the first.
 FAN_OUT = (1, 4, 2, 1)
@@ -128,6 +128,35 @@ class Neighborhood:
 
     def _entries(self, row: Tensor, nodes: Tensor) -> tuple[Tensor, Tensor]:
         return self.history.index().before(nodes, None if self._bound is None else self._bound[row])
+
+
+def activity(around: Neighborhood, clock: Clock) -> Tensor:
+    """[B, 9] in float64: how much, with whom and when each root is active. Needs one hop."""
+    roots = around.hops[0]
+    first = around.hops[1]
+    rows = len(around.roots)
+    t = clock.gap(around.history["t"][first.entry >> 1], clock.origin_like(around.history["t"]))
+    _, pair, twins = pair_key(first.row, first.node).unique(return_inverse=True, return_counts=True)
+    each = [t, first.entry & 1, 1 / twins[pair], first.degree.log()]
+    means = around.mean(first, torch.stack([column.double() for column in each], dim=1))
+    earliest, latest = (reduce_by(first.row, t, rows, how) for how in ("amin", "amax"))
+    # At present everyone's idle time would grow between learning and predicting.
+    now = latest if around.t is None else clock.gap(around.t, clock.origin_like(around.t))
+    totals = [roots.degree.double().log1p(), earliest, latest, latest - earliest, now - latest]
+    return torch.cat([torch.stack(totals, dim=1), means], dim=1)
+
+
+def place_in_graph(around: Neighborhood, size: int) -> Tensor:
+    """[B, size] of unit length: where the walks end, with node ids hashed to signed columns.
+
+    Nodes of one community have similar rows, and a column keeps its meaning as the graph grows.
+    """
+    sketch = around.hops[0].weight.new_zeros(len(around.roots) * size)
+    for walks in around.hops[2:]:  # Few walks share a first hop, so it would add only noise.
+        code = integer_hash(walks.node)
+        signed = walks.weight * (1 - 2 * (code & 1))
+        sketch.index_add_(0, walks.row * size + (code >> 1) % size, signed)
+    return normalize(sketch.view(len(around.roots), size), dim=1)
 
 
 def integer_hash(values: Tensor) -> Tensor:

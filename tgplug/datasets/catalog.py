@@ -23,8 +23,7 @@ from tgplug.datasets.tgb import NAME as TGB_NAME
 from tgplug.datasets.tgb import PARSERS, load_tgb
 from tgplug.errors import DataError, SettingError
 from tgplug.io.events import read_table
-from tgplug.io.parse.files import open_bytes
-from tgplug.io.parse.formats import Source
+from tgplug.io.parse.formats import Source, open_bytes
 from tgplug.io.parse.table import ReadOptions
 
 JODIE_URL = "https://snap.stanford.edu/jodie/{}.csv"

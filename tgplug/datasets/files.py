@@ -18,7 +18,7 @@ import platformdirs
 import pooch
 
 from tgplug.errors import DataError
-from tgplug.io.parse.files import open_bytes
+from tgplug.io.parse.formats import open_bytes
 
 Row = TypeVar("Row")
 Record = dict[str, Any]

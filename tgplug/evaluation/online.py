@@ -1,6 +1,5 @@
 """TGOnline's protocol: train on the first periods, then test on each later one before updating."""
 
-import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -8,6 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
+import pandas as pd
 from torch_geometric.data import TemporalData
 
 from tgplug._common import Progress, copied, require_count, silent
@@ -198,11 +198,7 @@ def rank_then_update(
 
 def _mean(periods: Sequence[PeriodResult]) -> dict[str, float]:
     rows = [period.metrics | {"update_seconds": period.update_seconds} for period in periods]
-    means = {}
-    for key in rows[0] if rows else ():
-        known = [row[key] for row in rows if not math.isnan(row[key])]
-        means[key] = sum(known) / len(known) if known else math.nan
-    return means
+    return dict(pd.DataFrame(rows).mean().to_dict())
 
 
 def tune_online(

@@ -1,27 +1,21 @@
-"""A ridge head over fixed features, which keeps no label (the idea of ACIL and RanPAC)."""
+"""A ridge head over fixed features, which keeps no label (the idea of ACIL and RanPAC).
+
+It is solved from sums that can be added up in any order.
+"""
 
 import math
 from dataclasses import dataclass
 from functools import partial, reduce
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, embedding_bag
+from torch.nn.functional import cross_entropy, embedding_bag, pad
 
-from tgplug.continual.evidence.experts import lacks_features
-from tgplug.continual.evidence.features import activity, place_in_graph
 from tgplug.continual.inference import Read, When, batches, embed, own_inputs, read_rows, reading
-from tgplug.continual.ridge import RunningSums
-from tgplug.continual.strategy import (
-    AutoSwitch,
-    BuiltInStrategy,
-    Count,
-    CountOrZero,
-    Positive,
-    Switch,
-    Task,
-)
-from tgplug.continual.votes import Neighborhood
+from tgplug.continual.strategies.evidence import lacks_features
+from tgplug.continual.strategy import BuiltInStrategy, Count, CountOrZero, Positive, Task
+from tgplug.continual.votes import Neighborhood, activity, place_in_graph
 from tgplug.core import HistoryModel, State
 from tgplug.errors import ModelError
 from tgplug.graph.dedup import unique_pairs
@@ -62,9 +56,9 @@ class Analytic(BuiltInStrategy):
     ridge: Positive = 0.3
     hops: CountOrZero = 2
     num_neighbors: Count = 20
-    encoder: Switch = True
-    balance: Switch = True
-    structure: AutoSwitch = None
+    encoder: bool = True
+    balance: bool = True
+    structure: bool | None = None
 
     def learn(self, model: HistoryModel, state: State, task: Task) -> State:
         encode = partial(embed, model)
@@ -167,3 +161,66 @@ def neighborhood_means(
     shares = weights / weights.sum(dim=1, keepdim=True)
     means = embedding_bag(row.view_as(reached), deeper, mode="sum", per_sample_weights=shares)
     return torch.cat([own, means], dim=1)
+
+
+class RunningSums(NamedTuple):
+    """All that ridge regression needs to know of the rows it has seen, in float64."""
+
+    counts: Tensor
+    """[C], the rows of each class."""
+    sums: Tensor
+    """[C, F], their sum."""
+    gram: Tensor
+    """[F, F], XᵀX over all classes."""
+
+    @staticmethod
+    def of(features: Tensor, y: Tensor, num_classes: int) -> "RunningSums":
+        rows = features.double()
+        sums = rows.new_zeros(num_classes, rows.size(1)).index_add(0, y, rows)
+        return RunningSums(y.bincount(minlength=num_classes).double(), sums, rows.T @ rows)
+
+    def plus(self, later: "RunningSums") -> "RunningSums":
+        """`later` may have more classes."""
+        added = len(later.counts) - len(self.counts)
+        return RunningSums(
+            pad(self.counts, (0, added)) + later.counts,
+            pad(self.sums, (0, 0, 0, added)) + later.sums,
+            self.gram + later.gram,
+        )
+
+    def mapped(self, weight: Tensor, bias: Tensor, noise: Tensor) -> "RunningSums":
+        """The sums of `rows @ weight + bias`, plus independent noise of covariance `noise`."""
+        sums = self.sums @ weight
+        size = self.counts.sum()
+        cross = torch.outer(sums.sum(dim=0), bias)
+        gram = weight.T @ self.gram @ weight + cross + cross.T
+        gram = gram + size * (torch.outer(bias, bias) + noise)
+        return RunningSums(self.counts, sums + torch.outer(self.counts, bias), gram)
+
+    def solve(self, ridge: float, *, balance: bool) -> tuple[Tensor, Tensor]:
+        """`weight` [F, C] and `bias` [C] with the least mean squared error plus `ridge` ‖weight‖².
+
+        The penalty is on standardised features, so their units do not matter. With `balance`,
+        every class's mean counts equally, however many rows it had; the scatter around the means
+        stays pooled, which is what lets one Gram matrix serve classes that come back.
+        """
+        size = self.counts.sum()
+        seen = self.counts > 0
+        means = self.sums / self.counts.clamp(min=1).unsqueeze(1)
+        share = seen.double() / seen.sum() if balance else self.counts / size
+        centre = share @ means
+        cross = (means - centre).T * share
+        covariance = (self.gram - self.sums.T @ means) / size + cross @ (means - centre)
+        weight = solve_standardised(covariance, cross, centre, ridge)
+        return weight, share - centre @ weight
+
+
+def solve_standardised(covariance: Tensor, cross: Tensor, centre: Tensor, ridge: float) -> Tensor:
+    """`(covariance + ridge * its diagonal)⁻¹ cross`, with no weight on a constant feature."""
+    variance = covariance.diagonal()
+    # What rounding leaves of a constant's variance follows the constant's size.
+    varies = variance > 1e-12 * centre.square()
+    scale = torch.where(varies, variance.rsqrt(), 0).unsqueeze(1)
+    penalised = scale * covariance * scale.T
+    penalised.diagonal().add_(ridge)
+    return scale * torch.linalg.solve(penalised, scale * cross)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from tgplug.continual.labels import KnownLabels
 from tgplug.continual.losses.ltdo import NEIGHBORS
 from tgplug.continual.losses.ticr import TEMPERATURE, boundary_loss, merge_prototypes
 from tgplug.continual.strategies.finetune import Batch, Finetune, Penalty, Student, teacher_outputs
-from tgplug.continual.strategy import Count, LossOver, NonNegative, Positive, Task
+from tgplug.continual.strategy import Count, NonNegative, Positive, Task
 from tgplug.core import HistoryModel, State
 from tgplug.graph.ragged import rank_in_group
 from tgplug.storage import prefixed, section
@@ -230,7 +230,7 @@ class ERGNN(Finetune):
     """
 
     lr: NonNegative = 3e-4
-    loss_over: LossOver = "seen"
+    loss_over: Literal["task", "seen"] = "seen"
     per_class: Count = 20
     strength: NonNegative = 10.0
 

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,18 +12,10 @@ from torch.nn.functional import cross_entropy, dropout, linear
 from torch.optim import Adam
 
 from tgplug._common import mode
-from tgplug.continual.evidence.experts import lacks_features
 from tgplug.continual.inference import Read, When, embed, embeddings, or_now, read_rows
 from tgplug.continual.labels import KnownLabels
-from tgplug.continual.strategy import (
-    AutoSwitch,
-    BuiltInStrategy,
-    Count,
-    CountOrZero,
-    LossOver,
-    NonNegative,
-    Task,
-)
+from tgplug.continual.strategies.evidence import lacks_features
+from tgplug.continual.strategy import BuiltInStrategy, Count, CountOrZero, NonNegative, Task
 from tgplug.continual.votes import Neighborhood, VoteCounter
 from tgplug.core import EpochReport, HistoryModel, State, StepReport
 from tgplug.errors import SettingError
@@ -190,8 +182,8 @@ class Finetune(BuiltInStrategy):
     batch_size: Count = 128
     hidden: Count = 100
     dropout: NonNegative = 0.3
-    loss_over: LossOver = "task"
-    votes: AutoSwitch = None
+    loss_over: Literal["task", "seen"] = "task"
+    votes: bool | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -16,8 +16,12 @@ from tgplug.continual.losses.ticr import (
     connectivity_loss,
     merge_prototypes,
 )
-from tgplug.continual.ridge import RunningSums, solve_standardised
-from tgplug.continual.strategies.analytic import Analytic, ridge_logits
+from tgplug.continual.strategies.analytic import (
+    Analytic,
+    RunningSums,
+    ridge_logits,
+    solve_standardised,
+)
 from tgplug.continual.strategies.finetune import Batch, Finetune, Penalty, Student, teacher_outputs
 from tgplug.continual.strategy import Count, CountOrZero, NonNegative, Positive, Task
 from tgplug.core import HistoryModel, State

@@ -14,7 +14,7 @@ from tgplug.continual.inference import When, read_rows, reading
 from tgplug.continual.labels import KnownLabels, kept_labels
 from tgplug.continual.strategies.baselines import ERGNN
 from tgplug.continual.strategies.finetune import Batch, Penalty, Student
-from tgplug.continual.strategy import Count, NonNegative, Switch, Task
+from tgplug.continual.strategy import Count, NonNegative, Task
 from tgplug.core import HistoryModel, State
 from tgplug.graph.history import History
 from tgplug.graph.ragged import find, pair_key, reduce_by, where_set
@@ -62,7 +62,7 @@ class OTGNet(ERGNN):
     per_class: Count = 10
     coverage: NonNegative = 1.0
     closure: NonNegative = 0.1
-    bottleneck: Switch = True
+    bottleneck: bool = True
 
     def learn(self, model: HistoryModel, state: State, task: Task) -> State:
         part = _message_passing(model)

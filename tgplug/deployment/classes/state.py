@@ -13,8 +13,8 @@ from tgplug.continual import ContinualClassifier, Strategy
 from tgplug.continual.classifier import add_to_graph
 from tgplug.continual.inference import node_features
 from tgplug.continual.labels import KnownLabels, Label, encode_labels
-from tgplug.continual.report import SCORED, TaskReport, correct_answers
 from tgplug.continual.strategies import STRATEGIES, unpack_strategy
+from tgplug.continual.strategies.rules import SCORED, TaskReport, correct_answers
 from tgplug.continual.votes import integer_hash
 from tgplug.core import HistoryModel, TemporalModel, with_history
 from tgplug.deployment.classes.gaps import Gap, blanked, find_gaps

@@ -1,12 +1,19 @@
 """Opens text, JSON lines, Parquet, workbooks, folders and tables in memory as one kind of `Table`.
 
-A file's format is told from its content, since names often mislead.
+A file's compression and format are told from its content, since names often mislead. One that is
+beyond the reader's limits is refused.
 """
 
+import bz2
+import gzip
 import io
 import json
+import lzma
 import os
 import re
+import sys
+import zipfile
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -22,9 +29,13 @@ from pyarrow import parquet
 from tgplug.errors import DataError
 from tgplug.io.parse import cells
 from tgplug.io.parse.column_names import key
-from tgplug.io.parse.files import PARQUET, WORKBOOK, open_bytes, require_plausible_packing
 from tgplug.io.parse.table import Block, Question, ReadOptions, Table, option, require_within
 from tgplug.io.parse.text import LayoutFinder, find_layout, first_lines, read_text_table
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 File: TypeAlias = str | os.PathLike[str]
 Source: TypeAlias = File | Sequence[File] | pd.DataFrame | pa.RecordBatchReader
@@ -36,6 +47,12 @@ _MARKED_ENCODINGS = ("utf-8-sig", "utf-16", "utf-32")
 _NO_TABLE = re.compile(r"(^|/)([._~]|readme)|\.(md|crc)$", re.IGNORECASE)
 # Numbers stay text, so that a long id keeps every digit.
 _JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
+_PARQUET = b"PAR1"
+_WORKBOOK = b"PK\x03\x04"
+_DAMAGE = (EOFError, OSError, lzma.LZMAError, zipfile.BadZipFile, zlib.error, zstd.ZstdError)
+# The Pushshift dumps were packed with the longest window that zstd has.
+_LONG_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
+_SMALL_BYTES = 32_000_000
 
 
 @contextmanager
@@ -77,12 +94,12 @@ def _file_table(
     if options.encoding and encoding not in _MARKED_ENCODINGS:
         encoding = options.encoding
     try:
-        if magic == PARQUET:
+        if magic == _PARQUET:
             file = parquet.ParquetFile(raw)
             require_within("rows", file.metadata.num_rows)
-            require_plausible_packing(8 * file.metadata.num_rows, raw.seek(0, 2))
+            _require_plausible_packing(8 * file.metadata.num_rows, raw.seek(0, 2))
             yield _arrow_table(file.schema_arrow, file.iter_batches(_BLOCK_ROWS), "Parquet")
-        elif magic == WORKBOOK:
+        elif magic == _WORKBOOK:
             text = io.StringIO(_sheet_as_csv(raw, sheet), newline=None)
             table = _text_table(text, replace(options, separator=","), layout_of)
             yield replace(table, description="workbook")
@@ -238,3 +255,74 @@ def _json_column(values: list[Any]) -> pa.Array:
     except (pa.ArrowException, UnicodeError):
         text = [None if v is None else str(v).encode(errors="backslashreplace") for v in values]
         return pa.array(text, pa.string())
+
+
+@contextmanager
+def open_bytes(path: Path, *, checked: bool = False) -> Iterator[BinaryIO]:
+    """The unpacked bytes of `path`. Each `DataError` meanwhile names it, and damage raises one."""
+    if not path.is_file():
+        cause = "is not a regular file" if path.exists() else "does not exist"
+        raise DataError(f"{path} {cause}. Give the path of a file.")
+    try:
+        with path.open("rb") as raw, _unpacked(raw) as stream:
+            if checked:
+                _check_limits(stream, raw, path.stat().st_size)
+            yield stream
+    except _DAMAGE as error:
+        cure = "If it is damaged or cut off, copy it again."
+        raise DataError(f"{path} cannot be read: {error}. {cure}") from error
+    except DataError as error:
+        error.args = (f"{path}: " + str(error).removeprefix(f"{path}: "),)
+        raise
+
+
+def _require_plausible_packing(unpacked: int, packed: int) -> None:
+    if unpacked > _SMALL_BYTES:
+        require_within("times its packed size", unpacked // packed)
+
+
+def _check_limits(stream: BinaryIO, raw: BinaryIO, size: int) -> None:
+    """One quick pass, before anything is held in memory. The first part tells how much follows."""
+    is_text = stream.read(4) not in (_PARQUET, _WORKBOOK)
+    lines = line = 0
+    while (is_text or stream is not raw) and (data := stream.read(1 << 16)):
+        _require_plausible_packing(stream.tell(), raw.tell())
+        if is_text:
+            last = max(data.rfind(b"\n"), data.rfind(b"\r"))
+            line = len(data) - last - 1 + (line if last < 0 else 0)
+            lines += data.count(b"\n")
+            require_within("bytes in a line", line)
+            require_within("rows", lines * size // raw.tell() * (stream.tell() > _SMALL_BYTES))
+    stream.seek(0)
+
+
+def _unpacked(raw: BinaryIO) -> Any:
+    magic = raw.read(10)
+    raw.seek(0)
+    if magic.startswith(b"\x1f\x8b"):
+        return gzip.open(raw)
+    if magic.startswith(b"BZh") and magic.endswith(b"1AY&SY"):
+        return bz2.open(raw)
+    if magic.startswith(b"\xfd7zXZ"):
+        return lzma.open(raw)
+    if magic.startswith(b"\x28\xb5\x2f\xfd"):
+        return zstd.open(raw, options=_LONG_WINDOW)
+    if magic.startswith(b"\xd0\xcf\x11\xe0"):
+        raise DataError("This is an old or locked workbook. Save it as plain .xlsx or as CSV.")
+    return _member(zipfile.ZipFile(raw), raw) if magic.startswith(_WORKBOOK) else raw
+
+
+def _member(archive: zipfile.ZipFile, raw: BinaryIO) -> Any:
+    """The archive's one file, or all of it for a workbook."""
+    names = [name for name in archive.namelist() if not name.endswith("/")]
+    names = [name for name in names if not name.startswith("__MACOSX/")]
+    if "xl/workbook.xml" in names:
+        _require_plausible_packing(sum(part.file_size for part in archive.filelist), raw.seek(0, 2))
+        raw.seek(0)
+        return raw
+    if len(names) != 1:
+        raise DataError(f"It holds {len(names)} files. Unpack it, or save it as .xlsx or as CSV.")
+    try:
+        return archive.open(names[0])
+    except RuntimeError as error:  # a password, or a method that Python lacks
+        raise DataError(f"It cannot be unpacked: {error}. Unpack it first.") from error
