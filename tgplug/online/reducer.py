@@ -1,9 +1,7 @@
 """Edge reduction (TGOnline, Section 3.5)."""
 
-import math
-from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,11 +9,10 @@ from torch_geometric.data import TemporalData
 
 from tgplug._common import require_choice, require_count, require_number, seeded
 from tgplug.graph.events import Events, as_times, checked_rows
+from tgplug.graph.ragged import find, pair_key, reduce_by, split_key, spread
 
 Reducer = Callable[[TemporalData, TemporalData], Tensor]
-_Columns = tuple[Tensor, ...]
-_Partners = defaultdict[int, dict[int, float]]
-"""Each node's partners in either direction, with the time of the pair's newest event."""
+_WALKS_AT_ONCE = 1 << 20
 
 
 class EdgeReducer:
@@ -39,7 +36,8 @@ class EdgeReducer:
         tensor([False, False,  True])
     """
 
-    _index: "_Index | None" = None
+    _index: tuple[Any, ...] = (None, None, None)
+    """The last history's layout, its tensors so that no others get their addresses, its links."""
 
     def __init__(
         self, *, hops: int = 2, window: float | None = None, random: bool = False, seed: int = 0
@@ -58,82 +56,83 @@ class EdgeReducer:
         new = checked_rows(events)
         if not len(new):
             return new.src.bool()
-        columns = _columns(history)
-        partners = self._partners(new, columns)
-        start = new.t.min().item()
-        pairs = list(zip(new.src.tolist(), new.dst.tolist(), strict=True))
-        is_close = {pair: self._are_close(partners, *pair, start) for pair in set(pairs)}
-        keep = ~torch.tensor([is_close[pair] for pair in pairs], device=new.src.device)
-        if not self.random:
-            return keep
-        size = int(self._is_recent(columns[2], new).sum())
-        with seeded(keep.device, self.seed, "reduce", len(new), size):
-            return keep[torch.randperm(len(keep), device=keep.device)]
 
-    def _partners(self, new: Events, columns: _Columns) -> _Partners:
-        """At least the recent ones of the ends of `new`."""
-        if (index := self._index) is not None and index.is_continued_by(columns):
-            return index.extend(columns)
+        def is_recent(t: Tensor) -> Tensor:
+            return (new.t.min() - t).double() <= (self.window or torch.inf)
+
+        ends, links = self._linked(new.nodes, history)
+        pairs, pair = pair_key(*ends.chunk(2)).unique(return_inverse=True)
+        is_close = links.has(pairs, is_recent)
+        if self.hops == 2:
+            is_close[~is_close] = links.share_a_partner(*split_key(pairs[~is_close]), is_recent)
+        if self.random:
+            size = int(is_recent(as_times(history.t).to(pair.device)).sum())
+            with seeded(pair.device, self.seed, "reduce", len(new), size):
+                pair = pair[torch.randperm(len(pair), device=pair.device)]
+        return ~is_close[pair]
+
+    def _linked(self, nodes: Tensor, history: Any) -> tuple[Tensor, "_Links"]:
+        """Links that include all those of `nodes`, and the numbers that `nodes` have there."""
+        given = [getattr(history, name, None) for name in ("src", "dst", "t")]
+        columns = [c for c in given if isinstance(c, Tensor) and c.dim() and not c.is_inference()]
+        layout = [(c.data_ptr(), c.stride(), c.dtype, c._version, nodes.device) for c in columns]
+        last_layout, _, index = self._index
+        if len(columns) == 3 and layout == last_layout and len(columns[0]) >= index.rows:
+            added = checked_rows(TemporalData(*(c[index.rows :] for c in columns))).to(nodes.device)
+            if max(added.num_nodes, int(nodes.max()) + 1) < 2**31:
+                return nodes, index.add(added.nodes, added.t)
         # To index it all pays only if the next call continues this one, so that waits for it.
-        self._index = _Index(columns)
-        old = _rows(columns, 0).to(new.src.device)
-        old = old[self._is_recent(old.t, new)]
-        is_near = torch.isin(old.src, new.nodes) | torch.isin(old.dst, new.nodes)
-        return _link(defaultdict(dict), old[is_near])
-
-    def _is_recent(self, t: Tensor, new: Events) -> Tensor:
-        return (new.t.min().to(t.device) - as_times(t)).double() <= (self.window or math.inf)
-
-    def _are_close(self, partners: _Partners, src: int, dst: int, start: float) -> bool:
-        window = self.window or math.inf
-        ours = partners[src]
-        theirs = partners[dst]
-        if dst in ours and start - ours[dst] <= window:
-            return True
-        shared = ours.keys() & theirs.keys() if self.hops == 2 else ()  # It walks the shorter.
-        return any(start - min(ours[node], theirs[node]) <= window for node in shared)
+        self._index = layout, columns, _Links()
+        old = checked_rows(TemporalData(*given) if len(columns) == 3 else history).to(nodes.device)
+        old = old[torch.isin(old.src, nodes) | torch.isin(old.dst, nodes)]
+        numbers = torch.cat([nodes, old.nodes]).unique(return_inverse=True)[1]
+        return numbers[: len(nodes)], _Links().add(numbers[len(nodes) :], old.t)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_index"}
 
 
-class _Index:
-    """Follows a history that is given as ever longer slices of the same, unchanged tensors."""
+class _Links:
+    """The pairs of so many `rows`, in either direction, with the time of each pair's newest."""
 
-    def __init__(self, columns: _Columns) -> None:
-        self._columns = columns  # Held, so that no other tensor gets their addresses.
-        self._identity = _identity(columns)
-        self._partners: _Partners = defaultdict(dict)
-        self._count = 0
+    rows = 0
+    runs: tuple[tuple[Tensor, Tensor], ...] = ()
+    """Sorted keys and their times. Each is far shorter than the one before, so there are few."""
 
-    def is_continued_by(self, columns: _Columns) -> bool:
-        return _identity(columns) == self._identity and len(columns[0]) >= self._count
+    def add(self, nodes: Tensor, t: Tensor) -> "_Links":
+        runs = list(self.runs)
+        keys = pair_key(nodes, nodes.roll(len(t)))
+        times = t.repeat(2)
+        while runs and len(runs[-1][0]) <= 4 * len(keys):
+            keys, times = map(torch.cat, zip(runs.pop(), (keys, times), strict=True))
+        keys, pair = keys.unique(return_inverse=True)
+        self.runs = (*runs, (keys, reduce_by(pair, times, len(keys), "amax")))
+        self.rows += len(t)
+        return self
 
-    def extend(self, columns: _Columns) -> _Partners:
-        _link(self._partners, _rows(columns, self._count))
-        self._count = len(columns[0])
-        return self._partners
+    def has(self, pairs: Tensor, is_recent: Callable[[Tensor], Tensor]) -> Tensor:
+        found = torch.zeros_like(pairs, dtype=torch.bool)
+        for keys, times in (run for run in self.runs if len(run[0])):
+            place, is_there = find(keys, pairs)
+            found |= is_there & is_recent(times[place])
+        return found
+
+    def share_a_partner(self, u: Tensor, v: Tensor, is_recent: Callable[..., Tensor]) -> Tensor:
+        """Walks from the end with fewer partners, so that a hub's are not listed for each pair."""
+        surplus = sum((_slab(keys, u)[1] - _slab(keys, v)[1] for keys, _ in self.runs), 0 * u)
+        small, large = torch.where(surplus <= 0, torch.stack([u, v]), torch.stack([v, u]))
+        shared = torch.zeros_like(u, dtype=torch.bool)
+        for keys, times in self.runs:
+            first, count = _slab(keys, small)
+            _, sizes = (count.cumsum(0) // _WALKS_AT_ONCE).unique_consecutive(return_counts=True)
+            for part in torch.arange(len(u), device=u.device).split(sizes.tolist()):
+                row, place = spread(first[part], count[part])
+                met = self.has(pair_key(large[part[row]], split_key(keys[place])[1]), is_recent)
+                shared[part[row[met & is_recent(times[place])]]] = True
+        return shared
 
 
-def _identity(columns: _Columns) -> list[object]:
-    return [(each.data_ptr(), each.stride(), each.dtype, each._version) for each in columns]
-
-
-def _columns(history: TemporalData | Events) -> _Columns:
-    """The ends and the times, unchecked where checking would read the whole history."""
-    found = tuple(getattr(history, name, None) for name in ("src", "dst", "t"))
-    if all(isinstance(c, Tensor) and c.dim() == 1 and not c.is_inference() for c in found):
-        return cast(_Columns, found)
-    rows = checked_rows(history)
-    with torch.inference_mode(False):
-        return rows.src.clone(), rows.dst.clone(), rows.t.clone()
-
-
-def _rows(columns: _Columns, first: int) -> Events:
-    return checked_rows(TemporalData(*(column[first:] for column in columns)))
-
-
-def _link(partners: _Partners, new: Events) -> _Partners:
-    for src, dst, t in zip(new.src.tolist(), new.dst.tolist(), new.t.tolist(), strict=True):
-        partners[src][dst] = partners[dst][src] = max(t, partners[src].get(dst, t))
-    return partners
+def _slab(keys: Tensor, nodes: Tensor) -> tuple[Tensor, Tensor]:
+    """Where the links of each of `nodes` start among `keys`, and how many there are."""
+    first, end = torch.searchsorted(keys, pair_key(torch.stack([nodes, nodes + 1]), 0 * nodes))
+    return first, end - first
