@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tgplug.adapters.message_passing import MessagePassingModel
+from tgplug.adapters.gnn import MessagePassingModel
 from tgplug.errors import ModelError
 from tgplug.graph.history import DESTINATION, SOURCE, History
 from tgplug.graph.ragged import Column, find, reduce_by, where_each

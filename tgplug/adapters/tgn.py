@@ -10,8 +10,8 @@ from torch_geometric.data import TemporalData
 
 from tgplug._common import mode
 from tgplug.adapters.encoder_model import LinkPredictor
+from tgplug.adapters.gnn import Call, MessagePassingModel
 from tgplug.adapters.memory import MemoryTable, MemoryUpdater, Patch, Rows
-from tgplug.adapters.message_passing import Call, MessagePassingModel
 from tgplug.core import State, TemporalModel, TemporalState
 from tgplug.core.history_model import float_like
 from tgplug.errors import EventError, ModelError, SettingError

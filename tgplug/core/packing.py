@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from tgplug.core.contract import TemporalModel
-from tgplug.core.foreign import with_history
 from tgplug.core.history_model import HistoryModel
+from tgplug.core.model_wrapper import with_history
 from tgplug.errors import CheckpointError
 from tgplug.storage import prefixed, section
 from tgplug.storage.migrations import upgraded_model_settings

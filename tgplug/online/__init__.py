@@ -2,8 +2,8 @@
 
 from tgplug.online.reducer import EdgeReducer
 from tgplug.online.settings import Preset
+from tgplug.online.train.loop import ReservoirReplay
 from tgplug.online.train.negatives import HistoricalNegatives, UniformNegatives
-from tgplug.online.train.replay import ReservoirReplay
 from tgplug.online.update.guard import Guard, HoldoutMetrics
 from tgplug.online.update.update import UpdateReport
 from tgplug.online.weights.parameters import Restart

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from tgplug._common import describe
-from tgplug.adapters.step.parts import (
+from tgplug.adapters.step.journal import (
     ABSENT,
     JSON_TYPES,
     REGISTRIES,

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, linear, one_hot
 
-from tgplug.adapters.message_passing import MessagePassingModel
+from tgplug.adapters.gnn import MessagePassingModel
 from tgplug.continual.inference import When, read_rows, reading
 from tgplug.continual.labels import KnownLabels, kept_labels
 from tgplug.continual.strategies.baselines import ERGNN

@@ -17,9 +17,15 @@ from tgplug.errors import ModelError, SettingError
 from tgplug.graph import Events
 from tgplug.graph.ragged import reduce_by, where_set
 from tgplug.online.settings import Settings
-from tgplug.online.train.loop import Batch, MaskedEvents, Queries, even_shares, visit_batches
+from tgplug.online.train.loop import (
+    Batch,
+    MaskedEvents,
+    Queries,
+    even_shares,
+    visit_batches,
+    visit_replayed,
+)
 from tgplug.online.train.negatives import sampler_for
-from tgplug.online.train.replay import visit_replayed
 from tgplug.online.weights.parameters import trainable
 
 _NEVER = -1e9

@@ -10,17 +10,23 @@ import torch
 from torch import Tensor
 
 from tgplug._common import mode, seeded
-from tgplug.adapters.step.batches import LABEL, TARGET, Batch, batches_of, by_event, loss_of
-from tgplug.adapters.step.model import StepModel
+from tgplug.adapters.step.model import (
+    LABEL,
+    TARGET,
+    Batch,
+    StepModel,
+    batches_of,
+    by_event,
+    loss_of,
+)
 from tgplug.core import HistoryModel
 from tgplug.core.history_model import with_cold_destinations
 from tgplug.errors import ModelError
 from tgplug.graph import Events
 from tgplug.graph.ragged import numbers, where_set
 from tgplug.online.settings import Settings
-from tgplug.online.train.loop import MaskedEvents, even_shares
+from tgplug.online.train.loop import MaskedEvents, even_shares, picked_for_replay
 from tgplug.online.train.objective import Marks, Objective
-from tgplug.online.train.replay import picked_for_replay
 
 _TESTED_ONE_IN = 5
 _MOST_TESTED_BATCHES = 20

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch_geometric.data import TemporalData
 
-from tgplug.adapters.step.batches import FIRST, TARGET, whole_rows
-from tgplug.adapters.step.model import StepModel
+from tgplug.adapters.step.model import FIRST, TARGET, StepModel, whole_rows
 from tgplug.core import HistoryModel, State
 from tgplug.errors import EventError, LateEventError, ModelError
 from tgplug.graph.events import Events, refuse_rows, require_alike, row_kinds
