@@ -114,9 +114,8 @@ class HistoricalNegatives:
         nodes = known[torch.randint_like(dst, len(known))]
         nth = 1 + torch.randint_like(dst, 2**62) % index.before(nodes, bound)[1].clamp(min=1)
         e_id = index.nth_newest(nodes, bound, nth.unsqueeze(2))[0].squeeze(2) >> 1
-        slot = torch.arange(self.count, device=dst.device) + torch.rand(
-            dst.shape, device=dst.device
-        )
+        slot = torch.arange(self.count, device=dst.device)
+        slot = slot + torch.rand(dst.shape, device=dst.device)
         is_hard = (slot < self.share * self.count) & (e_id >= 0)
         return history["src"][e_id].where(is_hard, src), history["dst"][e_id].where(is_hard, dst)
 
@@ -156,9 +155,7 @@ def named_sampler(negatives: object) -> Any:
     return negatives if callable(negatives) else None
 
 
-def sampler_for(
-    settings: Settings, model: HistoryModel, *, pairwise: bool, destinations: int
-) -> Any:
+def sampler_for(settings: Settings, model: HistoryModel, pairwise: bool, destinations: int) -> Any:
     """The negatives of a softmax, or of a `pairwise` loss."""
     negatives = settings.negatives
     if (sampler := named_sampler(negatives)) is not None:

@@ -49,10 +49,6 @@ class Scores(NamedTuple):
     chance: float = 1.0
     """How likely a negative was to be drawn. The true links' columns are there for certain."""
 
-    def at_links(self, values: Tensor) -> Tensor:
-        """A grid like `logits` with `values` [P] at the true links, and zeros elsewhere."""
-        return values.new_zeros(self.logits.shape).index_put_((self.row, self.column), values)
-
     def without_skipped(self, logits: Tensor, filler: Tensor | float) -> Tensor:
         """`logits` with `filler` at the links that do not count."""
         cells = self.row, self.column
@@ -130,24 +126,14 @@ def _marks_per_row(scores: Scores, is_pairwise: bool) -> Tensor:
     return torch.stack([scores.mean_per_row(1 / rank), loss.nan_to_num(-_NEVER, -_NEVER)])
 
 
-@dataclass(frozen=True)
-class UsersLoss:
-    """Calls `function(logits [B, K], target [B, K])`; the target is 0, or a true link's weight."""
-
-    function: Callable[[Tensor, Tensor], Tensor]
-
-    def __call__(self, scores: Scores) -> Tensor:
-        # A constant as low as any in its row: finite, and harmless under any loss.
-        lowest = scores.logits.detach().amin(1)[scores.row]
-        logits = scores.without_skipped(scores.logits, lowest)
-        loss = self.function(logits, scores.at_links(scores.weight.to(logits.dtype)))
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            given = list(loss.shape) if isinstance(loss, Tensor) else type(loss).__name__
-            raise SettingError(f"loss must return a tensor with one number, not {given}.")
-        return loss.reshape(())
-
-
-LOSSES: dict[str, Callable[[Scores], Tensor]] = {"softmax": softmax_losses, "bce": binary_losses}
+def _users_loss(loss: Callable[[Tensor, Tensor], Tensor], scores: Scores) -> Tensor:
+    """Calls `loss(logits [B, K], target [B, K])`; the target is 0, or a true link's weight."""
+    # A constant as low as any in its row: finite, and harmless under any loss.
+    lowest = scores.logits.detach().amin(1)[scores.row]
+    logits = scores.without_skipped(scores.logits, lowest)
+    target = logits.new_zeros(logits.shape)
+    target[scores.row, scores.column] = scores.weight.to(logits.dtype)
+    return _one_number(loss(logits, target), "loss", SettingError)
 
 
 Scorer = Callable[..., Tensor]
@@ -175,10 +161,9 @@ class Objective:
         with safe_for_times(self.model.device):
             scores = self.scores(score, batch, pairwise=self.settings.loss == "bce")
             if callable(self.settings.loss):
-                return UsersLoss(self.settings.loss)(scores)
-            return LOSSES[self.settings.loss](
-                scores._replace(weight=tempered(scores.weight))
-            ).mean()
+                return _users_loss(self.settings.loss, scores)
+            losses = binary_losses if self.settings.loss == "bce" else softmax_losses
+            return losses(scores._replace(weight=tempered(scores.weight))).mean()
 
     def train(
         self,
@@ -310,34 +295,25 @@ class Objective:
 
     def scores(self, score: Scorer, batch: Batch, *, pairwise: bool = False) -> Scores:
         """A row for each query if its negatives are shared, else for each link that counts."""
-        negatives = sampler_for(
-            self.settings,
-            self.model,
-            pairwise=pairwise,
-            destinations=len(self.destinations),
-        )
+        negatives = sampler_for(self.settings, self.model, pairwise, len(self.destinations))
         if not getattr(negatives, "shared", True):
             batch = batch.only(where_set(batch.weight > 0))
         t = batch.t.expand(len(batch.src))
         drawn = negatives(batch.src[batch.row], t[batch.row], self.destinations, self.model.history)
+        for ids in drawn if isinstance(drawn, tuple) else [drawn]:
+            _require_ids(ids, len(batch.row))
         if isinstance(drawn, tuple):
-            return _against_pairs(score, batch, *drawn)
-        _require_ids(drawn, len(batch.row))
+            return _link_by_link(score, batch, *drawn)
         if drawn.dim() == 1 and not pairwise:
             candidates, column = self._columns(batch.dst, drawn)
             logits = score(batch.src, candidates.expand(len(batch.src), -1), t, **batch.attributes)
             chance = getattr(negatives, "chance", lambda _: 1.0)(len(self.destinations))
             return Scores(batch.src, _widened(logits), batch.row, column, batch.weight, chance)
-        candidates = torch.cat([batch.dst.unsqueeze(1), drawn.expand(len(batch.dst), -1)], dim=1)
         if getattr(negatives, "shared", True):
             links = where_set(batch.weight > 0)
-            batch, candidates = batch.only(links), candidates[links]
-        row = batch.row
-        query = {name: values[row] for name, values in batch.attributes.items()}
-        t = t[row] if len(batch.t) > 1 else batch.t.expand(len(row))
-        logits = score(batch.src[row], candidates, t, **query)
-        own = torch.arange(len(row), device=row.device)
-        return Scores(batch.src[row], _widened(logits), own, torch.zeros_like(own), batch.weight)
+            drawn = drawn.expand(len(batch.dst), -1)[links]
+            batch = batch.only(links)
+        return _link_by_link(score, batch, None, drawn)
 
     def _columns(self, dst: Tensor, drawn: Tensor) -> tuple[Tensor, Tensor]:
         """The distinct ids [K] among `dst` [P] and `drawn`, sorted, and where each `dst` is."""
@@ -351,19 +327,19 @@ class Objective:
         return self.destinations.sort().values
 
 
-def _against_pairs(score: Scorer, batch: Batch, src: Tensor, dst: Tensor) -> Scores:
-    """For negatives that have sources of their own: `src` and `dst` [P, C]."""
-    links = len(batch.row)
-    _require_ids(src, links)
-    _require_ids(dst, links)
-    src = torch.cat([batch.src[batch.row].unsqueeze(1), src.expand(links, -1)], dim=1)
-    dst = torch.cat([batch.dst.unsqueeze(1), dst.expand(links, -1)], dim=1)
-    row = batch.row.unsqueeze(1).expand_as(src).flatten()
+def _link_by_link(score: Scorer, batch: Batch, src: Tensor | None, dst: Tensor) -> Scores:
+    """Each true link before its negatives `dst` [P, C], which may have sources of their own."""
+    row = batch.row
+    own = torch.arange(len(row), device=row.device)
+    asking = sources = batch.src[row]
+    asked = dst = torch.cat([batch.dst.unsqueeze(1), dst.expand(len(row), -1)], dim=1)
+    if src is not None:
+        asking = torch.cat([sources.unsqueeze(1), src.expand(len(row), -1)], dim=1).flatten()
+        asked = dst.view(-1, 1)
+        row = row.unsqueeze(1).expand_as(dst).flatten()
     t = batch.t[row] if len(batch.t) > 1 else batch.t.expand(len(row))
-    query = {name: values[row] for name, values in batch.attributes.items()}
-    logits = score(src.flatten(), dst.view(-1, 1), t, **query).view_as(src)
-    own = torch.arange(links, device=row.device)
-    return Scores(src[:, 0], _widened(logits), own, torch.zeros_like(own), batch.weight)
+    logits = score(asking, asked, t, **{name: v[row] for name, v in batch.attributes.items()})
+    return Scores(sources, _widened(logits.reshape(dst.shape)), own, 0 * own, batch.weight)
 
 
 def _widened(logits: Tensor) -> Tensor:
@@ -380,7 +356,11 @@ def _penalty(penalty: Callable[[Tensor, Tensor, Tensor], Tensor], batch: Batch) 
     links = batch.only(where_set(batch.weight > 0))  # The guard's events must stay unlearned.
     with safe_for_times(batch.src.device):
         value = penalty(batch.src[links.row], links.dst, batch.t.expand(len(batch.src))[links.row])
+    return _one_number(value, "penalty", ModelError)
+
+
+def _one_number(value: object, giver: str, error: type[Exception]) -> Tensor:
     if not isinstance(value, Tensor) or value.numel() != 1:
         given = list(value.shape) if isinstance(value, Tensor) else type(value).__name__
-        raise ModelError(f"penalty must return a tensor with one number, not {given}.")
+        raise error(f"{giver} must return a tensor with one number, not {given}.")
     return value.reshape(())
