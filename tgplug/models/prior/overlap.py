@@ -2,13 +2,13 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from tgplug.graph.ragged import find, pair_key, split_key, where_set
 from tgplug.models.attributes import NodeAttributes, column_of, sum_of_rows
 from tgplug.models.prior.layers import PowerLaws, count_by, mlp, pick, sum_by
 from tgplug.models.prior.partners import Partners
 from tgplug.models.prior.signals import log_count
-from tgplug.models.prior.walks import PARTNERS
 
 _COLUMNS = 16
 _CONTEXT = 8
@@ -19,8 +19,9 @@ class Described:
 
     def __init__(self, attributes: NodeAttributes, nodes: Tensor) -> None:
         self.attributes = attributes
-        self.owner, tokens, self.offsets = attributes.tokens_of(nodes)
-        self.tokens, self.places = tokens.unique(return_inverse=True)
+        owner, tokens, self.offsets = attributes.tokens_of(nodes)
+        self.tokens, places = tokens.unique(return_inverse=True)
+        self.layout = places, owner, self.offsets
         self.holders = attributes.holders(self.tokens)
         """How many nodes have each of `tokens`."""
 
@@ -30,21 +31,31 @@ class Overlap(nn.Module):
 
     The worth follows from how often and how lately the source met the value, how rare the value is
     and which column it is in. So it is known at once for a value that training never saw.
+
+    Args:
+        source_dim: The number of a source's signals.
+        partners: How many of its latest partners count.
+        for_cold: Give candidates without events a term of their own. The usual one stays faint,
+            since it is learned where events say far more than attributes.
     """
 
-    def __init__(self, source_dim: int) -> None:
+    def __init__(self, source_dim: int, *, partners: int = 256, for_cold: bool = True) -> None:
         super().__init__()
+        self.partners = partners
         self.recency = PowerLaws([0, 0, 0], rank=[0, -1, 0], age=[0, 0, -0.5])
         self.column = nn.Parameter(0.3 * torch.randn(_COLUMNS, _CONTEXT))
         self.source = nn.Linear(source_dim, _CONTEXT)
         self.worth = mlp(5 + _CONTEXT, 16, 1)
+        self.chance = PowerLaws([0], met=[0.7], holders=[-1]) if for_cold else None
+        self.of_column = mlp(_CONTEXT, 1) if for_cold else None
 
     def forward(
-        self, partners: Partners, source: Tensor, candidates: Described, width: int
+        self, partners: Partners, source: Tensor, candidates: Described, is_cold: Tensor
     ) -> Tensor:
-        """[B, `width`], for candidates that all rows share, or for `width` of each row's own."""
+        """[B, K], for candidates that all rows share or each row's own; `is_cold` is [B or 1, K]."""
+        width = is_cold.size(1)
         rows = len(source)
-        chosen = where_set(partners.rank < PARTNERS)
+        chosen = where_set(partners.rank < self.partners)
         row = partners.row[chosen]
         age = partners.moment[row].age(partners.last[chosen])
         mass = self.recency(rank=log_count(partners.rank[chosen]), age=age - 8)
@@ -63,10 +74,19 @@ class Overlap(nn.Module):
         sizes = torch.stack([log_count(candidates.holders[place]) / 3, siblings[row]]) - 1.5
         worth = self.worth(torch.cat([met.T, sizes.T, context], dim=1).to(source.dtype)).squeeze(1)
 
-        if len(candidates.offsets) == width:
-            profile = worth.new_zeros(len(candidates.tokens) + 1, rows)
-            profile[place, row] = worth
-            return sum_of_rows(profile, candidates.places, candidates.owner, candidates.offsets).T
-        at, found = find(keys, pair_key(candidates.owner // width, candidates.places))
-        matched = torch.cat([worth, worth.new_zeros(1)])[at.where(found, -1)]
-        return worth.new_zeros(rows * width).index_add(0, candidates.owner, matched).view(rows, -1)
+        def summed(of_value: Tensor) -> Tensor:
+            if len(candidates.offsets) == width:
+                profile = of_value.new_zeros(len(candidates.tokens) + 1, rows)
+                profile[place, row] = of_value
+                return sum_of_rows(profile, *candidates.layout).T
+            places, owner, _ = candidates.layout
+            at, found = find(keys, pair_key(owner // width, places))
+            matched = pad(of_value, (0, 1))[at.where(found, -1)]
+            return of_value.new_zeros(rows * width).index_add(0, owner, matched).view(rows, -1)
+
+        if self.chance is None or self.of_column is None:
+            return summed(worth)
+        # A source picks a value that it knows, and then any of that value's holders.
+        chance = self.chance(met=(met[0].expm1() + 1e-3).log(), holders=3 * sizes[0])[0]
+        chance = chance * (2 * self.of_column(context).squeeze(1)).clamp(max=4).exp()
+        return summed(worth).where(is_cold == 0, summed(chance).log1p())

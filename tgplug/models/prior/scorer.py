@@ -20,7 +20,7 @@ from tgplug.models.prior.habits import CHANNELS, VISITS_DIM, Habits
 from tgplug.models.prior.layers import mlp, sum_by
 from tgplug.models.prior.overlap import Described, Overlap
 from tgplug.models.prior.partners import HABIT_DIM, PAIR_DIM, Partners
-from tgplug.models.prior.signals import NODE_DIM, Moment, node_signals
+from tgplug.models.prior.signals import IS_COLD, NODE_DIM, Moment, node_signals
 from tgplug.models.prior.types import ANY, TREND_DIM, TYPE_DIM, Types
 from tgplug.models.prior.verdicts import Verdicts
 from tgplug.models.prior.walks import WALK_DIM, Arrivals, Walks
@@ -120,7 +120,8 @@ class Networks(nn.Module):
             logits += (taste.unsqueeze(1) @ dst.appeal).squeeze(1)
         match = None
         if self.overlap is not None and dst.described is not None:
-            match = self.overlap(found.partners, found.source, dst.described, dst.grid.width)
+            is_cold = dst.signals[..., IS_COLD]
+            match = self.overlap(found.partners, found.source, dst.described, is_cold)
             logits += match
         return dst.grid.add(logits, *self._connected(dst, found, own, match))
 

@@ -13,6 +13,7 @@ from tgplug.core.history_model import Ranking
 from tgplug.graph import History
 from tgplug.graph.grid import Grid
 from tgplug.models.attributes import NodeAttributes
+from tgplug.models.prior.overlap import Overlap
 from tgplug.models.prior.partners import HABIT_DIM, PAIR_DIM, Partners
 from tgplug.models.prior.scorer import Candidates, Evidence, Networks
 from tgplug.models.prior.signals import NTH, Moment, approval, node_signals
@@ -38,6 +39,8 @@ class SecondScorer(Networks):
     def __init__(self, *, with_attributes: bool) -> None:
         widths = {"node": _NODE_DIM, "source": HABIT_DIM + _NODE_DIM, "pair": PAIR_DIM + 1}
         super().__init__(**widths, cell=WALK_DIM, with_attributes=with_attributes)
+        if with_attributes:
+            self.overlap = Overlap(widths["source"], partners=32, for_cold=False)
         self.heed_weights = nn.Parameter(torch.zeros(()))
         # An unfinished fit stores Adam's state by the order of the weights.
         self._parameters["reached"] = self._parameters.pop("reached")

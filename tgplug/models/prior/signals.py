@@ -31,6 +31,8 @@ NTH = {
 _NEVER = 0.7
 _RATED = 8
 NODE_DIM = sum(len(nth) + 1 for nth in NTH.values()) + 4
+IS_COLD = len(NTH["all"]) + 4
+"""The place of the signal that says whether a node has no events."""
 
 
 def fresh(history: History, first: int) -> Tensor:
