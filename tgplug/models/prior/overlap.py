@@ -52,7 +52,7 @@ class Overlap(nn.Module):
     def forward(
         self, partners: Partners, source: Tensor, candidates: Described, is_cold: Tensor
     ) -> Tensor:
-        """[B, K], for candidates that all rows share or each row's own; `is_cold` is [B or 1, K]."""
+        """[B, K] for the candidates, which `is_cold` [B or 1, K] marks if they have no events."""
         width = is_cold.size(1)
         rows = len(source)
         chosen = where_set(partners.rank < self.partners)
