@@ -77,7 +77,7 @@ def test_damage_to_any_file_is_named_and_does_not_spread(damage, five, tmp_path,
         (lambda run: Deployment.fit(PAST, run.folder, model="recency", overwrite=True), {1}),
         (lambda run: run.forget(sources="user-01"), set(stored)),
     ]
-    assert len(contents(five)) == 8
+    assert len(contents(five)) == 9
     for name in contents(five):
         folder = shutil.copytree(five, tmp_path / name)
         reader = Deployment.open(folder)
@@ -267,7 +267,7 @@ def test_what_is_said_of_a_folder_that_cannot_be_synced_is_true(code, five, monk
     run = Deployment(five)
     assert run.rollback()["version"] == run.version == 4
     if code == errno.EIO:
-        assert "a power cut may undo" in caplog.text and len(contents(five)) > 8
+        assert "a power cut may undo" in caplog.text and len(contents(five)) > 9
         with pytest.raises(CheckpointError, match=r"Input/output error. What it held is unchanged"):
             run.update(DAYS[2])
         assert run.version == 4

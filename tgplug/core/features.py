@@ -43,6 +43,13 @@ class NodeFeatures(nn.Module):
             rows = self.table(n_id)
         return rows * known.unsqueeze(-1)
 
+    def take(self, rows: Tensor) -> None:
+        """Go on in the memory of `rows` [N, F] from a checkpoint, and not in a copy of them."""
+        self._spare = Column.taken(rows)
+        replace_rows(self.weight, self._spare.data)
+        if self.table is not None:
+            self.table.num_embeddings = len(rows)
+
     def resize(self, num_nodes: int, x: Tensor | None = None) -> None:
         """Change the number of rows inside the same parameter, which the user may hold too."""
         weight = self.weight

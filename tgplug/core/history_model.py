@@ -282,8 +282,8 @@ class HistoryModel(TemporalModel):
     def restore(self, state: State) -> None:
         is_partial = PARTIAL in state
         self.history.restore(section("history", state), partial=is_partial)
-        if not is_partial:
-            self.grow(self.history.events.num_nodes)
+        if not is_partial and len(self.history):
+            self.grow(int(self.history.index().nodes()[-1]) + 1)
         for name, part in self._states.items():
             # A state without a name finds its own keys, and moves them itself.
             own = {key: value.to(self.device) for key, value in section(name, state).items()}

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from tgplug.core.contract import TemporalModel
+from tgplug.core.features import NodeFeatures
 from tgplug.core.history_model import HistoryModel
 from tgplug.core.model_wrapper import with_history
 from tgplug.errors import CheckpointError
@@ -50,6 +51,7 @@ def _unpack(model: HistoryModel, meta: Mapping[str, Any], tensors: Mapping[str, 
         if model.can_reset:
             model.reset()
         model.configure(settings)
+        _take_mapped_tables(model, weights)
         model.resize(meta["num_nodes"])
         for name, own in model.state_dict().items():
             if not is_lazy(own) and own.shape != weights[name].shape:
@@ -59,6 +61,16 @@ def _unpack(model: HistoryModel, meta: Mapping[str, Any], tensors: Mapping[str, 
                 )
         model.load_state_dict(weights)
         model.restore(section("state", tensors))
+
+
+def _take_mapped_tables(model: HistoryModel, weights: Mapping[str, Tensor]) -> None:
+    """Loading then finds these in place, and copies nothing."""
+    tables = {part.weight: part for part in model.modules() if isinstance(part, NodeFeatures)}
+    for name, own in model.named_parameters():
+        if own in tables and hasattr(rows := weights[name], "room"):
+            forms = {(one.shape[1:], one.dtype, one.device) for one in (own, rows)}
+            if len(forms) == 1:
+                tables[own].take(rows)
 
 
 def _require_same_wrappers(saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:

@@ -47,6 +47,8 @@ def admit(model: HistoryModel, reading: Reading, rules: Rules, notes: dict[str, 
     policy = "merge" if rules.late == "refuse" else rules.late  # Repeats are no late events.
     arrival = settle(model, events, "replace" if rules.replace else policy)
     notes["learned"][events.fingerprint(attributes=True)] = len(arrival.events) + arrival.known
+    if len(arrival.replaced):
+        notes["has_replaced"] = True
     return arrival
 
 
@@ -78,7 +80,7 @@ def _is_repeat(
     first, last = (shown_time(t, reading) for t in events.t[[0, -1]].tolist())
     if was_taken(events.fingerprint(attributes=True)):
         is_gone = 2 * overlap.known.sum() < len(events) and not is_correction
-        if not (is_gone and any(entry.get("replaced") for entry in notes["log"])):
+        if not (is_gone and notes.get("has_replaced")):
             return True
         if not rules.as_written:
             raise DataError(

@@ -5,7 +5,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -21,6 +21,7 @@ from tgplug.io import IdMap
 from tgplug.storage import StrPath, section
 from tgplug.storage.files import logger
 from tgplug.storage.manifest import Version
+from tgplug.storage.mapping import Maps
 from tgplug.storage.store import Checkpoint
 
 State = TypeVar("State", bound=Deployed)
@@ -34,6 +35,7 @@ class _Served(Generic[State]):
     stamp: bytes
     version: int
     state: State
+    maps: Maps
     stale: str | None = None
     """Why what the folder holds now could not be loaded."""
     tried: object = None
@@ -57,6 +59,8 @@ class Versioned(Folder, ABC, Generic[State]):
         self._swap = threading.Lock()
         self._pinned: int | None = None
         """The kept version to serve, read-only, instead of the newest."""
+        self._maps: Maps | None = None
+        """Those of the change that is being made."""
 
     @property
     def version(self) -> int:
@@ -76,7 +80,11 @@ class Versioned(Folder, ABC, Generic[State]):
             log of `updates`; for each simple rule, the model's `lead` over it in the last 30
             updates, as a `mean` and a 95% `margin`; the `concerns` that need attention; `stale`.
         """
-        return super().status() | {"stale": self._served and self.stale}
+        try:
+            stale = self._served and self.stale
+        except CheckpointError as error:
+            stale = str(error)
+        return super().status() | {"stale": stale}
 
     def configure(self, /, *, keep: int | None = None, **settings: Any) -> dict[str, Any]:
         """Change settings for the updates to come, as a new version that `rollback` undoes.
@@ -128,8 +136,8 @@ class Versioned(Folder, ABC, Generic[State]):
         with self._exclusive():
             before = self._newest()["events"]
             kept = self._store.manifest(self.KIND).versions
-            stored = (self._store.read(self.KIND, version.number)[1] for version in kept)
-            maps = [IdMap.from_tensors(section("ids", tensors)) for tensors in stored]
+            stored = (self._store.read_version(self.KIND, one.number, self._maps) for one in kept)
+            maps = [IdMap.from_tensors(section("ids", tensors)) for _, (_, tensors) in stored]
             subjects.require_known(maps)
             if not all(map(subjects.are_gone_from, maps)):
                 self._store.rewrite(without_subjects)
@@ -144,7 +152,7 @@ class Versioned(Folder, ABC, Generic[State]):
 
     def __getstate__(self) -> dict[str, Any]:
         """The path and what `open` was given. The receiver loads when it is first asked."""
-        return vars(self) | {"_served": None, "_swap": None}
+        return vars(self) | {"_served": None, "_swap": None, "_maps": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _swap=threading.Lock())
@@ -152,6 +160,10 @@ class Versioned(Folder, ABC, Generic[State]):
     @abstractmethod
     def _unpack(self, meta: dict[str, Any], tensors: dict[str, torch.Tensor]) -> State:
         """A state that shares nothing changeable with any other."""
+
+    def _derived(self, state: State) -> dict[str, torch.Tensor]:
+        """What `_unpack` may find beside the newest version, so as not to compute it."""
+        return {}
 
     def _forget(self, state: State, nodes: torch.Tensor) -> None:
         state.forget(nodes)
@@ -167,14 +179,27 @@ class Versioned(Folder, ABC, Generic[State]):
     def _answer(self, ask: Callable[..., pd.DataFrame], /, *args: Any, **kw: Any) -> pd.DataFrame:
         """`ask(state, *args, **kw)`, with the version that gave the answer in its `attrs`."""
         served = self._serving()
-        with served.turn if self._takes_turns(served.state) else nullcontext():
-            answer = ask(served.state, *args, **kw)
+        try:
+            with served.turn if self._takes_turns(served.state) else nullcontext():
+                answer = ask(served.state, *args, **kw)
+        finally:
+            served.maps.require_untouched()
         answer.attrs.update(version=served.version, stale=served.stale is not None)
         return answer
 
-    def _load(self, number: int | None = None) -> tuple[int, State]:
-        number, checkpoint = self._store.read_version(self.KIND, number or self._pinned)
+    def _load(self, number: int | None = None, maps: Maps | None = None) -> tuple[int, State]:
+        """A private copy. With `maps` it copies next to nothing, and they must be watched."""
+        number, checkpoint = self._store.read_version(self.KIND, number or self._pinned, maps)
         return number, self._state_of(checkpoint)
+
+    def _copy(self, state: State) -> State:
+        """Of a served `state`. While the folder has not moved on, it shares the mapped files."""
+        if (served := self._served) and served.state is state:
+            with suppress(CheckpointError):
+                copy = self._load(served.version, served.maps)[1]
+                if self._store.stamp() == served.stamp:
+                    return copy
+        return self._state_of(self._checkpoint_of(state))
 
     def _state_of(self, checkpoint: Checkpoint) -> State:
         # Building modules draws random numbers, perhaps while another thread trains.
@@ -190,27 +215,31 @@ class Versioned(Folder, ABC, Generic[State]):
     def _serving(self) -> _Served[State]:
         """What the folder holds now or, if that cannot be loaded, what was loaded last."""
         served = self._served
-        if served is not None and served.stamp == self._store.stamp() and not served.stale:
+        is_current = served and served.stamp == self._store.stamp() and not served.stale
+        if served and is_current and not served.maps.touched():
             return served
         with self._swap:
+            if self._served and self._served.maps.touched():
+                self._served = None
             served = self._served
             stamp = self._store.stamp()
+            maps = Maps()
             if served is None:
-                served = _Served(stamp, *self._load())
+                served = _Served(stamp, *self._load(None, maps), maps)
             elif served.stamp == stamp:
                 served = replace(served, stale=None, tried=None)
             else:
-                served = self._followed(served, stamp)
+                served = self._followed(served, stamp, maps)
             self._served = served
         return served
 
-    def _followed(self, served: _Served[State], stamp: bytes) -> _Served[State]:
+    def _followed(self, served: _Served[State], stamp: bytes, maps: Maps) -> _Served[State]:
         # A failed load can take seconds, so it is not repeated for each request.
         attempt = stamp, self._store.listing(), time.monotonic() // _RETRY_SECONDS
         if attempt == served.tried:
             return served
         try:
-            return _Served(stamp, *self._load())
+            return _Served(stamp, *self._load(None, maps), maps)
         except TgplugError as error:
             if str(error) != served.stale:
                 logger.warning("Version %d is stale, and keeps serving. %s", served.version, error)
@@ -221,13 +250,20 @@ class Versioned(Folder, ABC, Generic[State]):
         if self._pinned is not None:
             raise CheckpointError(f"{self!r} is read-only. To change it, open it without version=.")
         with super()._exclusive(new=new):
-            yield
+            self._maps = Maps()
+            try:
+                yield
+            except Exception:
+                self._maps.require_untouched()  # Which would be the true cause.
+                raise
+            finally:
+                self._maps = None
 
     @contextmanager
     def _changing(self) -> Iterator[State]:
         """A private copy of the newest version, which counts for nothing until `_commit`."""
         with self._exclusive():
-            yield self._load()[1]
+            yield self._load(None, self._maps)[1]
 
     @contextmanager
     def _creating(self, *, overwrite: bool, keep: int | None) -> Iterator[Version]:
@@ -252,15 +288,19 @@ class Versioned(Folder, ABC, Generic[State]):
         """
         if keep is not None:
             require_count("keep", keep)
-        keep = int(keep or self._store.continued(self.KIND).keep or KEEP)
+        earlier = self._store.continued(self.KIND)
+        keep = int(keep or earlier.keep or KEEP)
         fresh = action in ("fit", "refit")
-        if fresh:
-            state.notes[UPDATES_BEFORE_FIT] = len(state.notes["log"])
+        if fresh and earlier.versions:
+            state.notes[UPDATES_BEFORE_FIT] = len(self._store.log(earlier.newest))
+        meta, tensors = self._checkpoint_of(state)
+        tensors |= self._derived(state)
+        maps = self._maps or Maps()
         with self._swap:
             number = self._store.commit(
-                self.KIND, *self._checkpoint_of(state), action=action, keep=keep, fresh=fresh
+                self.KIND, meta, tensors, action=action, keep=keep, fresh=fresh, maps=maps
             )
-            self._served = _Served(self._store.stamp(), number, state) if serve else None
+            self._served = _Served(self._store.stamp(), number, state, maps) if serve else None
         if fresh:
             self._drop_unfinished_fit()
 

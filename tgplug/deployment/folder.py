@@ -18,7 +18,7 @@ from tgplug.deployment.monitoring import (
 from tgplug.errors import CheckpointError, SettingError
 from tgplug.storage import Store, StrPath
 from tgplug.storage.damage import Findings
-from tgplug.storage.files import locked
+from tgplug.storage.files import LOG, SPARE_LOG, locked
 from tgplug.storage.manifest import Manifest, Version
 
 UPDATES_BEFORE_FIT = "updates_before_fit"
@@ -40,7 +40,8 @@ class Folder:
         findings = self._store.verify()
         manifest = findings.manifest or self._store.manifest()  # Which then raises.
         newest = manifest.newest
-        since_fit = newest.log[newest.notes.get(UPDATES_BEFORE_FIT, 0) :]
+        log = self._store.log(newest)
+        since_fit = log[newest.notes.get(UPDATES_BEFORE_FIT, 0) :]
         damage = [f"{name} is damaged: {cause}." for name, cause in findings.damaged.items()]
         return {
             "kind": manifest.kind,
@@ -51,7 +52,7 @@ class Folder:
                 _summary(version) | {"action": version.action, "saved_at": version.saved_at}
                 for version in manifest.versions
             ],
-            "updates": [without_nan(entry | {"lead": leads(entry)}) for entry in newest.log],
+            "updates": [without_nan(entry | {"lead": leads(entry)}) for entry in log],
             "lead": without_nan(overall_leads(since_fit)),
             "lead_by_type": without_nan(leads_by_type(since_fit)),
             **without_nan(served_weights(since_fit)),
@@ -157,6 +158,8 @@ class Folder:
             return f"{said} {restore}, or go back with {rollback}."
         if len(findings.whole) < len(findings.manifest.versions):
             return f"{said} {restore}, or let the older versions expire: keep=1 drops them at once."
+        if findings.damaged.keys() >= {LOG, SPARE_LOG}:
+            return f"{said} {restore}, or the next update starts a new log."
         return f"{said} {rollback} writes the damaged files anew."
 
 

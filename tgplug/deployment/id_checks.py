@@ -32,7 +32,7 @@ def refuse_swap(ids: IdMap, table: Ends, past: Ends) -> None:
     strange = np.full(len(table["source"]), ids.bipartite)
     for role, other in OTHER_ROLE.items():
         nodes, of_row = np.unique(table[role], return_inverse=True)
-        namesakes = ids.extended(_names(ids, nodes), other)[1].clip(max=len(ids))
+        namesakes = ids.extended(ids.names(nodes), other)[1].clip(max=len(ids))
         here = counts[role][nodes]
         there = counts[other][namesakes]
         wins = int((there > here).sum())
@@ -55,12 +55,12 @@ def refuse_other_spelling(ids: IdMap, table: Ends, known: int) -> None:
     for role in ROLES:
         nodes = np.unique(table[role])
         old = ids.nodes(role)
-        given = _names(ids, nodes)
+        given = ids.names(nodes)
         new = given.filter(nodes >= known)
         new = new.filter(pc.ascii_is_decimal(new))
         if not len(new):
             continue
-        earlier = _names(ids, old[old < known])
+        earlier = ids.names(old[old < known])
         twins = pc.index_in(pc.ascii_ltrim(new, "0"), pc.ascii_ltrim(earlier, "0"))
         if len(found := twins.drop_null()) and _has_zeros(given) != _has_zeros(earlier):
             raise DataError(
@@ -87,10 +87,6 @@ def refuse_change_of_sides(ids: IdMap, table: Ends, past: Ends) -> None:
 def _counts(ends: Ends, size: int) -> Ends:
     size = max(size, *(int(nodes.max(initial=0)) + 1 for nodes in ends.values()))
     return {role: np.bincount(nodes, minlength=size) for role, nodes in ends.items()}
-
-
-def _names(ids: IdMap, nodes: np.ndarray) -> pa.Array:
-    return pa.array(ids.decode(nodes), pa.large_string())
 
 
 def _has_zeros(names: pa.Array) -> bool:

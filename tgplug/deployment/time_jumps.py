@@ -18,7 +18,6 @@ _SPANS_IN_UNKNOWN_UNITS = 10
 _ROWS_FOR_A_STRAY = 40
 _LEAST_ROWS = 10
 _PAUSES = 3
-_GLANCE = 1000
 _CURE = (
     "Correct the time or its unit or, if it is right, pass allow_time_jump=True "
     "(--allow-time-jump)."
@@ -48,11 +47,7 @@ def refuse_time_jump(reading: Reading, past: Tensor | None = None) -> None:
     if past is None:  # A whole history may well end on the first day after a holiday.
         few = min(few, _LEAST_ROWS)
     strays = np.arange(first, len(t)) >= max(len(t) - few, _LEAST_ROWS)
-    recent = settled[len(settled) // 2 :]
-    pause = _usual_pause(recent[-_GLANCE:], later[~strays], second)
-    if np.isinf(pause) or (later - before > pause)[strays].any():  # Or more times change nothing.
-        pause = _usual_pause(recent, later[~strays], second)
-    longest[strays] = np.minimum(longest, pause)[strays]
+    longest[strays] = np.minimum(longest, _usual_pause(settled, later[~strays], second))[strays]
     jumps = np.flatnonzero(later - before > longest)
     if len(jumps):
         row = first + int(jumps[0])
@@ -99,8 +94,9 @@ def _longest_pauses(
     return np.where(leaves_the_present, 0, np.maximum(span, believed))
 
 
-def _usual_pause(recent: np.ndarray, later: np.ndarray, second: float | None) -> float:
-    """The longest gap that is believed of a few rows, after the sorted times `recent`, `later`."""
+def _usual_pause(settled: np.ndarray, later: np.ndarray, second: float | None) -> float:
+    """The longest gap that is believed of a few rows, after the sorted times `settled`, `later`."""
+    recent = settled[len(settled) // 2 :]
     pause = max(np.diff(part).max(initial=0) for part in (recent, later))
     if second is None:
         return float(_SPANS_IN_UNKNOWN_UNITS * pause or np.inf)

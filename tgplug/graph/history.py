@@ -19,6 +19,9 @@ SOURCE = 0
 DESTINATION = 1
 _EXACT_IN_FLOAT64 = 2**53
 _ATTRIBUTE = "attributes/"
+_INDEX = "indexes/"
+_PARTS = ("start", "count", "room", "pool", "sizes")
+_MOVED_AT_ONCE = 1 << 22
 
 hiding: ContextVar[Callable[[Tensor, Tensor, Tensor], Tensor] | None]
 hiding = ContextVar("hiding", default=None)
@@ -29,7 +32,8 @@ class NodeIndex:
     """An adjacency list whose costs follow the events added or asked for, never the graph's size.
 
     An entry is `2 * e_id + role`. Each node's entries lie side by side in one pool, in a slab
-    that moves to the pool's end, twice as large, when it is full.
+    that moves to the pool's end, twice as large, when it is full. Once the pool has grown by half,
+    it is laid out anew, without the gaps.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -38,7 +42,20 @@ class NodeIndex:
             Column(torch.zeros(1, dtype=torch.long, device=device)) for _ in range(4)
         )
         self._longest = 0
+        self._largest_pool = 0
         self._num_events = 0
+
+    def to_state(self) -> dict[str, Tensor]:
+        """Views, which the next change overwrites."""
+        sizes = torch.tensor([self._longest, self._largest_pool, self._num_events], device="cpu")
+        columns = (column.data for column in (self._start, self._count, self._room, self._pool))
+        return dict(zip(_PARTS, (*columns, sizes), strict=True))
+
+    def take(self, *parts: Tensor) -> None:
+        """Become the index that gave these `parts` of its state."""
+        columns = (Column.taken(v if hasattr(v, "room") else v.clone()) for v in parts[:-1])
+        self._start, self._count, self._room, self._pool = columns
+        self._longest, self._largest_pool, self._num_events = parts[-1].tolist()
 
     @property
     def counts(self) -> Tensor:
@@ -56,9 +73,6 @@ class NodeIndex:
             return
         nodes, entries = sort_by(nodes, entries)
         nodes, added = nodes.unique_consecutive(return_counts=True)
-        if len(self._pool) == 1:
-            self._fill(nodes, added, entries)
-            return
         rows = nodes.clamp(max=len(self._start) - 1)
         count = self._count.data[rows]
         needed = count + added
@@ -69,7 +83,9 @@ class NodeIndex:
         size = max(len(self._start), last + 2)
         for column in (self._start, self._count, self._room):
             column.resize(size)
-        if all_room:
+        if len(self._pool) + all_room > self._largest_pool:
+            self._lay_out(self.counts.index_copy(0, nodes, needed))
+        elif all_room:
             start = len(self._pool) + room.cumsum(0) - room
             old_start = self._start.data[nodes]
             self._pool.resize(len(self._pool) + all_room)
@@ -149,14 +165,22 @@ class NodeIndex:
         row, places = spread(start[0] + counts[0], counts[1] - counts[0])
         return row, self.at(places)
 
-    def _fill(self, nodes: Tensor, count: Tensor, entries: Tensor) -> None:
-        """The first `append`, which is all of loading. The sorted entries are the pool already."""
-        last, self._longest = numbers(nodes[-1], count.max())
-        start = 1 + count.cumsum(0) - count
-        for column, values in ((self._start, start), (self._count, count), (self._room, count)):
-            column.resize(last + 2)
-            column.data[nodes] = values
-        self._pool.append(entries)
+    def _lay_out(self, needed: Tensor) -> None:
+        """Move to a new pool, in which each node has a little more room than is `needed` [N]."""
+        room = needed + needed // 8
+        start = (1 + room.cumsum(0) - room) * (room > 0)
+        size, held = numbers(room.sum(), self.counts.sum())
+        pool = Column(room.new_zeros(1))
+        pool.resize(1 + size)
+        blocks = -(-held // _MOVED_AT_ONCE)
+        for block in range(blocks):
+            old, new, count = (v[block::blocks] for v in (self._start.data, start, self.counts))
+            row, places = spread(old, count, held if blocks == 1 else None)
+            pool.data[places + gather(new - old, row)] = self.at(places)
+        self._pool = pool
+        self._start.data.copy_(start)
+        self._room.data.copy_(room)
+        self._largest_pool = size + size // 2 + len(room)
 
     def search(self, start: Tensor, count: Tensor, bound: Tensor | int) -> Tensor:
         """How many of each slab's `count` entries have `e_id < bound`, by bisection."""
@@ -279,10 +303,18 @@ class History:
         return self._indexes[name]
 
     def add_index(self, name: str, selector: Selector) -> None:
-        """Keep one more index, of the ends that `selector` picks."""
+        """Keep one more index, of the ends that `selector` picks.
+
+        Deployments store their indexes by name, so a selector that changes needs a new one.
+        """
         if name not in self._selectors:
             self._selectors[name] = selector
             self._rebuild_indexes()
+
+    def stored_indexes(self) -> dict[str, Tensor]:
+        """Beside a whole `snapshot`, these views save `restore` the indexing."""
+        states = ((name, index.to_state()) for name, index in self._indexes.items())
+        return {f"{_INDEX}{name}/{k}": v for name, state in states for k, v in state.items()}
 
     def other_end(self, entries: Tensor) -> Tensor:
         """The node across the event from each index entry."""
@@ -408,27 +440,30 @@ class History:
                 self._indexes[name].set_counts(redone.nodes, count, len(self))
             self._indexes_whole = True
         else:
-            self._index_from(first)
+            self._index_from(first, self._selectors)
 
     def _replace(self, rows: Mapping[str, Tensor], forgotten: int = 0) -> None:
         self._indexes_whole = False
-        self._columns = {name: Column(value) for name, value in rows.items()}
+        self._columns = {k: Column.taken(v) for k, v in rows.items() if not k.startswith(_INDEX)}
         self.forgotten = forgotten
-        for column in self._columns.values():
-            column.share()
-        self._rebuild_indexes()
+        self._rebuild_indexes(rows)
 
-    def _rebuild_indexes(self) -> None:
+    def _rebuild_indexes(self, stored: Mapping[str, Tensor] | None = None) -> None:
         self._indexes_whole = False
         self._undone = None
         self._indexes = {name: NodeIndex(self.device) for name in self._selectors}
-        self._index_from(0)
+        lacking = dict(self._selectors)
+        for name, index in self._indexes.items():
+            if stored and f"{_INDEX}{name}/sizes" in stored:
+                index.take(*(stored[f"{_INDEX}{name}/{part}"] for part in _PARTS))
+                del lacking[name]
+        self._index_from(0, lacking)
 
-    def _index_from(self, first: int) -> None:
+    def _index_from(self, first: int, selectors: Mapping[str, Selector]) -> None:
         self.revision += 1
-        if first < len(self):
+        if first < len(self) and selectors:
             nodes = torch.stack([self["src"][first:], self["dst"][first:]], dim=1).flatten()
-            for name, selector in self._selectors.items():
+            for name, selector in selectors.items():
                 if selector is both_ends:
                     entries = torch.arange(2 * first, 2 * len(self), device=self.device)
                     self._indexes[name].append(nodes, entries, len(self))

@@ -107,6 +107,14 @@ class Column:
         self.data = self._buffer = rows
         self._shared = 0
 
+    @staticmethod
+    def taken(rows: Tensor) -> "Column":
+        """Grows into the `room` behind rows that are fresh from a checkpoint. Others are shared."""
+        column = Column(rows)
+        column._shared = 0 if hasattr(rows, "room") else len(rows)
+        column._buffer = vars(rows).pop("room", rows)  # Only the first taker gets it.
+        return column
+
     def __len__(self) -> int:
         return self.data.size(0)
 

@@ -4,7 +4,8 @@ import copy
 import hashlib
 import json
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -47,7 +48,8 @@ class IdMap:
         self._bipartite = bipartite
         self._names = pa.array([], pa.large_string())
         self._in_destination_space = np.zeros(0, dtype=bool)
-        self._lookups: dict[bool, dict[str, int]] = {}
+        self._hashes = np.zeros(0, dtype=np.int32)  # Of the first names, as far as it has come.
+        self._lookups: dict[bool, _Numbers] = {}
         self._feature_columns: list[str] | None = None
         self.barred: frozenset[str] = frozenset()
         """The fingerprints of the ids whose rows the readers leave out. See `barring`."""
@@ -150,11 +152,12 @@ class IdMap:
         """The node number of each id that `role` has."""
         space = self._space(role)
         if space not in self._lookups:
-            nodes = self.nodes(role)
-            known = self._names.take(nodes).to_pylist()
-            self._lookups[space] = dict(zip(map(composed, known), nodes.tolist(), strict=True))
-            self._lookups[space].pop("", None)
+            self._lookups[space] = _Numbers(self._names, self._hashed(), self.nodes(role))
         return self._lookups[space]
+
+    def names(self, nodes: np.ndarray) -> pa.Array:
+        """As `decode`, for very many. An erased id is empty."""
+        return self._names.take(nodes)
 
     def holds_any(self, names: pa.Array) -> bool:
         """Whether one of `names` is an id, in either role."""
@@ -197,7 +200,8 @@ class IdMap:
         listed = nodes.tolist() if isinstance(nodes, Tensor) else list(nodes)
         self.decode(listed)
         erased = pa.array(np.isin(np.arange(len(self)), listed))
-        return self._with(_names=pc.if_else(erased, _ERASED, self._names), _lookups={})
+        names = pc.if_else(erased, _ERASED, self._names)
+        return self._with(_names=names, _hashes=self._hashes[:0], _lookups={})
 
     def barring(self, fingerprints: Iterable[str]) -> "IdMap":
         """A copy that also bars the ids with these `fingerprints`."""
@@ -240,9 +244,11 @@ class IdMap:
     def to_tensors(self) -> dict[str, Tensor]:
         """The map as plain tensors, for a safetensors file."""
         lengths = pc.binary_length(self._names).to_numpy()
+        whole = pa.LargeListArray.from_arrays([0, len(self)], self._names)
         tensors = {
             "bipartite": torch.tensor(self.bipartite),
-            "text": _utf8("".join(self._names.to_pylist())),
+            "text": _utf8(pc.binary_join(whole, _ERASED)[0].as_py()),
+            "hashes": torch.tensor(self._hashed()),
             "lengths": torch.tensor(lengths, dtype=torch.long),
             "in_destination_space": torch.tensor(self._in_destination_space),
         }
@@ -265,6 +271,8 @@ class IdMap:
             count = len(ids._in_destination_space)
             ids._names = pa.LargeStringArray.from_buffers(count, *map(pa.py_buffer, buffers))
             ids._names.validate(full=True)
+            if "hashes" in tensors:
+                ids._hashes = tensors["hashes"].cpu().numpy().copy()
             if "feature_columns" in tensors:
                 ids._feature_columns = json.loads(_bytes(tensors["feature_columns"]))
             if "edge_types" in tensors:
@@ -283,6 +291,13 @@ class IdMap:
         vars(ids).update(changes)
         return ids
 
+    def _hashed(self) -> np.ndarray:
+        known = self._hashes
+        if len(known) < len(self):
+            added = map(_hash, map(composed, self._names[len(known) :].to_pylist()))
+            self._hashes = np.append(known, np.fromiter(added, np.int32))
+        return self._hashes
+
     def _space(self, role: Role) -> bool:
         return self.bipartite and role == "destination"
 
@@ -296,6 +311,36 @@ class IdMap:
                 "newcomer, pass allow_unknown=True."
             )
         return DataError(f"The {role} id {name!r} is not in the data. {cure}")
+
+
+class _Numbers(Mapping[str, int]):
+    """Finds `nodes` by the `hashes` of their `names`. A dict of a million takes seconds to fill."""
+
+    def __init__(self, names: pa.Array, hashes: np.ndarray, nodes: np.ndarray) -> None:
+        self._names = names
+        self._nodes = nodes[pc.binary_length(names).to_numpy()[nodes] > 0]
+        self._keys = np.sort(hashes[self._nodes].astype(np.int64) << 32 | self._nodes)
+        self._found: dict[str, int] = {}
+
+    def __getitem__(self, name: str) -> int:
+        if name not in self._found:
+            key = _hash(name) << 32
+            first, end = self._keys.searchsorted((key, key | 0xFFFFFFFF))
+            for node in (self._keys[first:end] - key).tolist():
+                if composed(self._names[node].as_py()) == name:
+                    self._found[name] = node
+        return self._found[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return map(composed, self._names.take(self._nodes).to_pylist())
+
+    def __len__(self) -> int:
+        return len(self._nodes)
+
+
+def _hash(name: str) -> int:
+    """Checkpoints store it, for the `composed` ids."""
+    return zlib.crc32(name.encode(errors="replace")) >> 1
 
 
 def composed(name: object) -> str:

@@ -6,7 +6,7 @@ import logging
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime, timezone
 from pathlib import Path
@@ -17,11 +17,14 @@ from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 from tgplug.errors import CheckpointError, SettingError
 
 StrPath = str | os.PathLike[str]
+Content = bytes | Iterable[bytes | memoryview]
+"""What a file is to hold, whole or in pieces."""
 T = TypeVar("T")
 
 MANIFEST = "checkpoint.json"
 SPARE = "checkpoint.spare"
 LOG = "log.jsonl"
+SPARE_LOG = "log.spare"
 BUSY = "checkpoint.busy"
 """Exists from a writer's first write until it, or the next after a kill, has cleared up."""
 TENSOR_FILES = f"tensors-{'?' * 16}.safetensors"
@@ -41,14 +44,15 @@ def utc_text(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, timezone.utc).isoformat(timespec="seconds")
 
 
-def write_whole(path: Path, data: bytes, *, draft: Path | None = None) -> None:
+def write_whole(path: Path, data: Content, *, draft: Path | None = None) -> None:
     """Give `path` the content `data`, durably. After a failure or a kill it has its old one.
 
     The data goes into `draft` first, which must be in the same folder. A kill leaves it there
     until a later write.
     """
+    pieces = [data] if isinstance(data, bytes) else data
     if path.exists() and not path.is_file():  # Such as /dev/stdout, which cannot be replaced.
-        path.write_bytes(data)
+        path.write_bytes(b"".join(pieces))
         return
     target = path.resolve()
     if draft is None:
@@ -58,7 +62,7 @@ def write_whole(path: Path, data: bytes, *, draft: Path | None = None) -> None:
         with draft.open("wb") as stream:
             with suppress(OSError):
                 shutil.copymode(target, draft)
-            stream.write(data)
+            stream.writelines(pieces)
             stream.flush()
             os.fsync(stream.fileno())
         patiently(lambda: draft.replace(target))
@@ -68,6 +72,20 @@ def write_whole(path: Path, data: bytes, *, draft: Path | None = None) -> None:
         with suppress(OSError):
             draft.unlink()
     sync_folder(target.parent)
+
+
+def amend(file: Path, data: bytes) -> bool:
+    """Make `file` hold `data` by a change of its end, if that will do and changes no hard link."""
+    with suppress(OSError):
+        held = file.read_bytes()
+        is_near = held != data and (data.startswith(held) or held.startswith(data))
+        if is_near and file.stat().st_nlink == 1:
+            with file.open("ab", buffering=0) as stream:
+                stream.truncate(min(len(held), len(data)))
+                stream.write(data[len(held) :])
+                os.fsync(stream.fileno())
+        return holds(file, data)
+    return False
 
 
 def sync_folder(folder: Path) -> None:
@@ -84,19 +102,22 @@ def sync_folder(folder: Path) -> None:
 
 
 def holds(file: Path, data: bytes) -> bool:
-    try:
+    with suppress(OSError):
         return patiently(file.read_bytes) == data
-    except OSError:
-        return False
+    return False
+
+
+def number_from_environment(name: str, default: float, unit: str) -> float:
+    try:
+        return max(float(os.environ.get(name, default)), 0)
+    except ValueError:
+        raise SettingError(f"{name} must be a number of {unit}.") from None
 
 
 @contextmanager
 def locked(file: Path) -> Iterator[None]:
     """Wait a limited time for the turn to change the folder of `file`."""
-    try:
-        seconds = max(float(os.environ.get(_LOCK_TIMEOUT, "600")), 0)
-    except ValueError:
-        raise SettingError(f"{_LOCK_TIMEOUT} must be a number of seconds.") from None
+    seconds = number_from_environment(_LOCK_TIMEOUT, 600, "seconds")
     try:
         try:
             lock = _acquired(FileLock(file, fallback_to_soft=False), seconds)

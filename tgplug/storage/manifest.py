@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tgplug.errors import CheckpointError
 from tgplug.storage import migrations
-from tgplug.storage.files import LOG, SPARE, patiently
+from tgplug.storage.files import LOG, SPARE, SPARE_LOG, patiently
 
 FORMAT_VERSION = 3
 
@@ -27,6 +28,8 @@ class Version:
     lengths: dict[str, int]
     """Each tensor's number of rows, for those who only want to count."""
     meta: dict[str, Any]
+    log: list[Any] | None = None
+    """The length and the checksum of a deployment's log, unless that is in the notes."""
 
     @property
     def notes(self) -> dict[str, Any]:
@@ -35,8 +38,8 @@ class Version:
         return notes if "read_options" in notes else {}
 
     @property
-    def log(self) -> list[dict[str, Any]]:
-        return list(self.notes.get("log", ()))
+    def without_log(self) -> dict[str, Any]:
+        return {**self.meta, "notes": {**self.notes, "log": []}}
 
     @property
     def forgotten(self) -> set[str]:
@@ -53,6 +56,8 @@ class Manifest:
     """The highest number so far, so that a number never names two states."""
     versions: list[Version]
     """Oldest first."""
+    derived: str | None = None
+    """The checksum of a file that only saves the readers of the newest version some work."""
     format: int = FORMAT_VERSION
     stored: bytes = field(default=b"", repr=False)
     """The file that this was read from."""
@@ -63,15 +68,15 @@ class Manifest:
 
     @property
     def files(self) -> set[str]:
-        return {checksum for version in self.versions for checksum in version.files}
+        needed = {checksum for version in self.versions for checksum in version.files}
+        return needed | {self.derived} if self.derived else needed
 
-    def copies(self) -> dict[str, bytes]:
-        """What a deployment keeps beside its manifest, by file name."""
+    def copies(self, log: bytes | None) -> dict[str, bytes | None]:
+        """What a deployment with this `log` keeps beside its manifest, by file name."""
         if self.keep is None:
             return {}
-        strict = json.loads(json.dumps(self.newest.log), parse_constant=lambda _: None)
-        log = {LOG: "".join(f"{json.dumps(entry)}\n" for entry in strict).encode()}
-        return log | {SPARE: self.stored} if migrations.has_spare(self.format) else log
+        spare = {SPARE: self.stored} if migrations.has_spare(self.format) else {}
+        return {LOG: log, **spare} | ({SPARE_LOG: log} if self.newest.log else {})
 
     def to_bytes(self) -> bytes:
         body = {
@@ -79,6 +84,7 @@ class Manifest:
             "kind": self.kind,
             "keep": self.keep,
             "last_number": self.last_number,
+            "derived": self.derived,
             "versions": [vars(version) for version in self.versions],
         }
         # The checksum comes first, so that the file's first bytes tell whether anything changed.
@@ -86,7 +92,8 @@ class Manifest:
 
     @staticmethod
     def read(file: Path) -> Manifest:
-        stored = read_bytes(file)
+        with reading(file):
+            stored = patiently(file.read_bytes)
         body = migrations.upgraded_manifest(file.parent, _checked_body(file, stored))
         body["versions"] = [Version(**entry) for entry in body["versions"]]
         return Manifest(**body, stored=stored)
@@ -106,9 +113,11 @@ class DamageError(CheckpointError):
         )
 
 
-def read_bytes(file: Path) -> bytes:
+@contextmanager
+def reading(file: Path) -> Iterator[None]:
+    """Says what a failure to read `file` means."""
     try:
-        return patiently(file.read_bytes)
+        yield
     except FileNotFoundError:
         raise DamageError(file, "the file is missing") from None
     except PermissionError as error:

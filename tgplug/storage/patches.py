@@ -5,14 +5,25 @@ A patch says nothing of a tensor that stayed the same. Of any other, it holds `g
 `tail/NAME` that it gained. So an event log costs its new events, and an id table its trained rows.
 """
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Iterable, Mapping
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
 
 Tensors = Mapping[str, Tensor]
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+TYPES = {
+    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+    **{"BOOL": torch.bool, "BF16": torch.bfloat16, "C64": torch.complex64},
+    **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2},
+}
+"""By their names in a safetensors file."""
+_TYPE_NAMES = {dtype: name for name, dtype in TYPES.items()}
 
 
 def difference(old: Tensors, new: Tensors) -> dict[str, Tensor]:
@@ -24,54 +35,67 @@ def difference(old: Tensors, new: Tensors) -> dict[str, Tensor]:
     return patch
 
 
-def patched(base: Tensors, patches: Sequence[Tensors]) -> dict[str, Tensor]:
-    """`base` after each of `patches` in turn. Their tensors may be written to."""
-    buffers = dict(base)
-    lengths: dict[str, int] = {}
+def patched(base: Tensors, patches: Iterable[Tensors]) -> dict[str, Tensor]:
+    """`base` after each of `patches` in turn. They are written to, and grow into their `room`."""
+    tensors = dict(base)
     for patch in patches:
         for key, value in patch.items():
             part, _, name = key.partition("/")
-            if part in ("gone", "whole"):
-                lengths.pop(name, None)
-                buffers[name] = value
             if part == "gone":
-                del buffers[name]
-            if part == "length":
-                length = int(value)
-                buffer = buffers[name]
+                del tensors[name]
+            elif part == "whole":
+                tensors[name] = value
+            elif part == "length":
+                tensor = tensors[name] = _resized(tensors[name], int(value))
                 tail = patch[f"tail/{name}"]
-                if length > len(buffer):  # Once for all patches, since a log can be large.
-                    room = max(int(later.get(key, 0)) for later in patches)
-                    buffers[name] = buffer.new_empty(room, *buffer.shape[1:])
-                    buffers[name][: len(buffer)] = buffer
-                buffers[name][patch[f"rows/{name}"]] = patch[f"values/{name}"]
-                buffers[name][length - len(tail) : length] = tail
-                lengths[name] = length
-    return buffers | {name: buffers[name][:length] for name, length in lengths.items()}
+                tensor[patch[f"rows/{name}"]] = patch[f"values/{name}"]
+                tensor[len(tensor) - len(tail) :] = tail
+    return tensors
+
+
+def to_pieces(tensors: Tensors) -> list[bytes | memoryview]:
+    """A safetensors file, without the copies of every tensor that its own library makes."""
+    header = {}
+    pieces: list[bytes | memoryview] = []
+    end = 0
+    for name in sorted(tensors, key=lambda name: (-tensors[name].element_size(), name)):
+        tensor = tensors[name].detach().cpu()
+        header[name] = {"dtype": _TYPE_NAMES[tensor.dtype], "shape": list(tensor.shape)}
+        header[name]["data_offsets"] = [end, end := end + tensor.nbytes]
+        pieces.append(_bits(tensor).view(np.uint8).data)
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)  # Every tensor then starts at a multiple of its type's size.
+    return [len(text).to_bytes(8, "little"), text, *pieces]
 
 
 def to_bytes(tensors: Tensors) -> bytes:
-    # Copies, because safetensors refuses tensors that share memory, as tied weights do.
-    copies = {
-        name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-        for name, tensor in tensors.items()
-    }
-    return safetensors.torch.save(copies)
+    return b"".join(to_pieces(tensors))
 
 
 def from_bytes(data: bytes) -> dict[str, Tensor]:
-    with torch.inference_mode(False), torch.device("cpu"):
+    with torch.device("cpu"):
         return dict(sorted(safetensors.torch.load(data).items()))
+
+
+def _resized(tensor: Tensor, length: int) -> Tensor:
+    room: Tensor = getattr(tensor, "room", tensor)
+    if length > len(room):
+        room = tensor.new_empty(length + length // 2, *tensor.shape[1:])
+        room[: len(tensor)] = tensor
+    resized = room[:length]
+    vars(resized)["room"] = room
+    return resized
 
 
 def _change(old: Tensor | None, new: Tensor) -> dict[str, Tensor]:
     if old is None or old.dtype != new.dtype or old.shape[1:] != new.shape[1:]:
         return {"whole": new}
     if not (old.dim() and new.dim() and old.numel() and new.numel()):
-        same = old.shape == new.shape and torch.equal(_bits(old), _bits(new))
+        same = old.shape == new.shape and np.array_equal(_bits(old), _bits(new))
         return {} if same else {"whole": new}
     shared = min(len(old), len(new))
-    rows = (_bits(old[:shared]) != _bits(new[:shared])).view(shared, -1).any(1).nonzero().flatten()
+    places = torch.from_numpy(np.flatnonzero(_bits(old[:shared]) != _bits(new[:shared])))
+    rows = places.floor_divide_(new[0].numel()).unique_consecutive()
     if not len(rows) and len(old) == len(new):
         return {}
     if len(rows) * (new[0].nbytes + rows.element_size()) >= new[:shared].nbytes:
@@ -80,7 +104,7 @@ def _change(old: Tensor | None, new: Tensor) -> dict[str, Tensor]:
     return {"length": length, "rows": rows, "values": new[rows], "tail": new[shared:]}
 
 
-def _bits(tensor: Tensor) -> Tensor:
+def _bits(tensor: Tensor) -> np.ndarray:
     """As flat integers, among which a NaN equals itself and the two zeros differ."""
-    flat = tensor.flatten().contiguous()
-    return flat.view(_INTEGER_OF_SIZE.get(flat.element_size(), torch.int64))
+    flat = tensor.contiguous().as_strided([tensor.numel()], [1])
+    return flat.view(_INTEGER_OF_SIZE.get(flat.element_size(), torch.int64)).numpy()

@@ -8,7 +8,7 @@ Writers take turns, and readers take no lock.
 
 from __future__ import annotations
 
-import hashlib
+import json
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -16,17 +16,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import xxhash
+
 from tgplug.errors import CheckpointError
-from tgplug.storage import migrations
-from tgplug.storage.damage import Findings, checked_bytes, examine, faults_among
+from tgplug.storage import journal, migrations
+from tgplug.storage.damage import Findings, checked_blocks, examine, faults_among
 from tgplug.storage.files import (
     BUSY,
     LOG,
     MANIFEST,
     SPARE,
+    SPARE_LOG,
     TENSOR_FILES,
+    Content,
     StrPath,
     T,
+    amend,
     holds,
     locked,
     logger,
@@ -36,17 +41,21 @@ from tgplug.storage.files import (
     utc_text,
     write_whole,
 )
+from tgplug.storage.journal import Checkpoint as Checkpoint
 from tgplug.storage.manifest import DamageError, Manifest, Version
+from tgplug.storage.mapping import CheckedFile, Maps, is_worth_mapping
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-Checkpoint = tuple[dict[str, Any], dict[str, "Tensor"]]
-"""JSON-able metadata, and tensors by name."""
+    from tgplug.storage.patches import Tensors
 
+DERIVED = "derived/"
+"""Tensors named so can be computed from the others. Only the newest version keeps them."""
 _DRAFT = "checkpoint.draft"
 _LOCK = "checkpoint.lock"
 _MOST_EXPIRED_PATCHES = 16
+_MOST_MAPPED_PATCHES = 32  # Each holds a file open.
 
 
 class Store:
@@ -104,15 +113,26 @@ class Store:
         """The version `number`, or the newest, with its tensors on the CPU."""
         return self.read_version(kind, number)[1]
 
-    def read_version(self, kind: str, number: int | None) -> tuple[int, Checkpoint]:
-        """Likewise, after its number."""
+    def read_version(
+        self, kind: str, number: int | None, maps: Maps | None = None
+    ) -> tuple[int, Checkpoint]:
+        """Likewise, after its number. With `maps`, it has what is `DERIVED`, and may be mapped."""
 
         def attempt() -> tuple[int, Checkpoint]:
             manifest = self.manifest(kind, or_spare=number is not None)
             version = manifest.newest if number is None else self._numbered(manifest, number)
-            return version.number, (version.meta, self._tensors(version))
+            tensors = self._tensors(version.files, maps)
+            if maps and manifest.derived and version is manifest.newest:
+                with suppress(DamageError):
+                    tensors |= self._tensors([manifest.derived], maps, beside=version.files[0])
+            meta = version.without_log if version.notes and manifest.keep else version.meta
+            return version.number, journal.moved_in(meta, tensors)
 
         return self._undisturbed(attempt)
+
+    def log(self, version: Version) -> list[dict[str, Any]]:
+        """Empty if both its files are damaged."""
+        return list(map(json.loads, (journal.text_of(version, self.folder) or b"").splitlines()))
 
     def verify(self) -> Findings:
         self._require_checkpoint()
@@ -132,9 +152,13 @@ class Store:
         def attempt() -> Manifest:
             manifest = self.manifest()
             for checksum in manifest.files - copied:
-                file = tensor_file(target.folder, checksum)
-                target._write(file, checked_bytes(self.folder, checksum))
+                blocks = checked_blocks(tensor_file(self.folder, checksum), checksum)
+                target._write(tensor_file(target.folder, checksum), blocks)
                 copied.add(checksum)
+            if manifest.newest.log:
+                if (log := journal.text_of(manifest.newest, self.folder)) is None:
+                    raise DamageError(self.folder / LOG, "so is its spare")
+                target._write(target.folder / SPARE_LOG, log)
             return manifest
 
         with target._writing():
@@ -145,36 +169,44 @@ class Store:
         self,
         kind: str,
         meta: Mapping[str, Any],
-        tensors: Mapping[str, Tensor],
+        tensors: Tensors,
         *,
         action: str,
         keep: int | None = None,
         fresh: bool = False,
+        maps: Maps | None = None,
     ) -> int:
         """Add a version and return its number. Drop those before the newest `keep` whole ones.
 
         By default, as many stay as before. A version is stored whole, and so depends on no earlier
-        file, if it is `fresh` or follows a damaged one.
+        file, if it is `fresh` or follows a damaged one. `maps` are the files that `tensors` lie in.
         """
         self.create()
+        maps = maps or Maps()
+        derived = {name: value for name, value in tensors.items() if name.startswith(DERIVED)}
+        needed = {name: value for name, value in tensors.items() if name not in derived}
+        meta, tensors = journal.moved_out(meta, needed)
         with self._writing():
             earlier = self.continued(kind)
             keep = keep or earlier.keep
             files = []
             if earlier.versions and (keep or 1) > 1 and not fresh:
-                last = earlier.newest
+                last = earlier.newest.files
                 with suppress(DamageError):
-                    files = self._stack(last.files, self._tensors(last), tensors)
+                    files = self._stack(last, self._tensors(last, maps), tensors)
             files = files or [self._put(tensors)]
             number = earlier.last_number + 1
-            new = Version(number, action, utc_text(time.time()), files, _lengths(tensors), {**meta})
+            new = Version(number, action, utc_text(time.time()), files, _lengths(tensors), meta)
             if earlier.versions and earlier.newest.forgotten - new.forgotten:
                 raise CheckpointError(
                     f"{self.folder} has forgotten ids that this model may still hold, so it was "
                     "not saved. Load it from that folder again, or name another."
                 )
-            versions = self._compacted(self._unexpired(earlier, new, keep or 1))
-            self._publish(replace(earlier, keep=keep, last_number=number, versions=versions))
+            if keep is not None and new.notes:
+                new = self._logged(new, earlier.versions[-1:])
+            versions = self._compacted(self._unexpired(earlier, new, keep or 1), maps)
+            manifest = replace(earlier, keep=keep, last_number=number, versions=versions)
+            self._publish(manifest, maps, self._put(derived) if derived else None)
         return number
 
     def rollback(self, number: int) -> None:
@@ -182,25 +214,27 @@ class Store:
         with self._writing():
             manifest = self.manifest(or_spare=True)
             for checksum in self._numbered(manifest, number).files:
-                checked_bytes(self.folder, checksum)
+                CheckedFile.at(tensor_file(self.folder, checksum), checksum)
             older = [version for version in manifest.versions if version.number <= number]
-            self._publish(replace(manifest, versions=older))
+            self._publish(replace(manifest, versions=older), Maps())
 
     def rewrite(self, change: Callable[[Checkpoint], Checkpoint]) -> None:
         """Replace every kept version by what `change` makes of it, all in one step."""
         with self._writing():
             manifest = self.manifest()
             versions: list[Version] = []
-            previous: Mapping[str, Tensor] = {}
+            previous: Tensors = {}
+            maps = Maps()
             for version in manifest.versions:
-                meta, tensors = change((version.meta, self._tensors(version)))
+                stored = journal.moved_in(version.meta, self._tensors(version.files, maps))
+                meta, tensors = journal.moved_out(*change(stored))
                 if versions and len(version.files) > 1:
                     files = self._stack(versions[-1].files, previous, tensors)
                 else:
                     files = [self._put(tensors)]
                 versions.append(replace(version, files=files, lengths=_lengths(tensors), meta=meta))
                 previous = {name: value.detach().cpu() for name, value in tensors.items()}
-            self._publish(replace(manifest, versions=versions))
+            self._publish(replace(manifest, versions=versions), maps)
 
     def create(self) -> None:
         if self.folder.exists() and not self.folder.is_dir():
@@ -226,7 +260,7 @@ class Store:
     def _require_empty(self) -> None:
         """What a killed copy left does not count."""
         for file in self.folder.iterdir():
-            if not any(map(file.match, (TENSOR_FILES, BUSY, _DRAFT, _LOCK))):
+            if not any(map(file.match, (TENSOR_FILES, SPARE_LOG, BUSY, _DRAFT, _LOCK))):
                 raise CheckpointError(
                     f"{self.folder} is not empty, and a backup replaces nothing. Name a new folder."
                 )
@@ -261,14 +295,23 @@ class Store:
             finally:
                 self._clear_up()
 
-    def _write(self, file: Path, data: bytes) -> None:
+    def _write(self, file: Path, data: Content) -> None:
         if not (self.folder / BUSY).exists():
             (self.folder / BUSY).touch()
         write_whole(file, data, draft=self.folder / _DRAFT)
 
-    def _publish(self, manifest: Manifest) -> None:
+    def _logged(self, new: Version, earlier: list[Version]) -> Version:
+        """`new`, once the entries in its notes follow the log of the `earlier` version, if any."""
+        text = b"".join(journal.text_of(one, self.folder) or b"" for one in earlier)
+        text += journal.as_text(new.notes["log"])
+        if not amend(self.folder / SPARE_LOG, text):
+            self._write(self.folder / SPARE_LOG, text)
+        return replace(new, meta=new.without_log, log=journal.mark(text))
+
+    def _publish(self, manifest: Manifest, maps: Maps, derived: str | None = None) -> None:
+        maps.require_untouched()  # Or damage might get a checksum of its own.
         migrations.leave_format(self.folder, manifest.format)
-        data = manifest.to_bytes()
+        data = replace(manifest, derived=derived).to_bytes()
         try:
             self._write(self.folder / MANIFEST, data)
         except OSError as error:
@@ -283,8 +326,9 @@ class Store:
         try:
             manifest = self.manifest() if self.exists() else None
             self._sweep(manifest)
-            for name, data in manifest.copies().items() if manifest else ():
-                if not holds(self.folder / name, data):
+            log = journal.text_of(manifest.newest, self.folder) if manifest else None
+            for name, data in manifest.copies(log).items() if manifest else ():
+                if data is not None and not amend(self.folder / name, data):
                     self._write(self.folder / name, data)
             (self.folder / BUSY).unlink()
         except CheckpointError:
@@ -298,8 +342,10 @@ class Store:
             unused -= {tensor_file(self.folder, checksum) for checksum in manifest.files}
         if manifest and unused:
             for checksum in manifest.newest.files:
-                checked_bytes(self.folder, checksum)
+                CheckedFile.at(tensor_file(self.folder, checksum), checksum)
             sync_folder(self.folder)  # Or a power cut could bring back a manifest that needs them.
+        if not (manifest and manifest.newest.log):
+            unused.update(self.folder.glob(SPARE_LOG))
         for file in unused.union(self.folder.glob(_DRAFT)):
             patiently(file.unlink)
 
@@ -307,12 +353,13 @@ class Store:
         """A damaged version takes no place among the `keep`, so it pushes no whole one out."""
         if keep == 1:
             return [new]
-        faults = faults_among(self.folder, earlier.files - set(new.files)).keys()
+        others = {checksum for one in earlier.versions for checksum in one.files} - set(new.files)
+        faults = faults_among(self.folder, others).keys()
         versions = [*earlier.versions, new]
         whole = [place for place, one in enumerate(versions) if faults.isdisjoint(one.files)]
         return versions[whole[-keep] :] if len(whole) >= keep else versions
 
-    def _compacted(self, versions: list[Version]) -> list[Version]:
+    def _compacted(self, versions: list[Version], maps: Maps) -> list[Version]:
         """`versions`, with the patches of expired ones merged once they are many or large."""
         files = versions[0].files
         if any(one.files[: len(files)] != files for one in versions):
@@ -320,31 +367,43 @@ class Store:
         whole, *patches = (tensor_file(self.folder, checksum).stat().st_size for checksum in files)
         if len(patches) <= _MOST_EXPIRED_PATCHES and 2 * sum(patches) <= whole:
             return versions
-        merged = self._put(self._tensors(versions[0]))
+        merged = self._put(self._tensors(files, maps))
         return [replace(one, files=[merged, *one.files[len(files) :]]) for one in versions]
 
-    def _stack(
-        self, files: list[str], old: Mapping[str, Tensor], new: Mapping[str, Tensor]
-    ) -> list[str]:
+    def _stack(self, files: list[str], old: Tensors, new: Tensors) -> list[str]:
         """`files`, which hold `old`, and a patch on them that gives `new`."""
         from tgplug.storage.patches import difference
 
         return [*files, self._put(difference(old, new))]
 
-    def _put(self, tensors: Mapping[str, Tensor]) -> str:
-        from tgplug.storage.patches import to_bytes
+    def _put(self, tensors: Tensors) -> str:
+        from tgplug.storage.patches import to_pieces
 
-        data = to_bytes(tensors)
-        checksum = hashlib.sha256(data).hexdigest()
-        self._write(tensor_file(self.folder, checksum), data)
-        return checksum
+        pieces = to_pieces(tensors)
+        digest = xxhash.xxh3_128()
+        for piece in pieces:
+            digest.update(piece)
+        self._write(tensor_file(self.folder, digest.hexdigest()), pieces)
+        return digest.hexdigest()
 
-    def _tensors(self, version: Version) -> dict[str, Tensor]:
+    def _tensors(self, files: list[str], maps: Maps | None, beside: str = "") -> dict[str, Tensor]:
+        """What `files` add up to. They are mapped if the first, or that `beside` them, is large."""
+        from torch import inference_mode
+
         from tgplug.storage.patches import from_bytes, patched
 
-        whole, *patches = (from_bytes(checked_bytes(self.folder, one)) for one in version.files)
-        return patched(whole, patches)
+        is_large = maps and is_worth_mapping(tensor_file(self.folder, beside or files[0]))
+        mapped = {files[0], *files[-_MOST_MAPPED_PATCHES:]} if is_large else set()
+
+        def load(checksum: str) -> dict[str, Tensor]:
+            file = tensor_file(self.folder, checksum)
+            if maps and checksum in mapped:
+                return maps.tensors(file, checksum)
+            return from_bytes(b"".join(checked_blocks(file, checksum)))
+
+        with inference_mode(False):
+            return patched(load(files[0]), map(load, files[1:]))
 
 
-def _lengths(tensors: Mapping[str, Tensor]) -> dict[str, int]:
+def _lengths(tensors: Tensors) -> dict[str, int]:
     return {name: len(tensor) for name, tensor in tensors.items() if tensor.dim()}

@@ -142,7 +142,7 @@ class ClassifierDeployment(Versioned[ClassifierState]):
                 "label_options": found.schema | {"classes": []},  # The learner has them.
                 "attributes": schemas,
                 "learned": {history.fingerprint(attributes=True): len(history)},
-                "log": earlier.log,
+                "log": [],
             }
             learner = untrained(model, history, x.to(device), run._strategy, seed)
             state = ClassifierState(learner, ids, KnownLabels(), notes, run._strategy, seed)

@@ -88,7 +88,7 @@ class Builder:
     ) -> OnlineMetaWrapper:
         """The untrained wrapper of a new fit. Later ones get the same model and objects.
 
-        It takes the log, and the settings that are not given, from the `earlier` version.
+        It takes the settings that are not given from the `earlier` version.
         """
         _require_settings(settings)
         settings = _settings_after(earlier, model, preset) | dict(settings)
@@ -116,7 +116,7 @@ class Builder:
             "node_features": None if data.x is None else data.x.size(1),
             "read_options": data.read_options,
             "learned": {events.fingerprint(attributes=True): len(events)},
-            "log": earlier.log,
+            "log": [],
         }
         described.give_to(online)
         return online

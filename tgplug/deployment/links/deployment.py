@@ -13,6 +13,7 @@ import pandas as pd
 import pyarrow as pa
 import torch
 
+from tgplug import __version__
 from tgplug._common import Progress, silent
 from tgplug._defaults import EPOCHS
 from tgplug.core import TemporalModel
@@ -36,8 +37,11 @@ from tgplug.io.parse.formats import Source
 from tgplug.online import OnlineMetaWrapper, UpdateReport
 from tgplug.online.checkpoint import KIND
 from tgplug.online.update.arrival import Arrival
-from tgplug.storage import StrPath
+from tgplug.storage import StrPath, prefixed, section
+from tgplug.storage.store import DERIVED, Checkpoint
 
+_PREPARED = DERIVED + __version__
+_MANY_ITEMS = 2000
 _REPORTED = ("accepted", "reason", "discarded", "waiting", "seconds", "serving", "lr")
 
 
@@ -389,9 +393,6 @@ class Deployment(Versioned[OnlineMetaWrapper]):
         """A copy of the newest version, with its id map as `.ids`, for you to do anything with."""
         return self._load()[1]
 
-    def _copy(self, state: OnlineMetaWrapper) -> OnlineMetaWrapper:
-        return self._state_of(self._checkpoint_of(state))
-
     def _takes_turns(self, state: OnlineMetaWrapper) -> bool:
         return not state.ranker.fix().model.is_built_in
 
@@ -418,7 +419,7 @@ class Deployment(Versioned[OnlineMetaWrapper]):
             if later.action != "update":
                 break
             if version.lengths.get("model/state/history/t") == len(events):
-                found = self._load(version.number)[1]
+                found = self._load(version.number, self._maps)[1]
                 is_same = digest(found.history_model.history.events) == digest(events)
                 return found if is_same else None
         return None
@@ -443,7 +444,20 @@ class Deployment(Versioned[OnlineMetaWrapper]):
         state.notes["retired"] = [name for name in state.notes["retired"] if name in named]
 
     def _unpack(self, meta: dict[str, Any], tensors: dict[str, torch.Tensor]) -> OnlineMetaWrapper:
-        return self._builder.load(meta, tensors)
+        online = self._builder.load(meta, tensors)
+        if prepared := section(_PREPARED, tensors):
+            online.ranker.adopt(prepared)
+        return online
+
+    def _checkpoint_of(self, state: OnlineMetaWrapper) -> Checkpoint:
+        meta, tensors = super()._checkpoint_of(state)
+        indexes = state.history_model.history.stored_indexes()
+        return meta, tensors | prefixed("model/state/history", indexes)
+
+    def _derived(self, state: OnlineMetaWrapper) -> dict[str, torch.Tensor]:
+        # The code of a user's model may differ from one process to the next.
+        is_stored = state.history_model.is_built_in and len(state.ranker.catalogue()) >= _MANY_ITEMS
+        return prefixed(_PREPARED, state.ranker.export()) if is_stored else {}
 
 
 def _train(online: OnlineMetaWrapper, events: Events, checkpoint: Path, progress: Progress) -> None:

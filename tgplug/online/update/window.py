@@ -101,13 +101,9 @@ class Window:
     def rewindable_sizes(self) -> tuple[int, ...]:
         return self.sizes[len(self.sizes) - len(self.snapshots) :]
 
-    def events(self, model: HistoryModel) -> Events:
-        """The observed events that belong to the next support set."""
-        return model.history.events[len(model.history) - self.depth :]
-
     def periods(self, model: HistoryModel) -> list[Events]:
-        """Those events by period, as copies, since going back overwrites the history's rows."""
-        events = Events.cat([self.events(model)])
+        """Those of the next support set, as copies, since going back overwrites the history."""
+        events = Events.cat([model.history.events[len(model.history) - self.depth :]])
         cuts = accumulate(self.rewindable_sizes, initial=0)
         return [events[first:end] for first, end in pairwise(cuts)]
 

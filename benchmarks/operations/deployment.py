@@ -38,7 +38,7 @@ REPEATED = 2
 LOAD = """
 import statistics, sys, timeit, tgplug
 tgplug.OnlineMetaWrapper, tgplug.RecencyPrior, tgplug.Deployment
-load = lambda: tgplug.Deployment(sys.argv[1]).load_wrapper()
+load = lambda: tgplug.Deployment.open(sys.argv[1])
 print(statistics.median(timeit.repeat(load, "import gc; gc.enable()", number=1, repeat=3)))
 """
 
@@ -57,7 +57,7 @@ def python(*arguments: object) -> str:
 
 
 def copy(folder: Path) -> Path:
-    """By hard links, which is safe because no file of a deployment is ever changed in place."""
+    """By hard links, which is safe because a deployment changes no linked file in place."""
     skip = shutil.ignore_patterns("*.lock")
     target = Path(tempfile.mkdtemp(dir=folder.parent)) / "run"
     return shutil.copytree(folder, target, copy_function=os.link, ignore=skip)
