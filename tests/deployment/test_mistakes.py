@@ -215,3 +215,18 @@ def test_another_stores_rows_that_a_correction_replaced_can_come_back(shell):
     shell("update run next_other_store.csv --as-written")
     assert history_of(shell.open()) == rows_in("shop.csv", "next.csv", "next_other_store.csv")
     assert shell("update run next_other_store.csv --as-written")["already_learned"]
+
+
+def test_each_users_disliked_item_sinks(shell):
+    dislikes = pd.read_csv(FILES / "orders_dislikes.csv").query("qty < 0")
+
+    def ranks():
+        table = shell.open().recommend(k=60)
+        table["rank"] = table.groupby("source").cumcount()
+        pairs = zip(dislikes["user"], dislikes["item"], strict=True)
+        return table.set_index(["source", "destination"])["rank"].loc[list(pairs)]
+
+    shell("fit orders_with_dislikes.csv --out run --weight qty --periods 5 --epochs 2")
+    before = ranks()
+    shell("update run orders_dislikes.csv")
+    assert before.median() < 50 and (ranks() >= before).all()

@@ -2,10 +2,10 @@
 
 import warnings
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -376,6 +376,12 @@ def kept(name: str, compute: Callable[[], Tensor]) -> Tensor:
     name = f"{name} {len(made)}"  # A model may hold several of one kind.
     made[name] = given[name] if name in given else compute()
     return made[name]
+
+
+def kept_each(name: str, count: int, compute: Callable[[], Sequence[Tensor]]) -> list[Tensor]:
+    """As `kept`, for `count` tensors that are computed together."""
+    once = cache(compute)
+    return [kept(name, partial(lambda place: once()[place], place)) for place in range(count)]
 
 
 @contextmanager

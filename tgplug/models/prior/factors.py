@@ -16,7 +16,7 @@ from scipy import sparse
 from torch import Tensor
 
 from tgplug._common import making_state
-from tgplug.core.history_model import kept
+from tgplug.core.history_model import kept, kept_each
 from tgplug.graph import History
 from tgplug.graph.ragged import find, gather, pair_key
 from tgplug.models.prior.partners import Partners
@@ -71,11 +71,10 @@ class Factors:
         ).gather(0, part[row][None])[0]
 
     def _prepare(self, history: History, end: int, dst: Tensor) -> Affinity:
-        parts = (kept(name, partial(self._part, history, end, name)) for name in Vectors._fields)
-        vectors = Vectors(*parts)
+        vectors = Vectors(*kept_each("factors", 3, partial(self._vectors, history, end)))
         return partial(_affinity, vectors, kept("places", partial(vectors.places, dst.flatten())))
 
-    def _part(self, history: History, end: int, name: str) -> Tensor:
+    def _vectors(self, history: History, end: int) -> Vectors:
         last = self._last
         if last is None or last[0] != (history.revision, end):
             events = history.events[max(end - _EVENTS, 0) : end]
@@ -85,7 +84,7 @@ class Factors:
             with making_state():
                 vectors = Vectors(*(torch.tensor(one, device=history.device) for one in arrays))
             self._last = last = (history.revision, end), vectors
-        return getattr(last[1], name)
+        return last[1]
 
 
 def _affinity(

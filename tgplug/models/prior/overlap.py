@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from tgplug.core.history_model import kept_each
 from tgplug.graph.ragged import find, pair_key, split_key, where_set
 from tgplug.models.attributes import NodeAttributes, column_of, sum_of_rows
 from tgplug.models.prior.layers import PowerLaws, count_by, mlp, pick, sum_by
@@ -19,9 +20,12 @@ class Described:
 
     def __init__(self, attributes: NodeAttributes, nodes: Tensor) -> None:
         self.attributes = attributes
-        owner, tokens, self.offsets = attributes.tokens_of(nodes)
-        self.tokens, places = tokens.unique(return_inverse=True)
-        self.layout = places, owner, self.offsets
+
+        def parts() -> tuple[Tensor, ...]:
+            owner, tokens, offsets = attributes.tokens_of(nodes)
+            return *tokens.unique(return_inverse=True), owner, offsets
+
+        self.tokens, *self.layout = kept_each("tokens", 4, parts)
         self.holders = attributes.holders(self.tokens)
         """How many nodes have each of `tokens`."""
 
@@ -75,7 +79,7 @@ class Overlap(nn.Module):
         worth = self.worth(torch.cat([met.T, sizes.T, context], dim=1).to(source.dtype)).squeeze(1)
 
         def summed(of_value: Tensor) -> Tensor:
-            if len(candidates.offsets) == width:
+            if len(candidates.layout[-1]) == width:
                 profile = of_value.new_zeros(len(candidates.tokens) + 1, rows)
                 profile[place, row] = of_value
                 return sum_of_rows(profile, *candidates.layout).T
