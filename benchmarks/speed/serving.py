@@ -106,7 +106,7 @@ def main() -> None:
             "Work": work,
             "Median (ms)": round(np.median(found), 1),
             "99th percentile": round(np.percentile(found, 99), 1) if len(found) > 100 else "",
-            "In plain requests": round(np.median(found) / plain, 1),
+            "In plain requests": round(np.median(found) / plain, 2),
         }
         for work, found in times.items()
     ]
