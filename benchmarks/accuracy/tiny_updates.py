@@ -4,7 +4,7 @@ import copy
 
 import tgplug
 from benchmarks.record import record
-from tgplug.evaluation.ranking import rank_period
+from tgplug.evaluation.online import rank_period
 from tgplug.graph import as_events
 
 FITTED, ARRIVALS, EVERY, TESTED = 30_000, 2_000, 250, 1_000

@@ -24,8 +24,7 @@ from benchmarks.record import record
 from benchmarks.shapes import cold_items
 from tgplug import OnlineMetaWrapper, RecencyPrior
 from tgplug.evaluation import OnlineResult
-from tgplug.evaluation.online import rank_then_update
-from tgplug.evaluation.ranking import rank_sources
+from tgplug.evaluation.online import rank_sources, rank_then_update
 from tgplug.graph import Events
 from tgplug.models import NodeAttributes, build_model
 

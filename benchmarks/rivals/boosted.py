@@ -18,7 +18,7 @@ from scipy import sparse
 
 from benchmarks.accuracy.links import DATA, events_of
 from benchmarks.record import record
-from tgplug.evaluation.ranking import recall_and_ndcg, target_ranks
+from tgplug.evaluation.online import recall_and_ndcg, target_ranks
 from tgplug.graph import Events
 from tgplug.graph.events import split_periods
 

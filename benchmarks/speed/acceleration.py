@@ -14,7 +14,7 @@ from benchmarks.accuracy.links import events_of
 from benchmarks.record import record
 from benchmarks.timing import comparison, in_turns, timed
 from tests.user_models import stock_tgat
-from tgplug.evaluation.ranking import rank_period
+from tgplug.evaluation.online import rank_period
 from tgplug.graph import Events
 from tgplug.graph.events import split_chunks, split_periods
 

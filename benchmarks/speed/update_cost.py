@@ -9,7 +9,7 @@ from benchmarks.accuracy.links import PYG_TGN_SETTINGS, events_of, untrained
 from benchmarks.record import record
 from benchmarks.timing import comparison, timed
 from tgplug import OnlineMetaWrapper
-from tgplug.evaluation.ranking import rank_period
+from tgplug.evaluation.online import rank_period
 from tgplug.graph import Events
 from tgplug.graph.events import split_periods
 from tgplug.online.settings import PRESETS

@@ -5,7 +5,7 @@ from torch_geometric.nn import GATConv, SAGEConv, TransformerConv
 
 from tests.continual.support import GRAPH, learn, quick
 from tgplug import ContinualClassifier, from_gnn
-from tgplug.continual.strategies.baselines import AttentionWatcher
+from tgplug.continual.strategies.nforgot import AttentionWatcher
 
 X = torch.randn(4, 6, generator=torch.Generator().manual_seed(0))
 EDGES = torch.tensor([[1, 2, 3, 2, 3], [0, 0, 0, 1, 1]])

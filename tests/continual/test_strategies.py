@@ -15,7 +15,7 @@ from tests.continual.support import (
 )
 from tgplug import ContinualClassifier, LTDOLoss, TICRRegularizer
 from tgplug._common import silent
-from tgplug.continual.strategies import baselines, finetune
+from tgplug.continual.strategies import finetune, nforgot
 from tgplug.continual.strategies.finetune import Batch, Head
 from tgplug.continual.strategy import Task
 from tgplug.datasets import synthetic_open_graph
@@ -89,7 +89,7 @@ def test_ewc_penalty_by_hand():
 
 
 def test_ewc_estimates_the_fisher_diagonal(monkeypatch):
-    monkeypatch.setattr(baselines, "FISHER_BATCHES", 200)
+    monkeypatch.setattr(nforgot, "FISHER_BATCHES", 200)
     learner = ContinualClassifier(tgat(), strategy="ewc", epochs=0)
     nodes = nodes_of(0).repeat(100)
     learner.learn_task(nodes, GRAPH.y[nodes])

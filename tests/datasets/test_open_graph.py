@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch_geometric.data import TemporalData
 
 from tgplug import datasets
-from tgplug.datasets import newsgroups
+from tgplug.datasets import class_sets
 from tgplug.errors import DataError, SettingError
 
 DAY = 86_400
@@ -138,7 +138,9 @@ def test_otgnet_files(tmp_path):
     [
         ("a,b\n1,2\n", None, "label_u"),
         (OTGNET + "1,2,1,a,1,b,5,2\n", None, "node 1 two labels"),
-        (OTGNET + "1,x,0,a,1,b,5,2\n", None, "row 3"),
+        (OTGNET + "1,x,0,a,1,b,5,2\n", None, "'x'"),
+        (OTGNET + "1,-2,0,a,1,b,5,2\n", None, "negative node"),
+        (OTGNET + "1,2,0,a,1,b,,2\n", None, "without a time"),
         (OTGNET, np.ones((4, 2)), "no feature row for node 4"),
         (OTGNET, np.array([{}], dtype=object), "not a NumPy array of numbers"),
     ],
@@ -191,7 +193,7 @@ def test_the_newsgroups_recipe_and_its_cache(tmp_path, cache, monkeypatch):
     (entry,) = cache.rglob("*.*")
     assert not any("secret".encode(code) in entry.read_bytes() for code in ("utf-8", "utf-32-le"))
     with monkeypatch.context() as patch:
-        patch.setattr(newsgroups, "_derive", None)
+        patch.setattr(class_sets, "_derive_from_posts", None)
         assert torch.equal(datasets.load_newsgroups(tmp_path / "n.tgz").x, graph.x)
     entry.write_bytes(b"damaged")
     assert torch.equal(datasets.load_newsgroups(tmp_path / "n.tgz").x, graph.x)
@@ -207,7 +209,7 @@ def test_the_archive_is_downloaded_once(tmp_path, cache, monkeypatch):
     monkeypatch.delenv("TGPLUG_DATA", raising=False)
     monkeypatch.setattr("pooch.core.choose_downloader", lambda *_, **__: download)
     assert datasets.load_newsgroups().num_nodes == datasets.load_newsgroups().num_nodes == 6
-    assert asked == [newsgroups.URL]
+    assert asked == [class_sets.UCI_URL]
 
 
 def test_a_cut_off_archive(tmp_path, cache):
@@ -219,13 +221,13 @@ def test_a_cut_off_archive(tmp_path, cache):
 
 def test_the_real_newsgroups_graph(real_data, cache, monkeypatch):
     # The features of all posts would take most of the time, so those of a sample repeat.
-    features = newsgroups._text_features
+    features = class_sets._post_features
     monkeypatch.setattr(
-        newsgroups,
-        "_text_features",
+        class_sets,
+        "_post_features",
         lambda bodies: features(bodies[::50])[np.arange(len(bodies)) // 50],
     )
-    monkeypatch.setattr(newsgroups, "_QUOTE", re.compile("^>"))  # The full pattern is slow too.
+    monkeypatch.setattr(class_sets, "_QUOTE", re.compile("^>"))  # The full pattern is slow too.
     graph = datasets.load_newsgroups(real_data / "20_newsgroups.tar.gz")
     assert (graph.x.shape, graph.events.num_events, graph.num_tasks) == ((18_946, 300), 39_821, 5)
     inside = graph.y[graph.events.src] == graph.y[graph.events.dst]

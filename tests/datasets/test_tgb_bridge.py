@@ -95,16 +95,16 @@ def test_times_become_whole_and_keep_their_order(tmp_path, t, expected):
 
 
 def test_a_second_export_leaves_nothing_stale(tmp_path):
-    assert_same_as_tgb(datasets.export_tgb(stream(), tmp_path, name="same"))
+    assert_same_as_tgb(datasets.export_tgb(stream(), tmp_path, name="yago-tkg-thg"))
     graph = datasets.synthetic_open_graph(num_tasks=2, nodes_per_class=4)
-    back, theirs = assert_same_as_tgb(datasets.export_tgb(graph, tmp_path, name="same"))
+    back, theirs = assert_same_as_tgb(datasets.export_tgb(graph, tmp_path, name="yago-tkg-thg"))
     assert torch.equal(back.events.dst, graph.events.dst)
     assert "msg" not in back.events
     assert theirs.edge_feat.tolist() == [[0.0]] * len(graph.events.t)
 
 
 def test_what_tgb_cannot_take_is_refused(tmp_path):
-    for name in ("wiki", "tgbl-lengthgraph"):
+    for name in ("wiki", "tgbl-?"):
         with pytest.raises(SettingError, match="name="):
             datasets.export_tgb(stream(), tmp_path, name=name)
     with pytest.raises(DataError, match="distinct times"):

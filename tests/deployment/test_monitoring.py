@@ -7,7 +7,7 @@ from tests.deployment.support import DAYS
 from tgplug import OnlineMetaWrapper
 from tgplug.deployment.links import rules
 from tgplug.deployment.monitoring import compared, concerns, leads, overall_leads
-from tgplug.evaluation.ranking import rank_sources
+from tgplug.evaluation.online import rank_sources
 from tgplug.graph import as_events
 from tgplug.models import build_model
 from tgplug.online.update.arrival import Arrival

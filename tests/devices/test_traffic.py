@@ -33,7 +33,7 @@ class Downloads(TorchDispatchMode):
 
 
 def test_ranking_copies_only_its_figures_to_the_host(device):
-    ranking = pytest.importorskip("tgplug.evaluation.ranking")  # It needs the data packages.
+    ranking = pytest.importorskip("tgplug.evaluation.online")  # It needs the data packages.
     figures, arguments = [], (EVENTS[60:], EVENTS[:60], EVENTS.dst.unique())
     for place in ("cpu", device):
         online = wrap(built_in("attentive").to(place))

@@ -12,7 +12,7 @@ from tests.user_models import stream
 from tests.zoo import NODES, Counting, assert_same, built_in, everything, wrap
 from tgplug.errors import EventError, SettingError
 from tgplug.evaluation import evaluate_online, tune_online
-from tgplug.evaluation.ranking import rank_period, rank_sources, recall_and_ndcg, target_ranks
+from tgplug.evaluation.online import rank_period, rank_sources, recall_and_ndcg, target_ranks
 from tgplug.graph import as_events
 from tgplug.io import read_events
 from tgplug.models import build_model

@@ -26,7 +26,7 @@ from tests.zoo import (
 )
 from tgplug import OnlineMetaWrapper
 from tgplug.evaluation import evaluate_tgb
-from tgplug.evaluation.ranking import rank_period
+from tgplug.evaluation.online import rank_period
 from tgplug.graph import as_events
 from tgplug.online.train.processes import Exchange, Processes
 

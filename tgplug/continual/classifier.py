@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -13,23 +14,9 @@ from torch_geometric.data import TemporalData
 
 from tgplug._common import Progress, full_precision, require_count, seeded, silent
 from tgplug._defaults import MOST_CLASSES
+from tgplug.continual import strategies
 from tgplug.continual.inference import When, node_features, read_rows
-from tgplug.continual.labels import (
-    KnownLabels,
-    Label,
-    encode_labels,
-    kept_labels,
-    label_array,
-    thinned,
-)
-from tgplug.continual.strategies import (
-    DEFAULT_STRATEGY,
-    build_strategy,
-    name_of,
-    pack_strategy,
-    unpack_strategy,
-    without_nodes,
-)
+from tgplug.continual.labels import KnownLabels, Label, encode_labels, kept_labels, thinned
 from tgplug.continual.strategies.rules import TaskReport, report_on
 from tgplug.continual.strategy import BuiltInStrategy, Strategy, Task
 from tgplug.core import HistoryModel, State, TemporalModel, pack_model, unpack_model, with_history
@@ -87,7 +74,7 @@ class ContinualClassifier:
         self,
         model: TemporalModel,
         *,
-        strategy: str | Strategy = DEFAULT_STRATEGY,
+        strategy: str | Strategy = strategies.DEFAULT_STRATEGY,
         freeze: Freezable | Iterable[Freezable] = (),
         callbacks: Iterable[Any] = (),
         seed: int = 0,
@@ -95,14 +82,14 @@ class ContinualClassifier:
     ) -> None:
         require_count("seed", seed, least=0)
         self._model = with_history(model)
-        self._strategy = build_strategy(strategy, settings)
+        self._strategy = strategies.build_strategy(strategy, settings)
         if model.last_time is not None and not len(self._model.history):
             raise ModelError(
                 f"{type(model).__name__} has observed events that tgplug cannot replay. "
                 "Call its reset(), and give those events to the classifier's observe."
             )
         self.model = model
-        self.strategy = name_of(self._strategy)
+        self.strategy = strategies.name_of(self._strategy)
         self.num_tasks = 0
         self._frozen = weight_names(self._model, freeze)
         self._callbacks = Callbacks(callbacks)
@@ -226,7 +213,7 @@ class ContinualClassifier:
             ModelError: If no task has been learned.
         """
         logits = self.logits(nodes, t=t)
-        labels = label_array(self._classes)
+        labels = _label_array(self._classes)
         if among is not None:
             columns, _ = encode_labels(among, len(among), self._classes, logits.device)
             if not len(columns) or columns.min() < 0 or columns.max() >= len(labels):
@@ -259,7 +246,7 @@ class ContinualClassifier:
         """
         if self.num_tasks:
             ids = _node_ids(self._model, nodes)
-            state = without_nodes(self._strategy, ids, dict(self._local_state()))
+            state = strategies.without_nodes(self._strategy, ids, dict(self._local_state()))
             self._state = self._checked(state, "forget")
 
     def save(self, path: StrPath) -> None:
@@ -294,13 +281,13 @@ class ContinualClassifier:
         if callbacks is None:
             refuse_missing_callbacks(meta["callbacks"])
         # Both can be refused, which has to happen before the model changes.
-        strategy = unpack_strategy(meta, strategy)
+        strategy = strategies.unpack_strategy(meta, strategy)
         return cls.unpack((meta, tensors), model, strategy, Callbacks(callbacks or ()))
 
     def pack(self) -> Checkpoint:
         """What `save` writes, as JSON and tensors, to go into a checkpoint of your own."""
         model_meta, model_tensors = pack_model(self._model)
-        meta = pack_strategy(self._strategy) | {
+        meta = strategies.pack_strategy(self._strategy) | {
             "freeze": list(self._frozen),
             "callbacks": [type(callback).__name__ for callback in self._callbacks],
             "seed": self._seed,
@@ -348,6 +335,12 @@ class ContinualClassifier:
         """The state, on the device that the model is on now."""
         self._state = {name: value.to(self._model.device) for name, value in self._state.items()}
         return self._state
+
+
+def _label_array(classes: list[Label]) -> NDArray:
+    """int64 if all classes fit it, and otherwise Python objects, which no cast can confuse."""
+    fits = all(isinstance(label, int) and -(2**63) <= label < 2**63 for label in classes)
+    return np.array(classes, dtype=np.int64 if fits else object)
 
 
 def _checked_labels(

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from tgplug.core import State
@@ -42,12 +41,6 @@ def encode_labels(
     # The last entry answers for the code -1.
     columns = np.array([*(column[label] for label in found), -1], dtype=np.int64)
     return torch.from_numpy(columns[codes]).to(device), list(column)
-
-
-def label_array(classes: Sequence[Label]) -> NDArray:
-    """int64 if all classes fit it, and otherwise Python objects, which no cast can confuse."""
-    fits = all(isinstance(label, int) and -(2**63) <= label < 2**63 for label in classes)
-    return np.array(classes, dtype=np.int64 if fits else object)
 
 
 def _plain(value: Any) -> Label:

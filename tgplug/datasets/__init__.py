@@ -1,12 +1,14 @@
 """The named data sets, graph builders and the bridge to TGB."""
 
 from tgplug.datasets.catalog import load
-from tgplug.datasets.class_sets import load_otgnet
+from tgplug.datasets.class_sets import load_newsgroups, load_otgnet
 from tgplug.datasets.interactions import build_from_interactions, co_interaction_graph
-from tgplug.datasets.links import LinkDataset
-from tgplug.datasets.newsgroups import load_newsgroups
-from tgplug.datasets.open_graph import OpenTemporalGraph, build_open_graph
-from tgplug.datasets.synthetic import synthetic_open_graph
+from tgplug.datasets.kinds import (
+    LinkDataset,
+    OpenTemporalGraph,
+    build_open_graph,
+    synthetic_open_graph,
+)
 from tgplug.datasets.tgb import load_tgb
 from tgplug.datasets.tgb_export import export_tgb, tgb_arguments
 

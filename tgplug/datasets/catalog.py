@@ -12,13 +12,10 @@ import pandas as pd
 from tgb.utils.info import DATA_URL_DICT
 
 from tgplug.datasets import class_sets
-from tgplug.datasets.class_sets import OTGNET_SHAPES, unix_seconds, yelp_file, yelp_review
+from tgplug.datasets.class_sets import OTGNET_SHAPES, load_newsgroups, news_archive
 from tgplug.datasets.files import Folders, Record, bundled, read_records
 from tgplug.datasets.interactions import Encoder
-from tgplug.datasets.links import LinkDataset
-from tgplug.datasets.newsgroups import archive_in, load_newsgroups
-from tgplug.datasets.open_graph import OpenTemporalGraph
-from tgplug.datasets.synthetic import synthetic_open_graph
+from tgplug.datasets.kinds import LinkDataset, OpenTemporalGraph, synthetic_open_graph
 from tgplug.datasets.tgb import NAME as TGB_NAME
 from tgplug.datasets.tgb import PARSERS, load_tgb
 from tgplug.errors import DataError, SettingError
@@ -65,17 +62,17 @@ def _tgb(name: str, folders: Folders) -> LinkDataset:
             f"TGB publishes no {name}, and there is no export at {folders.roots[0] / home}. "
             "Check the name, or give the folder that holds it."
         )
-    return load_tgb(folders.fetch_folder(DATA_URL_DICT[name], home))
+    return load_tgb(folders.fetch(DATA_URL_DICT[name], home))
 
 
 def _yelp(folders: Folders) -> LinkDataset:
-    first_time = unix_seconds(YELP_FIRST_DAY)
+    first_time = class_sets.unix_seconds(YELP_FIRST_DAY)
 
     def liked(review: Record) -> tuple[str, str, int] | None:
-        row = yelp_review(review)
+        row = class_sets.yelp_review(review)
         return row if float(review["stars"]) >= YELP_LEAST_STARS and row[2] >= first_time else None
 
-    rows = read_records([yelp_file(folders, "review")], liked)
+    rows = read_records([class_sets.yelp_file(folders, "review")], liked)
     table = pd.DataFrame(rows, columns=["user", "item", "time"])
     active = table.groupby("user")["user"].transform("size") >= YELP_LEAST_REVIEWS
     return _filtered("yelp", table[active], f"{YELP_LEAST_REVIEWS} good reviews a user after 2010")
@@ -134,7 +131,7 @@ _LOG = (*_GENERATED, "start", "max_links")
 _LOG_WITH_TEXT = (*_LOG, "encoder")
 # Each loader, and the options of `load` that it takes.
 CLASS_SETS: dict[str, tuple[Callable[..., OpenTemporalGraph], tuple[str, ...]]] = {
-    "newsgroups": (lambda where, **how: load_newsgroups(archive_in(where), **how), _GIVEN_TASKS),
+    "newsgroups": (lambda where, **how: load_newsgroups(news_archive(where), **how), _GIVEN_TASKS),
     "pubmed": (class_sets.pubmed, _GIVEN_TASKS),
     "synthetic": (lambda _, **options: synthetic_open_graph(**options), _GENERATED),
     "yelp-classes": (class_sets.yelp, _LOG_WITH_TEXT),

@@ -1,14 +1,24 @@
-"""Class-incremental data sets from files: N-ForGOT's raw dumps, PubMed, and OTGNet's tables."""
+"""Class-incremental data sets from files: N-ForGOT's raw dumps, OTGNet's tables, and stand-ins.
 
+The stand-ins are no published benchmarks. They are built from PubMed's citations, and from the
+Twenty Newsgroups archive (Lang 1995; Mitchell, UCI).
+"""
+
+import email.utils
 import html
 import os
+import re
+import tarfile
+import zlib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import datetime, timezone
+from email.parser import HeaderParser
+from email.utils import mktime_tz, parseaddr, parsedate_tz
 from functools import partial
 from itertools import compress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -18,15 +28,14 @@ import torch
 from numpy.typing import NDArray
 
 from tgplug._common import require_count
-from tgplug.datasets.files import Folders, Record, bundled, read_records
-from tgplug.datasets.interactions import Interaction, Recipe
-from tgplug.datasets.open_graph import OpenTemporalGraph, build_open_graph, sorted_events
+from tgplug.datasets.files import Arrays, Folders, Record, bundled, cached, read_records
+from tgplug.datasets.interactions import WEEK, Interaction, Recipe, co_interaction_graph
+from tgplug.datasets.kinds import OpenTemporalGraph, build_open_graph, sorted_events
 from tgplug.errors import DataError, SettingError
 from tgplug.io.parse import cells
 from tgplug.io.parse.formats import open_table
 from tgplug.io.parse.rows import without_blank_rows
 from tgplug.io.parse.table import Column, ReadOptions
-from tgplug.io.parse.times import parse_times
 
 _AMAZON = Recipe("amazon", num_tasks=7, classes_per_task=2, unit="M", length=3)
 _TAOBAO = Recipe("taobao", num_tasks=3, classes_per_task=30, unit="D", length=2)
@@ -41,6 +50,18 @@ OTGNET_SHAPES = {
     "taobao": (3, 30),
     "amazon": (7, 2),
 }
+
+_NEWS_FILE = "20_newsgroups.tar.gz"
+UCI_URL = f"https://archive.ics.uci.edu/ml/machine-learning-databases/20newsgroups-mld/{_NEWS_FILE}"
+_NEWS_RECIPE = "newsgroups-2"
+_POST_FEATURES = 300
+_OWN_POSTS = 5
+
+_QUOTE = re.compile(r"^\s*\w{0,4}[>|:#}]|(writes|wrote|says|said):\s*$|^In article", re.IGNORECASE)
+_SIGNATURE = re.compile(r"^--+\s*$", re.MULTILINE)
+_MESSAGE_ID = re.compile(r"<[^<>\s]+>")
+# Newer Pythons reject odd addresses by default, and would build another graph.
+_LENIENT = {"strict": False} if hasattr(email.utils, "supports_strict_parsing") else {}
 
 
 def yelp(folders: Folders, **options: Any) -> OpenTemporalGraph:
@@ -189,7 +210,7 @@ def _taobao_batches(file: Path, *columns: Column) -> Iterator[pd.DataFrame]:
             if not named.keys() >= set(columns):
                 raise DataError(f"Taobao's log has the columns {columns}. Is it the right file?")
             *names, time = (cells.as_text(named[column]) for column in columns)
-            times = parse_times(pa.chunked_array([time]), ReadOptions(), None)
+            times = cells.parse_times(pa.chunked_array([time]), ReadOptions(), None)
             batch = pd.DataFrame({"t": times.values})
             batch["user"], batch["item"], batch["label"] = (name.to_pandas() for name in names)
             whole = (batch[["user", "item", "label"]] != "").to_numpy().all(axis=1) & times.valid
@@ -272,24 +293,17 @@ def load_otgnet(
 
 
 def _otgnet_table(file: Path) -> pd.DataFrame:
-    if not file.is_file():
-        raise DataError(f"{file} does not exist. Name an OTGNet-format CSV file.")
+    whole = dict.fromkeys(_OTGNET_COLUMNS[:-1], np.int64)
     try:
-        table = pd.read_csv(file, usecols=list(_OTGNET_COLUMNS), encoding_errors="replace")
-    except (ValueError, OSError, EOFError) as error:
-        listed = ", ".join(_OTGNET_COLUMNS)
+        table = pd.read_csv(file, usecols=_OTGNET_COLUMNS, dtype=whole, encoding_errors="replace")
+        table["ts"] = pd.to_numeric(table["ts"])
+        if table.empty or not np.isfinite(table["ts"]).all() or table[list(whole)].min().min() < 0:
+            raise ValueError("it has no row, a row without a time, or a negative node or label")
+    except (ValueError, OverflowError, OSError, EOFError) as error:
         raise DataError(
-            f"{file} is not in OTGNet's format, a CSV file with the columns {listed}."
+            f"{file} is not in OTGNet's format, a CSV file with the columns "
+            f"{', '.join(_OTGNET_COLUMNS)}: {error}."
         ) from error
-    if table.empty:
-        raise DataError(f"{file} has a header but no events.")
-    for column in _OTGNET_COLUMNS:
-        values = pd.to_numeric(table[column], errors="coerce")
-        good = np.isfinite(values) if column == "ts" else (values >= 0) & (values % 1 == 0)
-        if not good.all():
-            row = int(np.argmin(good))
-            raise DataError(f"{file}, row {row + 1}: {column} cannot be {table[column][row]}.")
-        table[column] = values if column == "ts" else values.astype(np.int64)
     return table
 
 
@@ -313,3 +327,117 @@ def _otgnet_features(file: Path, n_id: NDArray) -> NDArray | None:
     if not isinstance(rows, np.ndarray) or rows.ndim != 2 or len(rows) <= n_id[-1]:
         raise DataError(f"{file} has no feature row for node {n_id[-1]}. Row n is node n's.")
     return rows[n_id]
+
+
+def load_newsgroups(
+    path: str | os.PathLike[str] | None = None, *, classes_per_task: int = 4, seed: int = 0
+) -> OpenTemporalGraph:
+    """Posts as nodes, their newsgroup as the class, and classes arriving in a seeded order.
+
+    A post links to the earlier posts that it answers and to its author's last five posts of the
+    past week. Its features are the TF-IDF of its own words, reduced to 300 dimensions by an SVD
+    that sees all posts and no label. Posts in several groups are left out.
+
+    Args:
+        path: The archive. By default it is looked for in the folder that TGPLUG_DATA names, then
+            in the user's cache folder, into which it is downloaded from UCI.
+        classes_per_task: How many groups arrive at once.
+        seed: Seed of the order of classes and of the split.
+
+    Returns:
+        The graph, with its tasks and splits.
+
+    Raises:
+        DataError: The archive is missing or damaged, or cannot be downloaded.
+
+    Example:
+        >>> load_newsgroups().num_tasks  # doctest: +SKIP
+        5
+    """
+    archive = Path(path or news_archive(Folders(None)))
+    if not archive.is_file():
+        raise DataError(f"{archive} does not exist. Download it from {UCI_URL}.")
+    arrays = cached([archive], _NEWS_RECIPE, lambda: _derive_from_posts(archive))
+    return build_open_graph(
+        sorted_events(arrays["src"], arrays["dst"], arrays["t"]),
+        arrays["group"],
+        x=arrays["x"],
+        tasks=classes_per_task,
+        order="random",
+        seed=seed,
+        name="newsgroups",
+    )
+
+
+def news_archive(folders: Folders) -> Path:
+    return next(iter(folders.find(_NEWS_FILE)), None) or folders.fetch(UCI_URL)
+
+
+def _derive_from_posts(archive: Path) -> Arrays:
+    """Only this is kept and cached: the headers give the label away and hold people's names."""
+    posts = _read_posts(archive)
+    t = posts["t"].to_numpy()
+    cited = posts["references"].explode().dropna()
+    later = cited.index.to_numpy()
+    earlier = pd.Index(posts["id"]).get_indexer(cited)
+    answers = (earlier >= 0) & (earlier < later)
+    own = co_interaction_graph(posts["author"], posts.index, t, window=WEEK, max_links=_OWN_POSTS)
+    src = np.concatenate([later[answers], own.src.numpy()])
+    dst = np.concatenate([earlier[answers], own.dst.numpy()])
+    src, dst = np.unique(np.stack([src, dst]), axis=1)
+    x = _post_features(posts["body"])
+    return {"src": src, "dst": dst, "t": t[src], "group": np.array(posts["group"], str), "x": x}
+
+
+def _read_posts(archive: Path) -> pd.DataFrame:
+    """One row for each dated post that is in one group only, oldest first."""
+    rows = []
+    try:
+        with tarfile.open(archive) as tar:
+            for member in tar:
+                stream = tar.extractfile(member) if member.isfile() else None
+                if stream and (post := _parse_post(stream.read().decode("latin-1"))):
+                    rows.append({"group": PurePosixPath(member.name).parent.name, **post})
+    except (tarfile.TarError, EOFError, zlib.error, OSError) as error:
+        raise DataError(f"{archive} is not a whole tar archive. Get {UCI_URL} again.") from error
+    if not rows:
+        raise DataError(f"{archive} holds no posts with a Date and a Message-ID. Use {UCI_URL}.")
+    posts = pd.DataFrame(rows)
+    posts = posts[posts.groupby("id")["group"].transform("nunique") == 1].drop_duplicates("id")
+    return posts.sort_values(["t", "id"], ignore_index=True)
+
+
+def _parse_post(text: str) -> dict[str, object] | None:
+    head, _, body = text.partition("\n\n")
+    headers = HeaderParser().parsestr(head)
+    date = parsedate_tz(headers.get("Date", ""))
+    identity = headers.get("Message-ID", "").strip()
+    if date is None or not identity:
+        return None
+    own_words = _SIGNATURE.split(body)
+    lines = "".join(own_words[:-1] or own_words).splitlines()
+    return {
+        "id": identity,
+        # A date with no zone counts as UTC, so that the graph is the same on every machine.
+        "t": mktime_tz((*date[:9], date[9] or 0)),
+        "author": parseaddr(headers.get("From", ""), **_LENIENT)[1].lower() or identity,
+        "references": _MESSAGE_ID.findall(headers.get("References", "")),
+        "body": "\n".join(line for line in lines if not _QUOTE.search(line)),
+    }
+
+
+def _post_features(bodies: pd.Series) -> np.ndarray:
+    """`[N, 300]`, standardised: at length one, a model's time encodings would drown them."""
+    from sklearn.decomposition import TruncatedSVD
+    from sklearn.feature_extraction.text import TfidfVectorizer
+    from sklearn.preprocessing import normalize, scale
+
+    try:
+        words = TfidfVectorizer(sublinear_tf=True, min_df=3, stop_words="english")
+        weights = words.fit_transform(bodies)
+        svd = TruncatedSVD(min(_POST_FEATURES, *weights.shape), random_state=0)
+        return scale(normalize(svd.fit_transform(weights))).astype(np.float32)
+    except ValueError as error:
+        raise DataError(
+            f"The posts have too few words in common for features. Use {UCI_URL}."
+        ) from error

@@ -59,33 +59,29 @@ class Folders:
             "with root= or the variable TGPLUG_DATA."
         )
 
-    def fetch(self, url: str) -> Path:
-        target = self.roots[-1] / url.rpartition("/")[2]
-        with _downloaded(url, target, f"put it at {target}") as file:
-            return file.replace(target)
+    def fetch(self, url: str, folder: str = "") -> Path:
+        """Download a file or, with a `folder`, a zip archive whose files go there, flat."""
+        name = url.rpartition("/")[2]
+        target = self.roots[-1] / (folder or name)
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            # In a scratch folder, so that a broken download is never taken for the data.
+            with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+                # No publisher gives a checksum. Certificates are checked, and pooch logs the hash.
+                file = Path(pooch.retrieve(url, None, name, scratch))
+                return _unzipped(file, target) if folder else file.replace(target)
+        except (OSError, ValueError, zipfile.BadZipFile) as error:
+            cure = f"unpack it into {target}" if folder else f"put it at {target}"
+            raise DataError(f"The download failed ({error}). Get {url} and {cure}.") from error
 
-    def fetch_folder(self, url: str, name: str) -> Path:
-        """Download a zip archive and unpack its files, flat, into the folder `name`."""
-        target = self.roots[-1] / name
-        with _downloaded(url, target, f"unpack it into {target}") as file:
-            with zipfile.ZipFile(file) as archive, drafted(target) as draft:
-                for member in archive.infolist():
-                    if not member.is_dir() and not member.filename.startswith("__MACOSX"):
-                        member.filename = Path(member.filename).name
-                        archive.extract(member, draft)
-            return target
 
-
-@contextmanager
-def _downloaded(url: str, target: Path, cure: str) -> Iterator[Path]:
-    """A download in a scratch folder, so that a broken one is never taken for the data."""
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-            # No publisher gives a checksum. Certificates are checked, and pooch logs the hash.
-            yield Path(pooch.retrieve(url, None, url.rpartition("/")[2], scratch))
-    except (OSError, ValueError, zipfile.BadZipFile) as error:
-        raise DataError(f"The download failed ({error}). Get {url} and {cure}.") from error
+def _unzipped(file: Path, folder: Path) -> Path:
+    with zipfile.ZipFile(file) as archive, drafted(folder) as draft:
+        for member in archive.infolist():
+            if not member.is_dir() and not member.filename.startswith("__MACOSX"):
+                member.filename = Path(member.filename).name
+                archive.extract(member, draft)
+    return folder
 
 
 @contextmanager

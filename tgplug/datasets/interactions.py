@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch_geometric.data import TemporalData
 
 from tgplug._common import require_count, require_number
-from tgplug.datasets.open_graph import (
+from tgplug.datasets.kinds import (
     OpenTemporalGraph,
     build_open_graph,
     class_codes,

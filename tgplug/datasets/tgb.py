@@ -32,7 +32,7 @@ from torch import Tensor
 from torch_geometric.data import TemporalData
 
 from tgplug.datasets.files import Arrays, cached
-from tgplug.datasets.links import Affinities, LinkDataset
+from tgplug.datasets.kinds import Affinities, LinkDataset
 from tgplug.errors import DataError
 from tgplug.io.id_map import IdMap, Role
 from tgplug.storage import section

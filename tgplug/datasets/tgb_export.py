@@ -19,16 +19,13 @@ from torch_geometric.data import TemporalData
 
 from tgplug._common import require_choice, require_count
 from tgplug.datasets.files import drafted
-from tgplug.datasets.links import LinkDataset
-from tgplug.datasets.open_graph import OpenTemporalGraph
+from tgplug.datasets.kinds import LinkDataset, OpenTemporalGraph
 from tgplug.datasets.tgb import MANIFEST, NODE_FEATURES, PARSERS, TgbFolder, load_tgb, split_masks
 from tgplug.errors import DataError, SettingError
 from tgplug.io.id_map import IdMap
 
 # TGB's parser for this name keeps any node numbers, times and features as they are written.
 _STAND_IN = "tgbl-uci"
-# TGB treats any name that contains one of these as another kind of graph.
-_SPECIAL_PARTS = ("tkg", "thg", "yago")
 
 
 def export_tgb(
@@ -99,11 +96,8 @@ def export_tgb(
 
 def _tgb_name(wanted: str) -> str:
     name = "tgbl-" + re.sub(r"[^\w]+", "-", wanted.lower().removeprefix("tgbl-")).strip("-")
-    if name == "tgbl-" or name in PARSERS or any(part in name for part in _SPECIAL_PARTS):
-        raise SettingError(
-            f"TGB cannot take the name {name!r}. Give a name= that is not one of TGB's own and "
-            f"holds none of {', '.join(_SPECIAL_PARTS)}."
-        )
+    if name == "tgbl-" or name in PARSERS:
+        raise SettingError(f"TGB cannot take the name {name!r}. Give a name= that it does not use.")
     return name
 
 

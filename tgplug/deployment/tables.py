@@ -18,9 +18,9 @@ from tgplug.graph import Events
 from tgplug.io import IdMap
 from tgplug.io.events import Reading, read_table
 from tgplug.io.id_map import ROLES
+from tgplug.io.parse.cells import STATED
 from tgplug.io.parse.formats import Source
 from tgplug.io.parse.table import READ_OPTIONS, ReadOptions
-from tgplug.io.parse.times import STATED
 from tgplug.storage.manifest import Version
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ from tgplug.continual import ContinualClassifier, WeakClassifierWarning, quadrat
 from tgplug.continual.inference import reading
 from tgplug.continual.losses.ltdo import subtree_features
 from tgplug.core import with_history
-from tgplug.datasets.open_graph import OpenTemporalGraph
+from tgplug.datasets.kinds import OpenTemporalGraph
 from tgplug.errors import DataError, EventError, ModelError
 from tgplug.graph.ragged import where_set
 

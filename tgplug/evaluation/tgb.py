@@ -16,7 +16,7 @@ from tgplug._common import Progress, mode, require_count, seeded, silent
 from tgplug._distributed import is_mine, summed
 from tgplug.core import HistoryModel, TemporalModel, with_history
 from tgplug.core.history_model import pairs_at_once, query_ids
-from tgplug.datasets.links import Affinities
+from tgplug.datasets.kinds import Affinities
 from tgplug.datasets.tgb import split_masks
 from tgplug.errors import EventError, SettingError
 from tgplug.graph.events import Events, as_events, as_ids, checked_rows, split_chunks

@@ -24,7 +24,6 @@ from tgplug.io.parse import cells, column_names
 from tgplug.io.parse.formats import Source
 from tgplug.io.parse.keyed import KeyedTable, read_keyed
 from tgplug.io.parse.table import Column, ReadOptions
-from tgplug.io.parse.times import parse_times
 
 ColumnSchema = dict[str, Any]
 """The `column`, its `kind`, and what was learned of it. Stored by users, so keys only get added."""
@@ -224,7 +223,7 @@ def _numbers(values: pa.Array, part: ColumnSchema, options: ReadOptions) -> np.n
         if part["kind"] == "date":
             dayfirst = part["dayfirst"] if options.dayfirst is None else options.dayfirst
             spelling = ReadOptions(time_format="date", dayfirst=dayfirst)
-            times = parse_times(pa.chunked_array([text]), spelling, None)
+            times = cells.parse_times(pa.chunked_array([text]), spelling, None)
             numbers[times.valid, 0] = times.values[times.valid]
             part["dayfirst"] = times.dayfirst
         elif not cells.is_text(values):

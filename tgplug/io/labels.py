@@ -19,7 +19,6 @@ from tgplug.io.parse.formats import Source
 from tgplug.io.parse.ids import tidy_ids
 from tgplug.io.parse.keyed import KeyedTable, read_keyed, role_named, spelled_like
 from tgplug.io.parse.table import Column, ReadOptions, option, require_within
-from tgplug.io.parse.times import Times, parse_times
 
 Schema = Mapping[str, Any]
 # These may be classes, as North America or no symptom is. The other spellings of a gap cannot.
@@ -233,10 +232,11 @@ def _is_label(
     return np.asarray(labels.isin(distinct))
 
 
-def _times(table: KeyedTable, column: int, needed: np.ndarray, options: ReadOptions) -> Times:
+def _times(table: KeyedTable, column: int, needed: np.ndarray, options: ReadOptions) -> cells.Times:
     values = table.columns[column]
     values = cells.as_text(values) if cells.is_text(values) else values
-    times = parse_times(pa.chunked_array([values]), options, cells.find_decimal_mark([values]))
+    decimal = cells.find_decimal_mark([values])
+    times = cells.parse_times(pa.chunked_array([values]), options, decimal)
     if len(wrong := np.flatnonzero(needed & ~times.valid)):
         raise DataError(
             f"For the id {table.ids.decode(table.nodes[wrong])[0]!r}, {str(values[wrong[0]])!r} "

@@ -11,10 +11,9 @@ from torch import Tensor
 
 from tgplug._common import require_choice
 from tgplug.continual.strategies.analytic import Analytic
-from tgplug.continual.strategies.baselines import ERGNN, EWC, TWP, Joint, LwF
 from tgplug.continual.strategies.evidence import Evidence
 from tgplug.continual.strategies.finetune import Finetune
-from tgplug.continual.strategies.nforgot import NForgot, Rebalanced
+from tgplug.continual.strategies.nforgot import ERGNN, EWC, TWP, Joint, LwF, NForgot, Rebalanced
 from tgplug.continual.strategies.otgnet import OTGNet
 from tgplug.continual.strategies.rules import Majority, Vote
 from tgplug.continual.strategy import Strategy

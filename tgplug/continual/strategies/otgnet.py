@@ -12,8 +12,8 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy,
 from tgplug.adapters.gnn import MessagePassingModel
 from tgplug.continual.inference import When, read_rows, reading
 from tgplug.continual.labels import KnownLabels, kept_labels
-from tgplug.continual.strategies.baselines import ERGNN
 from tgplug.continual.strategies.finetune import Batch, Penalty, Student
+from tgplug.continual.strategies.nforgot import ERGNN
 from tgplug.continual.strategy import Count, NonNegative, Task
 from tgplug.core import HistoryModel, State
 from tgplug.graph.history import History

@@ -18,10 +18,10 @@ from tgplug.graph import Events
 from tgplug.graph.ragged import reduce_by
 from tgplug.io import Attributes, IdMap, Labels, read_attributes, read_labels
 from tgplug.io.id_map import Role
+from tgplug.io.parse.cells import STATED, parse_times
 from tgplug.io.parse.formats import Source
 from tgplug.io.parse.keyed import beside
 from tgplug.io.parse.table import Column, ReadOptions
-from tgplug.io.parse.times import STATED, parse_times
 
 AttributeTables = Source | Mapping[Role | None, Source] | None
 Layout = Mapping[str, Any]

@@ -9,7 +9,7 @@ from torch import Tensor
 from tgplug.core import HistoryModel, State
 from tgplug.deployment.ids import ids_of
 from tgplug.deployment.monitoring import compared
-from tgplug.evaluation.ranking import CUTOFFS, rank_sources
+from tgplug.evaluation.online import CUTOFFS, rank_sources
 from tgplug.graph import Events
 from tgplug.graph.events import split_periods
 from tgplug.graph.grid import Grid

@@ -18,13 +18,12 @@ from tgplug.errors import DataError
 from tgplug.io.parse import cells
 from tgplug.io.parse import column_names as usual
 from tgplug.io.parse.table import Block, Column, Question, ReadOptions, option
-from tgplug.io.parse.times import COMPACT_DATE
 
 Roles = dict[str, list[int]]
 """The positions of the columns for each option, and of a "clock" that has a column of its own."""
 _ROLE_WORDS = {"src": "source", "dst": "destination", "features": "feature"}
 _TAOBAO_BEHAVIOURS = {"pv", "buy", "cart", "fav"}
-_COMPACT_DATE = re.compile(COMPACT_DATE)
+_COMPACT_DATE = re.compile(cells.COMPACT_DATE)
 # Long numbers of one length, or with leading zeros, are codes and not amounts.
 _CODE = re.compile(r"\d{7,}|0\d+")
 _WITH_UNIT = re.compile(r"([A-Z]{0,3}\W ?)?-?\d[\d.,]*( ?[a-z]{1,4}| [A-Z]{1,3}| ?\W\w?)?")

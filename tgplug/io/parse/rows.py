@@ -13,7 +13,6 @@ from tgplug.io.parse import cells
 from tgplug.io.parse.columns import ColumnFinder, Roles
 from tgplug.io.parse.ids import ROUNDED_ID, IdColumn, tidy_ids
 from tgplug.io.parse.table import Block, Question, ReadOptions, option, place_of, require_within
-from tgplug.io.parse.times import joined_date, parse_times
 
 ROWS_HELD_AS_TEXT = 1_000_000
 
@@ -110,7 +109,7 @@ class Rows:
         is_mixed = len({part.type for part in parts}) > 1
         column = pa.chunked_array(map(cells.as_text, parts) if is_mixed else parts)
         try:
-            times = parse_times(column, self.options, self.options.decimal)
+            times = cells.parse_times(column, self.options, self.options.decimal)
         except Question:
             if is_last:
                 raise
@@ -126,7 +125,7 @@ class Rows:
 
     def _time_of(self, block: Block) -> pa.Array:
         parts = [block.columns[column] for column in self._roles["time"]]
-        times = joined_date(parts) if parts[1:] else parts[0]
+        times = cells.joined_date(parts) if parts[1:] else parts[0]
         for clock in self._roles["clock"]:
             text = map(cells.as_text, (times, block.columns[clock]))
             return pc.binary_join_element_wise(*text, " ")

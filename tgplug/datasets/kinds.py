@@ -1,7 +1,11 @@
-"""Open temporal graphs: events among nodes whose classes arrive task by task."""
+"""The two kinds of data set: a stream of links, and an open temporal graph.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+In the second, the nodes' classes arrive task by task. It is built from labelled events, or drawn
+at random for trying things out with no download.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -14,9 +18,90 @@ from torch_geometric.data import TemporalData
 from tgplug._common import require_choice, require_count, seeded
 from tgplug.errors import DataError, SettingError
 from tgplug.graph import as_events
+from tgplug.io.id_map import IdMap
+
+Affinities = tuple[int, Tensor, Tensor]
+"""A time, some nodes `[n]`, and from then on their affinities `[n, C]` for nodes `0 .. C - 1`."""
 
 SPLITS = ("train", "val", "test")
 RANDOM_FEATURES = 64
+
+# The synthetic graph's shape.
+FEATURES = 32
+NOISE = 2.5
+EVENTS_PER_NODE = 3
+SAME_CLASS = 0.75
+TASK_SECONDS = 30 * 86_400
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class LinkDataset:
+    """Events with their ids and, for a TGB data set, the official splits and negatives.
+
+    Attributes:
+        name: What tables call it.
+        events: `src`, `dst`, `t` and perhaps `msg` and `edge_type`, in time order.
+        ids: The map between node numbers and the data's own ids.
+        x: `[N, F]` node features, if there are any.
+        node_type: `[N]` the type of each node, in a `thgl-` set.
+        train_mask: `[E]` the official training events, if there is an official split.
+        val_mask: `[E]` the official validation events.
+        test_mask: `[E]` the official test events.
+        read_options: Options of `read_events` that read a later file like the one this came from.
+
+    Example:
+        >>> import pandas as pd
+        >>> from tgplug.io import read_events
+        >>> events, ids = read_events(pd.DataFrame({"user": ["ann"], "item": ["mug"], "time": [1]}))
+        >>> LinkDataset(name="shop", events=events, ids=ids)
+        LinkDataset('shop', events=1, nodes=2, bipartite=True)
+    """
+
+    name: str
+    events: TemporalData
+    ids: IdMap
+    x: Tensor | None = None
+    node_type: Tensor | None = None
+    train_mask: Tensor | None = None
+    val_mask: Tensor | None = None
+    test_mask: Tensor | None = None
+    read_options: dict[str, Any] = field(default_factory=dict)
+    _read_negatives: Callable[[str], Sequence[Tensor]] | None = None
+    _read_affinities: Callable[[str], Iterator[Affinities]] | None = None
+
+    def negatives(self, split: str) -> Sequence[Tensor] | None:
+        """The official negative destinations of each event of a split. Each call reads the disk.
+
+        Args:
+            split: `"val"` or `"test"`.
+
+        Returns:
+            One int64 tensor for each event, in order and of any length; None if there are none.
+
+        Raises:
+            DataError: The file of negatives is missing, or belongs to other events.
+        """
+        require_choice("split", split, ("val", "test"))
+        return self._read_negatives(split) if self._read_negatives else None
+
+    def affinities(self, split: str) -> Iterator[Affinities] | None:
+        """The labels of a `tgbn-` set.
+
+        Args:
+            split: `"train"`, `"val"` or `"test"`.
+
+        Returns:
+            `(t, nodes, y)` for each label time in order, where `y` `[n, C]` holds the affinities of
+            `nodes` `[n]` for the nodes `0 .. C - 1`. None if the data set has no such labels.
+        """
+        require_choice("split", split, ("train", "val", "test"))
+        return self._read_affinities(split) if self._read_affinities else None
+
+    def __repr__(self) -> str:
+        return (
+            f"LinkDataset({self.name!r}, events={len(self.events.t)}, nodes={len(self.ids)}, "
+            f"bipartite={self.ids.bipartite})"
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -206,3 +291,52 @@ def sorted_events(src: NDArray, dst: NDArray, t: NDArray) -> TemporalData:
     order = np.argsort(t, kind="stable")
     columns = {"src": src, "dst": dst, "t": t}
     return TemporalData(**{key: torch.from_numpy(value[order]) for key, value in columns.items()})
+
+
+def synthetic_open_graph(
+    *, num_tasks: int = 4, classes_per_task: int = 3, nodes_per_class: int = 200, seed: int = 0
+) -> OpenTemporalGraph:
+    """Synthetic data: Gaussian classes that arrive month by month and link mostly to their own.
+
+    Features alone are noisy, so a model has to use the graph. Figures measured on this stream say
+    nothing about real data.
+
+    Args:
+        num_tasks: How many groups of classes arrive.
+        classes_per_task: How many classes arrive at once.
+        nodes_per_class: The size of each class.
+        seed: Seed of the graph and its split.
+
+    Returns:
+        The graph, with its tasks and splits.
+
+    Raises:
+        SettingError: A count is not a whole number of at least 1.
+
+    Example:
+        >>> synthetic_open_graph(num_tasks=2, nodes_per_class=10).num_nodes
+        60
+    """
+    require_count("num_tasks", num_tasks)
+    require_count("classes_per_task", classes_per_task)
+    require_count("nodes_per_class", nodes_per_class, least=2)
+    random = np.random.default_rng([abs(seed), 2])
+    num_classes = num_tasks * classes_per_task
+    y = np.repeat(np.arange(num_classes), nodes_per_class)
+    x = random.normal(size=(num_classes, FEATURES))[y]
+    x += NOISE * random.normal(size=x.shape)
+    src = np.repeat(np.arange(len(y)), EVENTS_PER_NODE)
+    task = y[src] // classes_per_task
+    arrived = random.integers((task + 1) * classes_per_task)
+    other = np.where(random.random(len(src)) < SAME_CLASS, y[src], arrived)
+    # A step of at least one within the class rules out self-loops.
+    place = (src + random.integers(1, nodes_per_class, len(src))) % nodes_per_class
+    t = task * TASK_SECONDS + random.integers(TASK_SECONDS, size=len(src))
+    return build_open_graph(
+        sorted_events(src, other * nodes_per_class + place, t),
+        y,
+        x=x / NOISE,
+        tasks=np.arange(num_classes).reshape(num_tasks, -1).tolist(),
+        seed=seed,
+        name="synthetic",
+    )
