@@ -59,7 +59,7 @@ def test_processes_send_only_what_nccl_takes(device, monkeypatch):
     online = wrap(user_tgat(dropout=0).to(device), steps=1, meta_steps=1, support=1)
     for work in (
         lambda: online.fit(EVENTS[:60], periods=4, epochs=1),
-        lambda: evaluation.ranking.rank_period(
+        lambda: evaluation.online.rank_period(
             online, EVENTS[60:], EVENTS[:60], EVENTS.dst.unique()
         ),
         lambda: evaluation.evaluate_tgb(online, EVENTS[60:70], destinations=EVENTS.dst),

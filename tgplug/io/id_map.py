@@ -45,27 +45,19 @@ class IdMap:
     """
 
     def __init__(self, *, bipartite: bool = False) -> None:
-        self._bipartite = bipartite
+        self.bipartite = bipartite
+        """Whether sources and destinations are separate id spaces."""
         self._names = pa.array([], pa.large_string())
         self._in_destination_space = np.zeros(0, dtype=bool)
         self._hashes = np.zeros(0, dtype=np.int32)  # Of the first names, as far as it has come.
         self._lookups: dict[bool, _Numbers] = {}
-        self._feature_columns: list[str] | None = None
+        self.feature_columns: list[str] | None = None
+        """The names of the feature columns that the map was first read with, if it knows them."""
         self.barred: frozenset[str] = frozenset()
         """The fingerprints of the ids whose rows the readers leave out. See `barring`."""
         self.edge_types: list[str] = []
         """The names of the events' types. A name's place is its number in `events.edge_type`."""
         self.edge_type_column: str | int | None = None
-
-    @property
-    def bipartite(self) -> bool:
-        """Whether sources and destinations are separate id spaces."""
-        return self._bipartite
-
-    @property
-    def feature_columns(self) -> list[str] | None:
-        """The names of the feature columns that the map was first read with, if it knows them."""
-        return self._feature_columns
 
     def __len__(self) -> int:
         return len(self._names)
@@ -181,9 +173,9 @@ class IdMap:
     def with_feature_columns(self, features: Sequence[str | int]) -> "IdMap":
         """The map with these feature columns, if they all have names and it has none yet."""
         names = [name for name in features if isinstance(name, str)]
-        if self._feature_columns is not None or len(names) < len(features):
+        if self.feature_columns is not None or len(names) < len(features):
             return self
-        return self._with(_feature_columns=names)
+        return self._with(feature_columns=names)
 
     def with_edge_types(self, names: list[str], column: str | int) -> "IdMap":
         """The map with these names of types, which later tables have in `column` too."""
@@ -216,7 +208,7 @@ class IdMap:
     def separated(self, destinations: np.ndarray) -> "IdMap":
         """A bipartite copy, in which these nodes are the destinations and all others sources."""
         spaces = np.isin(np.arange(len(self)), destinations)
-        return self._with(_bipartite=True, _in_destination_space=spaces, _lookups={})
+        return self._with(bipartite=True, _in_destination_space=spaces, _lookups={})
 
     def check(self, events: Any) -> None:
         """Raise a `DataError` if `events.src` or `events.dst` cannot have come from this map."""
@@ -252,8 +244,8 @@ class IdMap:
             "lengths": torch.tensor(lengths, dtype=torch.long),
             "in_destination_space": torch.tensor(self._in_destination_space),
         }
-        if self._feature_columns is not None:
-            tensors["feature_columns"] = _utf8(json.dumps(self._feature_columns))
+        if self.feature_columns is not None:
+            tensors["feature_columns"] = _utf8(json.dumps(self.feature_columns))
         if self.edge_types:
             tensors["edge_types"] = _utf8(json.dumps([self.edge_type_column, *self.edge_types]))
         if self.barred:
@@ -274,7 +266,7 @@ class IdMap:
             if "hashes" in tensors:
                 ids._hashes = tensors["hashes"].cpu().numpy().copy()
             if "feature_columns" in tensors:
-                ids._feature_columns = json.loads(_bytes(tensors["feature_columns"]))
+                ids.feature_columns = json.loads(_bytes(tensors["feature_columns"]))
             if "edge_types" in tensors:
                 ids.edge_type_column, *ids.edge_types = json.loads(_bytes(tensors["edge_types"]))
             if "barred" in tensors:
