@@ -19,7 +19,7 @@ NonNegative = Annotated[float, partial(require_number, zero=True)]
 Count = Annotated[int, require_count]
 CountOrZero = Annotated[int, partial(require_count, least=0)]
 _RANGED = Positive, NonNegative, Count, CountOrZero
-_SWITCHES = {bool: (True, False), bool | None: (True, False, None)}
+_SWITCHES: dict[object, list[object]] = {bool: [True, False], bool | None: [True, False, None]}
 
 
 @dataclass(frozen=True)
