@@ -37,6 +37,7 @@ def deployed(table: pd.DataFrame, folder: Path) -> tgplug.Deployment:
     for weight in online.model.scorer.parameters():
         weight.data += 0.01 * torch.randn(weight.shape, generator=generator)
     online.save(folder)
+    tgplug.Deployment(folder).configure(keep=1)  # Only its own versions hold the catalogue.
     return tgplug.Deployment.open(folder)
 
 
