@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 from matplotlib.ticker import MaxNLocator
 
-from tgplug.deployment.monitoring import overall_leads, rejections
+from tgplug.deployment.folder import overall_leads, rejections
 from tgplug.errors import SettingError
 
 if TYPE_CHECKING:  # Plotting a status should not wait for torch.

@@ -6,7 +6,7 @@ import pytest
 
 from tgplug import datasets
 from tgplug.cli import main
-from tgplug.cli.table_options import load_links
+from tgplug.cli.options import load_links
 from tgplug.errors import DataError, SettingError
 
 
@@ -85,7 +85,7 @@ def test_data_is_a_file_a_folder_or_a_name(tmp_path, monkeypatch):
 
 
 def test_the_flags_load_no_heavy_library():
-    check = "import sys, tgplug.cli.inspect; sys.exit(bool({'torch', 'pandas'} & set(sys.modules)))"
+    check = "import sys, tgplug.cli; sys.exit(bool({'torch', 'pandas'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", check], check=False).returncode == 0
 
 

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from tests.cli.support import run
-from tgplug.cli.write import write_table
+from tgplug.cli.output import write_table
 
 IDS = ["4006381333931", "0012", "3f2a1c9e-0b1d-4c5e-8f00-1234567890ab", "-1", "+4917", "é; x", "NA"]
 FORMULAS = {

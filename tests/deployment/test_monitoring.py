@@ -5,8 +5,8 @@ from torch_geometric.data import TemporalData
 
 from tests.deployment.support import DAYS
 from tgplug import OnlineMetaWrapper
+from tgplug.deployment.folder import compared, concerns, leads, overall_leads
 from tgplug.deployment.links import rules
-from tgplug.deployment.monitoring import compared, concerns, leads, overall_leads
 from tgplug.evaluation.online import rank_sources
 from tgplug.graph import as_events
 from tgplug.models import build_model

@@ -8,7 +8,7 @@ import pytest
 from tests.deployment.support import PAST, contents
 from tests.zoo import user_tgn
 from tgplug.deployment import Deployment
-from tgplug.deployment.links import answers, visitors
+from tgplug.deployment.links import answers
 from tgplug.errors import DataError, SettingError
 
 ANN, BO = "user-01", "user-02"
@@ -47,7 +47,8 @@ def test_what_is_excluded_makes_room_for_the_next_best(run):
     assert items(run.recommend(ANN, k=3, exclude=[*best[:2], "typo"])) == best[2:5]
     assert items(run.recommend(ANN, among=best[:3], exclude=best[1])) == [best[0], best[2]]
     others = items(run.recommend(BO, k=2))
-    for exclude in ({ANN: best[0]}, [[best[0]], []]):
+    grouped = pd.Series({BO: [], ANN: best[:1]})  # By its labels, not by its order.
+    for exclude in ({ANN: best[0]}, [[best[0]], []], grouped):
         assert items(run.recommend([ANN, BO], k=2, exclude=exclude)) == best[1:3] + others
     run.retire(best[0])
     assert items(run.recommend(ANN, k=2, exclude=best[1])) == best[2:4]
@@ -80,7 +81,7 @@ def test_a_visitor_is_ranked_as_a_new_source_and_leaves_nothing_behind(any_run):
 @pytest.mark.parametrize("options", [{}, {"exclude_seen": True}, {"only_seen": True}])
 def test_a_large_catalogue_is_not_prepared_anew_for_a_visitor(shop, options, monkeypatch):
     exact = shop.recommend_for(["i3", "i4"], k=60, **options).set_index("destination")["score"]
-    monkeypatch.setattr(visitors, "_PREPARED_ANEW", 0)
+    monkeypatch.setattr(answers, "_PREPARED_ANEW", 0)
     quick = shop.recommend_for(["i3", "i4"], k=60, **options).set_index("destination")["score"]
     assert quick.is_monotonic_decreasing and sorted(quick.index) == sorted(exact.index)
     assert (quick - exact).abs().median() < 0.02
@@ -159,7 +160,7 @@ def test_the_questions_have_the_same_answers_on_a_device(shop, device, monkeypat
         again = run.recommend("u1", k=2, only_seen=True)
         return visit, again, run.audience("i1", k=3, exclude_seen=True), run.explain("u1", "i6", 2)
 
-    monkeypatch.setattr(visitors, "_PREPARED_ANEW", 0)
+    monkeypatch.setattr(answers, "_PREPARED_ANEW", 0)
     monkeypatch.setattr(answers, "_SOURCES_SCORED", 0)
     moved = Deployment.open(shop.folder, device=device)
     for found, expected in zip(asked(moved), asked(shop), strict=True):

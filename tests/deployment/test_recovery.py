@@ -15,11 +15,11 @@ from filelock import FileLock
 from tests.cli.support import run as command
 from tests.continual.graphs import shop
 from tests.deployment.support import DAYS, ORDERS, PAST, answers, contents
+from tests.storage.support import to_bytes
 from tgplug.deployment import ClassifierDeployment, Deployment
 from tgplug.errors import CheckpointError
 from tgplug.storage import Store, write_checkpoint
 from tgplug.storage.files import tensor_file
-from tgplug.storage.patches import to_bytes
 
 HERE = Path(__file__).parent
 
@@ -154,6 +154,16 @@ def test_older_formats_verify_and_are_backed_up_as_they_are(name, tmp_path):
     with pytest.raises(CheckpointError, match="is missing"):
         wrapper.save(run.folder)
     assert contents(run.folder) == before
+
+
+def test_undoing_the_save_of_a_bare_wrapper_brings_the_log_back(rule):
+    rule.update(DAYS[0])
+    log = rule.status()["updates"]
+    wrapper = rule.load_wrapper()
+    wrapper.notes = {}
+    wrapper.save(rule.folder)
+    rule.rollback()
+    assert rule.status()["updates"] == log != [] and not rule.verify()["damaged"]
 
 
 def test_a_checkpoint_of_another_kind_does_not_replace_a_deployment(rule):

@@ -121,9 +121,9 @@ def test_another_model_is_refused_and_left_alone(other, message, tmp_path):
 def test_a_failed_save_leaves_the_last_checkpoint(commits, tmp_path, monkeypatch):
     online = started(user_tgn())
     online.save(tmp_path)
-    before, allowed = everything(online.model), [storage.store.write_whole] * commits
+    before, allowed = everything(online.model), [storage.files.write_whole] * commits
     carried_on(online)
-    monkeypatch.setattr(storage.store, "write_whole", lambda *a, **k: allowed.pop()(*a, **k))
+    monkeypatch.setattr(storage.files, "write_whole", lambda *a, **k: allowed.pop()(*a, **k))
     with pytest.raises(IndexError):
         online.save(tmp_path)
     assert_same(everything(OnlineMetaWrapper.load(tmp_path, user_tgn()).model), before)

@@ -9,9 +9,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.storage.support import to_bytes
 from tgplug.errors import CheckpointError
 from tgplug.storage import Store, files, read_checkpoint, write_checkpoint
-from tgplug.storage.patches import difference, from_bytes, patched, to_bytes
+from tgplug.storage.tensors import difference, from_bytes, patched
 
 
 def size(folder):
@@ -54,7 +55,7 @@ def tensor_sets(draw):
 @given(st.lists(tensor_sets(), min_size=2, max_size=6))
 def test_patches_give_back_every_bit(states):
     patches = [from_bytes(to_bytes(p)) for p in map(difference, states, states[1:])]
-    assert to_bytes(patched(from_bytes(to_bytes(states[0])), patches)) == to_bytes(states[-1])
+    assert to_bytes(patched([from_bytes(to_bytes(states[0])), *patches])) == to_bytes(states[-1])
     assert difference(states[0], from_bytes(to_bytes(states[0]))) == {}
 
 

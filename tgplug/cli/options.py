@@ -1,22 +1,34 @@
-"""Options that several commands share, and the files that `--out` and `--plot` name."""
+"""The options that several commands share, and how their values are read."""
 
-import io
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-from tgplug.cli.command import Flags, Given, flag
-from tgplug.cli.terminal import say
-from tgplug.cli.write import FORMATS
-from tgplug.errors import SettingError
-from tgplug.storage.files import write_whole
+import tgplug
+from tgplug._defaults import EPOCHS
+from tgplug.cli.output import FORMATS
+from tgplug.errors import DataError, SettingError
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+Result = dict[str, Any]
+Given = dict[str, Any]
+"""Those of some `Flags` that were given, so that the others keep the library's defaults."""
+
+
+class Flags(dict[str, Any]):
+    """Flags by name, which a command gets together in a parameter `Annotated[Given, Flags]`."""
+
+
+class Alarm(Result):
+    """A result after which the command exits with 1."""
+
+
+def flag(kind: Any, text: str, *names: str, **more: Any) -> Any:
+    return Annotated[kind | None, typer.Option(*names, help=text, show_default=False, **more)]
 
 
 def _available_device(name: str | None) -> str:
@@ -37,7 +49,7 @@ def output(name: str, text: str, *suffixes: str) -> Any:
     def checked(path: Path | None) -> Path | None:
         if path is not None and path.suffix.lower() not in suffixes:
             raise SettingError(f"{name} {path} must end in {endings}.")
-        if path is not None and (not path.parent.is_dir() or path.is_dir()):
+        if path is not None and not (path.is_file() if path.exists() else path.parent.is_dir()):
             raise SettingError(f"{name} {path} must name a file in a folder that exists.")
         return path
 
@@ -49,7 +61,11 @@ def listed(names: str | None) -> list[str] | None:
     return None if names is None else [name.strip() for name in names.split(",")]
 
 
-Seed = Annotated[int, typer.Option(help="Seed of every random draw.")]
+def _columns(text: str | None) -> list[str] | None:
+    names = listed("" if text and text.lower() == "none" else text)
+    return names and list(filter(None, names))
+
+
 Seeds = Annotated[
     int, typer.Option(min=1, help="Runs, from --seed up. Shows their mean and standard deviation.")
 ]
@@ -58,19 +74,6 @@ Data = Annotated[
     str, typer.Argument(help="A table of events, a data set's name or a folder in TGB's layout.")
 ]
 Folder = Annotated[Path, typer.Argument(help="The folder that a `fit` made.")]
-Model = Annotated[
-    str | None,
-    typer.Option(help="attentive (the default), tgat, tgn, edgebank, recency or popularity."),
-]
-Prior = Annotated[
-    bool | None,
-    typer.Option(
-        "--prior/--no-prior",
-        help="Add RecencyPrior to a learned model. On, unless --model is given.",
-        show_default=False,
-    ),
-]
-Epochs = Annotated[int, typer.Option(min=0, help="Passes of offline training.")]
 Settings = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="NAME=VALUE", help="Any other setting. May be repeated."),
@@ -80,24 +83,25 @@ Plot = Annotated[Path | None, output("--plot", "Also draw the result", ".png", "
 ROWS = output("--out", "Write the rows", *FORMATS)
 Rows = Annotated[Path | None, ROWS]
 
+BUILDING = Flags(
+    model=flag(str, "attentive (the default), tgat, tgn, edgebank, recency or popularity."),
+    prior=flag(bool, "Add RecencyPrior to a learned model. On, unless --model is given."),
+    epochs=flag(int, f"Passes of offline training ({EPOCHS}).", min=0),
+)
 PERIODS = Flags(
     periods=flag(int, "Parts of equal size to cut the events into.", min=1),
     period=flag(str, "Their length by the calendar instead, such as 6h, 1d or 1w."),
 )
 FITTING = Flags(
     keep=flag(int, "Versions to keep, for rollback. At first 5.", min=1),
-    overwrite=flag(
-        bool, "Follow the model in --out, as a version that can be undone.", "--overwrite"
-    ),
+    overwrite=flag(bool, "Follow the model in --out. It can be undone.", "--overwrite"),
     allow_time_jump=flag(bool, "Accept a time that is far from the others.", "--allow-time-jump"),
     seed=flag(int, "Seed of every random draw. At first 0."),
 )
 INTAKE = Flags(
     replace=flag(bool, "Replace all events in the table's span of time.", "--replace"),
     allow_time_jump=FITTING["allow_time_jump"],
-    as_written=flag(
-        bool, "Accept a table that looks swapped, respelled or corrected.", "--as-written"
-    ),
+    as_written=flag(bool, "Accept what looks swapped, respelled or corrected.", "--as-written"),
     dry_run=flag(bool, "Do everything but save.", "--dry-run"),
 )
 _attributes = partial(flag, Path, rich_help_panel="Attributes")
@@ -113,6 +117,30 @@ AttributeColumns = flag(str, "The attributes to use, with commas between.", call
 Described = Annotated[
     Given, Flags(FEATURES, attributes=_attributes("The same for whichever kind its ids are."))
 ]
+_TABS = {"tab": "\t", "\\t": "\t"}
+_BY_NAME = "by name, or by position from 0"
+_flag = partial(flag, rich_help_panel="Reading a file")
+TABLE = Flags(
+    src=_flag(str, f"The source column, {_BY_NAME}."),
+    dst=_flag(str, f"The destination column, {_BY_NAME}."),
+    time=_flag(str, f"The time column, {_BY_NAME}; or year,month,day columns."),
+    features=_flag(str, "The feature columns, with commas between, or 'none'.", callback=_columns),
+    weight=_flag(str, f"A column of event weights, such as ratings, {_BY_NAME}."),
+    edge_type=_flag(str, "A column of types, such as view and buy, or 'none'.", callback=_columns),
+    split=_flag(str, "An end whose cells list several ids; or 'none'.", callback=_columns),
+    bipartite=_flag(bool, "Whether sources and destinations have separate ids."),
+    time_format=_flag(str, "number, date, or a pattern such as '%d.%m.%Y %H:%M'."),
+    dayfirst=_flag(bool, "Whether 01/02/2024 is in February.", "--dayfirst/--monthfirst"),
+    timezone=_flag(str, "The zone of dates that name none, such as Europe/Berlin."),
+    decimal=_flag(str, "The decimal mark: '.' or ','."),
+    separator=_flag(str, "Between cells; or 'tab'.", callback=lambda text: _TABS.get(text, text)),
+    header=_flag(bool, "Whether the table has a row of names."),
+    encoding=_flag(str, "The encoding of all the tables, such as cp1252."),
+    placeholders=_flag(str, "drop or keep the rows of an id such as 'guest'."),
+    skip_bad_rows=_flag(bool, "Leave out broken rows and count them.", "--skip-bad-rows"),
+)
+Table = Annotated[Given, TABLE]
+"""The flags that were given, as options of `read_events`."""
 
 
 def with_periods(given: Given) -> Given:
@@ -160,8 +188,42 @@ def by_role(described: Given) -> dict[Any, Path]:
     return {role: described[name] for name, role in roles.items() if name in described}
 
 
-def save_plot(figure: "Figure", path: Path) -> None:
-    image = io.BytesIO()
-    figure.savefig(image, format=path.suffix[1:].lower())
-    write_whole(path, image.getvalue())
-    say(f"Wrote {path}.", aside=True)
+def read_file(file: str | Path, options: Given) -> "tgplug.io.events.Reading":
+    from tgplug.io.events import read_table
+    from tgplug.io.parse.table import ReadOptions
+
+    reading = read_table(file, ReadOptions(**options))
+    reading.warn(stacklevel=1)
+    return reading
+
+
+def is_table(data: str) -> bool:
+    """Whether DATA is a file or a folder of the user's own, and no data set."""
+    from tgplug.datasets import catalog
+    from tgplug.datasets.tgb import EDGE_LISTS
+
+    path = Path(data).expanduser()
+    # A folder that merely shares a data set's name does not hide it.
+    if not path.is_file() and (catalog.is_link_set(data.lower()) or any(path.glob(EDGE_LISTS))):
+        return False
+    if path.exists() or ".xlsx#" in data:
+        return True
+    cause = "is a data set of classes" if data.lower() in catalog.CLASS_SETS else "does not exist"
+    raise DataError(f"{data} {cause}. Give a table, or one of {', '.join(catalog.LINK_SETS)}.")
+
+
+def load_links(data: str, options: Given) -> "tgplug.datasets.LinkDataset":
+    """The link data set that DATA stands for: a table, a name, or a folder in TGB's layout."""
+    from tgplug.datasets import LinkDataset, load, load_tgb
+    from tgplug.datasets.tgb import EDGE_LISTS
+
+    path = Path(data).expanduser()
+    if is_table(data):
+        read = read_file(path, options)
+        name = path.name.partition(".")[0] or path.name
+        return LinkDataset(name=name, events=read.events, ids=read.ids, read_options=read.options)
+    # The encoding is also that of the tables of attributes.
+    if flags := ", ".join(f"--{one.replace('_', '-')}" for one in options if one != "encoding"):
+        raise SettingError(f"{data} has a fixed layout, so leave out {flags}.")
+    dataset: Any = load_tgb(path) if any(path.glob(EDGE_LISTS)) else load(data.lower())
+    return replace(dataset, read_options={**dataset.read_options, **options})

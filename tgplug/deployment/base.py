@@ -1,33 +1,119 @@
-"""What link and class deployments share: readers that are never disturbed, and one writer."""
+"""What link and class deployments share.
 
+They are spoken to in the caller's own ids, by readers that are never disturbed, and by one writer.
+"""
+
+import re
 import shutil
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 import pandas as pd
 import torch
+from torch import Tensor
 
 from tgplug._common import require_count, seeded
 from tgplug._defaults import KEEP
 from tgplug.deployment.folder import UPDATES_BEFORE_FIT, Folder
-from tgplug.deployment.ids import Deployed, Ids, Subjects, ids_of
-from tgplug.errors import CheckpointError, SettingError, TgplugError
-from tgplug.io import IdMap
+from tgplug.errors import CheckpointError, DataError, SettingError, TgplugError
+from tgplug.io.id_map import OTHER_ROLE, IdMap, Role, composed, fingerprint
 from tgplug.storage import StrPath, section
-from tgplug.storage.files import logger
-from tgplug.storage.manifest import Version
-from tgplug.storage.mapping import Maps
-from tgplug.storage.store import Checkpoint
+from tgplug.storage.damage import Maps
+from tgplug.storage.files import MANIFEST, TENSOR_FILES, logger
+from tgplug.storage.manifest import Checkpoint, Version
 
-State = TypeVar("State", bound=Deployed)
+Ids = str | int | Iterable[str | int]
 UNFINISHED_FIT = "unfinished-fit"
 _SETTINGS = ("settings", "objects", "callbacks", "reducer")
 _RETRY_SECONDS = 30
+
+
+class Deployed(Protocol):
+    notes: dict[str, Any]
+    ids: Any
+
+    def forget(self, nodes: Tensor, /) -> object: ...
+
+    def _to_state(self) -> tuple[dict[str, Any], dict[str, Tensor]]: ...
+
+
+State = TypeVar("State", bound=Deployed)
+
+
+def ids_of(state: Deployed) -> IdMap:
+    assert isinstance(state.ids, IdMap)
+    return state.ids
+
+
+def as_names(given: Any, what: str) -> list[str]:
+    """One id or many as text, as the reader spells them: pandas turns 7 into 7.0 beside a gap."""
+    if isinstance(given, pd.DataFrame):
+        raise SettingError(f"{what} must be a list of ids, not a table. Pass one of its columns.")
+    listed = given.tolist() if hasattr(given, "tolist") else given
+    names = []
+    for name in listed if is_many(listed) else [listed]:
+        if is_many(name) or pd.isna(name) or re.search("[\ud800-\udfff]", str(name)):
+            raise DataError(f"{what} must hold ids, as numbers or UTF-8, but holds {name!r}.")
+        names.append(str(int(name) if isinstance(name, float) and name.is_integer() else name))
+    return names
+
+
+def known(ids: IdMap, given: Ids, role: Role = "destination") -> Tensor:
+    """The nodes of ids that must all be in the map."""
+    names = as_names(given, f"{role}s")
+    nodes = ids.encode(names, role, allow_unknown=True)
+    for place in (nodes == len(ids)).nonzero().flatten()[:1].tolist():
+        other = OTHER_ROLE[role]
+        if int(ids.encode(names[place], other, allow_unknown=True)) < len(ids):
+            cure = f"There is a {other} with that id, so ask for it in that role."
+        else:
+            cure = "Ids are text, so write it exactly as the events do."
+        raise DataError(f"There is no {role} {names[place]!r}. {cure}")
+    return nodes
+
+
+class _Subjects:
+    """Whom to forget. They go by name, since a new fit numbers the nodes anew."""
+
+    def __init__(self, sources: Ids, destinations: Ids) -> None:
+        given: dict[Role, Ids] = {"source": sources, "destination": destinations}
+        self.named = [
+            (composed(name), role) for role in given for name in as_names(given[role], f"{role}s")
+        ]
+        if not self.named:
+            raise SettingError(
+                "Name whom to forget, with sources= (--source) or destinations= (--destination)."
+            )
+
+    def require_known(self, maps: Sequence[IdMap]) -> None:
+        """Raise for an id that none of the `maps` holds or has forgotten, such as a typo."""
+        for name, role in self.named:
+            if not any(name in ids.numbers(role) or ids.bars([name], role)[0] for ids in maps):
+                known(maps[-1], name, role)
+
+    def are_gone_from(self, ids: IdMap) -> bool:
+        return not len(self.nodes(ids)) and self.barred_from(ids).barred == ids.barred
+
+    def nodes(self, ids: IdMap) -> Tensor:
+        found = (ids.numbers(role).get(name) for name, role in self.named)
+        return torch.tensor([node for node in found if node is not None], dtype=torch.long)
+
+    def barred_from(self, ids: IdMap) -> IdMap:
+        """Also as a spreadsheet saves them, without leading zeros, unless those are other ids."""
+        short = ((name.lstrip("0") or "0", role) for name, role in self.named if name.isdecimal())
+        free = [(name, role) for name, role in short if name not in ids.numbers(role)]
+        return ids.barring(fingerprint(name, role) for name, role in self.named + free)
+
+
+def is_many(value: Any) -> bool:
+    if isinstance(value, str | bytes):
+        return False
+    return isinstance(value, Iterable) and getattr(value, "ndim", 1) > 0
 
 
 @dataclass(frozen=True)
@@ -122,7 +208,7 @@ class Versioned(Folder, ABC, Generic[State]):
         Raises:
             DataError: No kept version knows one of the ids. Nothing is erased then.
         """
-        subjects = Subjects(sources, destinations)
+        subjects = _Subjects(sources, destinations)
 
         def without_subjects(checkpoint: Checkpoint) -> Checkpoint:
             state = self._state_of(checkpoint)
@@ -176,13 +262,13 @@ class Versioned(Folder, ABC, Generic[State]):
         for name in settings:
             raise SettingError(f"Only keep can be changed here. To change {name}, fit again.")
 
-    def _answer(self, ask: Callable[..., pd.DataFrame], /, *args: Any, **kw: Any) -> pd.DataFrame:
-        """`ask(state, *args, **kw)`, with the version that gave the answer in its `attrs`."""
+    def _answer(self, ask: Callable[[State], pd.DataFrame]) -> pd.DataFrame:
+        """`ask(state)`, with the version that gave the answer in its `attrs`."""
         served = self._serving()
         try:
             with served.turn if self._takes_turns(served.state) else nullcontext():
-                answer = ask(served.state, *args, **kw)
-        finally:
+                answer = ask(served.state)
+        finally:  # Damage may also show as any other error.
             served.maps.require_untouched()
         answer.attrs.update(version=served.version, stale=served.stale is not None)
         return answer
@@ -221,26 +307,24 @@ class Versioned(Folder, ABC, Generic[State]):
         with self._swap:
             if self._served and self._served.maps.touched():
                 self._served = None
-            served = self._served
-            stamp = self._store.stamp()
-            maps = Maps()
-            if served is None:
-                served = _Served(stamp, *self._load(None, maps), maps)
-            elif served.stamp == stamp:
-                served = replace(served, stale=None, tried=None)
-            else:
-                served = self._followed(served, stamp, maps)
-            self._served = served
+            served = self._served = self._followed(self._served)
         return served
 
-    def _followed(self, served: _Served[State], stamp: bytes, maps: Maps) -> _Served[State]:
+    def _followed(self, served: _Served[State] | None) -> _Served[State]:
+        stamp = self._store.stamp()
+        if served and served.stamp == stamp:
+            return replace(served, stale=None, tried=None)
         # A failed load can take seconds, so it is not repeated for each request.
-        attempt = stamp, self._store.listing(), time.monotonic() // _RETRY_SECONDS
-        if attempt == served.tried:
+        files = self._store.listing(TENSOR_FILES, MANIFEST)
+        attempt = stamp, files, time.monotonic() // _RETRY_SECONDS
+        if served and attempt == served.tried:
             return served
         try:
+            maps = Maps()
             return _Served(stamp, *self._load(None, maps), maps)
         except TgplugError as error:
+            if served is None:
+                raise
             if str(error) != served.stale:
                 logger.warning("Version %d is stale, and keeps serving. %s", served.version, error)
             return replace(served, stale=str(error), tried=attempt)
@@ -254,7 +338,7 @@ class Versioned(Folder, ABC, Generic[State]):
             try:
                 yield
             except Exception:
-                self._maps.require_untouched()  # Which would be the true cause.
+                self._maps.require_untouched()  # Damage may show as any error.
                 raise
             finally:
                 self._maps = None

@@ -1,21 +1,28 @@
-"""Which files of a checkpoint are damaged, and which of its versions are whole all the same."""
+"""Which files of a checkpoint are damaged, and which of its versions are whole all the same.
+
+A file is checked whole before it is read or mapped. But what someone else writes into a mapped file
+would show in its tensors. So no result counts until `Maps.require_untouched` has passed after it.
+"""
+
+from __future__ import annotations
 
 import hashlib
+import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
+from typing import ClassVar, NamedTuple
+from weakref import WeakValueDictionary, finalize
 
 import xxhash
 
-from tgplug.storage import journal
 from tgplug.storage.files import BUSY, MANIFEST, SPARE, holds, tensor_file
 from tgplug.storage.manifest import DamageError, Manifest, reading
 
 _BLOCK = 1 << 17
 
 
-@dataclass(frozen=True)
-class Findings:
+class Findings(NamedTuple):
     manifest: Manifest | None
     """The spare one if need be, and None if neither can be read."""
     damaged: dict[str, str]
@@ -29,7 +36,7 @@ def examine(folder: Path) -> Findings:
     try:
         manifest = Manifest.read(folder / MANIFEST)
     except DamageError as error:
-        damaged = {MANIFEST: error.cause}
+        damaged = {MANIFEST: error.args[1]}
         try:
             manifest = Manifest.read(folder / SPARE)
         except DamageError:
@@ -51,7 +58,7 @@ def faults_among(folder: Path, checksums: Iterable[str]) -> dict[str, str]:
             for _ in checked_blocks(tensor_file(folder, checksum), checksum):
                 pass
         except DamageError as error:
-            faults[checksum] = error.cause
+            faults[checksum] = error.args[1]
     return faults
 
 
@@ -70,7 +77,7 @@ def checked_blocks(file: Path, checksum: str, descriptor: int | None = None) -> 
 
 def _wrong_copies(folder: Path, manifest: Manifest) -> dict[str, str]:
     wrong = {}
-    for name, data in manifest.copies(journal.text_of(manifest.newest, folder)).items():
+    for name, data in manifest.copies(folder).items():
         if not (folder / name).exists():
             wrong[name] = "the file is missing"
         elif data is None or not holds(folder / name, data):
@@ -80,3 +87,55 @@ def _wrong_copies(folder: Path, manifest: Manifest) -> dict[str, str]:
         del wrong[SPARE]
         wrong[MANIFEST] = "it was altered, though its meaning is the same"
     return wrong
+
+
+class CheckedFile:
+    """A tensor file that is held open, and had the right checksum when it was opened."""
+
+    _held: ClassVar[WeakValueDictionary[Path, CheckedFile]] = WeakValueDictionary()
+
+    def __init__(self, path: Path, checksum: str) -> None:
+        self.path = path
+        self.descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+        finalize(self, os.close, self.descriptor)
+        self._status = os.fstat(self.descriptor)
+        for _ in checked_blocks(path, checksum, self.descriptor):
+            pass
+
+    @classmethod
+    def at(cls, path: Path, checksum: str) -> CheckedFile:
+        """A file that this process has mapped is not read again while nobody touches it."""
+        with reading(path):
+            file = cls._held.get(path)
+            if not (file and file.is_untouched() and os.path.samestat(file._status, path.stat())):
+                file = cls._held[path] = cls(path, checksum)
+        return file
+
+    def is_untouched(self) -> bool:
+        """A write moves the time of change, which no program can set back. So does a deletion."""
+        then = self._status
+        with suppress(OSError):
+            now = os.fstat(self.descriptor)
+            is_explained = now.st_ctime_ns == then.st_ctime_ns or now.st_nlink != then.st_nlink
+            if is_explained and (now.st_size, now.st_mtime_ns) == (then.st_size, then.st_mtime_ns):
+                self._status = now
+                return True
+        return False
+
+
+class Maps:
+    """The files in which the tensors of one loaded version, or of one change, lie."""
+
+    def __init__(self) -> None:
+        self._files: set[CheckedFile] = set()
+
+    def watch(self, path: Path, checksum: str) -> CheckedFile:
+        self._files.add(file := CheckedFile.at(path, checksum))
+        return file
+
+    def touched(self) -> list[Path]:
+        return [file.path for file in tuple(self._files) if not file.is_untouched()]
+
+    def require_untouched(self) -> None:
+        for path in self.touched():
+            raise DamageError(path, "it was written to while it was in use")

@@ -2,6 +2,7 @@
 
 import errno
 import glob
+import json
 import logging
 import os
 import shutil
@@ -10,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 
@@ -44,25 +45,29 @@ def utc_text(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, timezone.utc).isoformat(timespec="seconds")
 
 
+def strict_json(value: Any) -> str:
+    """With null for each figure that does not exist, since JSON has no NaN."""
+    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None))
+
+
 def write_whole(path: Path, data: Content, *, draft: Path | None = None) -> None:
     """Give `path` the content `data`, durably. After a failure or a kill it has its old one.
 
     The data goes into `draft` first, which must be in the same folder. A kill leaves it there
     until a later write.
     """
-    pieces = [data] if isinstance(data, bytes) else data
-    if path.exists() and not path.is_file():  # Such as /dev/stdout, which cannot be replaced.
-        path.write_bytes(b"".join(pieces))
-        return
     target = path.resolve()
     if draft is None:
-        _delete_abandoned_drafts(target)
+        for old in target.parent.glob(f".{glob.escape(target.name)}.[0-9]*.draft"):
+            with suppress(OSError):  # One that was written to lately may be a living process's.
+                if time.time() - old.stat().st_mtime > _ABANDONED_AFTER:
+                    old.unlink()
         draft = target.with_name(f".{target.name}.{os.getpid()}.draft")
     try:
         with draft.open("wb") as stream:
             with suppress(OSError):
                 shutil.copymode(target, draft)
-            stream.writelines(pieces)
+            stream.writelines([data] if isinstance(data, bytes) else data)
             stream.flush()
             os.fsync(stream.fileno())
         patiently(lambda: draft.replace(target))
@@ -149,14 +154,6 @@ def _acquired(lock: BaseFileLock, seconds: float) -> BaseFileLock:
         logger.warning("Waiting for another change, which holds %s.", lock.lock_file)
         lock.acquire(max(seconds - _SILENT_WAIT, 0))
     return lock
-
-
-def _delete_abandoned_drafts(target: Path) -> None:
-    """A draft that was written to lately may be that of a living process."""
-    for draft in target.parent.glob(f".{glob.escape(target.name)}.[0-9]*.draft"):
-        with suppress(OSError):
-            if time.time() - draft.stat().st_mtime > _ABANDONED_AFTER:
-                draft.unlink()
 
 
 def patiently(action: Callable[[], T]) -> T:

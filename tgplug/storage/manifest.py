@@ -1,20 +1,33 @@
-"""The JSON file that lists a folder's versions, and the files that repeat it."""
+"""The JSON file that lists a folder's versions, and the notes that grow too fast to stay in it.
+
+The log is appended to `log.spare` before a version is committed, and to `log.jsonl` after. A
+version names its part by length and checksum, and `notes["log"]` holds only entries yet to be
+stored. The learned tables are listed in a tensor, of which a patch holds only the new end.
+"""
 
 from __future__ import annotations
 
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import xxhash
 
 from tgplug.errors import CheckpointError
 from tgplug.storage import migrations
-from tgplug.storage.files import LOG, SPARE, SPARE_LOG, patiently
+from tgplug.storage.files import LOG, SPARE, SPARE_LOG, patiently, strict_json
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 FORMAT_VERSION = 3
+Checkpoint = tuple[dict[str, Any], dict[str, "Tensor"]]
+"""JSON-able metadata, and tensors by name."""
+_LEARNED = "notes/learned"
 
 
 @dataclass(frozen=True)
@@ -39,12 +52,26 @@ class Version:
 
     @property
     def without_log(self) -> dict[str, Any]:
-        return {**self.meta, "notes": {**self.notes, "log": []}}
+        return {**self.meta, "notes": {**self.notes, "log": []}} if self.notes else self.meta
 
     @property
     def forgotten(self) -> set[str]:
         """The fingerprints of ids. In the notes they outlast damage to the tensors."""
         return set(self.notes.get("forgotten", ()))
+
+    def log_in(self, folder: Path) -> bytes | None:
+        """Its log, or None if both files are damaged. Formats 1 and 2 kept it in the notes."""
+        if self.log is None:
+            return "".join(f"{strict_json(one)}\n" for one in self.notes.get("log", ())).encode()
+        for name in (SPARE_LOG, LOG):
+            with suppress(OSError):
+                if _mark(text := (folder / name).read_bytes()[: self.log[0]]) == self.log:
+                    return text
+        return None if self.log[0] else b""
+
+    def naming(self, log: bytes) -> Version:
+        """This version, once its `log` is stored beside the manifest."""
+        return replace(self, meta=self.without_log, log=_mark(log))
 
 
 @dataclass(frozen=True)
@@ -71,22 +98,17 @@ class Manifest:
         needed = {checksum for version in self.versions for checksum in version.files}
         return needed | {self.derived} if self.derived else needed
 
-    def copies(self, log: bytes | None) -> dict[str, bytes | None]:
-        """What a deployment with this `log` keeps beside its manifest, by file name."""
+    def copies(self, folder: Path) -> dict[str, bytes | None]:
+        """What a deployment in `folder` should keep beside its manifest, by file name."""
         if self.keep is None:
             return {}
-        spare = {SPARE: self.stored} if migrations.has_spare(self.format) else {}
+        log = self.newest.log_in(folder)
+        spare = {SPARE: self.stored} if self.format >= migrations.FIRST_WITH_A_SPARE else {}
         return {LOG: log, **spare} | ({SPARE_LOG: log} if self.newest.log else {})
 
     def to_bytes(self) -> bytes:
-        body = {
-            "format": FORMAT_VERSION,
-            "kind": self.kind,
-            "keep": self.keep,
-            "last_number": self.last_number,
-            "derived": self.derived,
-            "versions": [vars(version) for version in self.versions],
-        }
+        body = vars(self) | {"format": FORMAT_VERSION, "versions": list(map(vars, self.versions))}
+        del body["stored"]
         # The checksum comes first, so that the file's first bytes tell whether anything changed.
         return json.dumps({"sha256": _checksum(body)} | body).encode()
 
@@ -100,17 +122,11 @@ class Manifest:
 
 
 class DamageError(CheckpointError):
-    """Raised with a file that cannot be used, and the cause."""
-
-    @property
-    def cause(self) -> str:
-        return str(self.args[1])
+    """Its `args` are a file that cannot be used, and the cause."""
 
     def __str__(self) -> str:
-        file = self.args[0]
-        return (
-            f"{file} is damaged: {self.cause}. See `tgplug verify {file.parent}` for what is left."
-        )
+        file, cause = self.args
+        return f"{file} is damaged: {cause}. See `tgplug verify {file.parent}` for what is left."
 
 
 @contextmanager
@@ -147,3 +163,26 @@ def _checksum(body: Mapping[str, Any]) -> str:
     # Through JSON once first, so that keys are the strings that a reader will see.
     canonical = json.dumps(json.loads(json.dumps(body)), sort_keys=True)
     return hashlib.sha256(canonical.encode()).hexdigest()
+
+
+def moved_out(meta: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Checkpoint:
+    """With the learned tables in a tensor. Notes that are no deployment's are the user's own."""
+    import torch
+
+    notes = dict(meta.get("notes", {}))
+    if not notes.keys() >= {"read_options", "learned"}:
+        return dict(meta), dict(tensors)
+    text = bytearray(json.dumps(notes.pop("learned")).encode())
+    learned = torch.frombuffer(text, dtype=torch.uint8)
+    return {**meta, "notes": notes}, {**tensors, _LEARNED: learned}
+
+
+def moved_in(meta: dict[str, Any], tensors: dict[str, Tensor]) -> Checkpoint:
+    if _LEARNED not in tensors:
+        return meta, tensors
+    learned = json.loads(tensors.pop(_LEARNED).numpy().tobytes())
+    return meta | {"notes": meta["notes"] | {"learned": learned}}, tensors
+
+
+def _mark(text: bytes) -> list[Any]:
+    return [len(text), xxhash.xxh3_128_hexdigest(text)]

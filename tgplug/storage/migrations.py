@@ -17,6 +17,9 @@ from safetensors import SafetensorError, safe_open
 from tgplug._defaults import EPOCHS, KEEP
 from tgplug.storage.files import MANIFEST, TENSOR_FILES, tensor_file, utc_text
 
+FIRST_WITH_A_SPARE = 3
+"""Earlier formats keep no second copy of the manifest."""
+
 
 def upgraded_manifest(folder: Path, body: dict[str, Any]) -> dict[str, Any]:
     """`body` with the fields of the newest format. Its `format` still says what is on the disk."""
@@ -30,11 +33,6 @@ def upgraded_manifest(folder: Path, body: dict[str, Any]) -> dict[str, Any]:
             for notes in (meta["notes"] for meta in metas):  # It took every table whole.
                 notes["learned"] = dict.fromkeys(notes.get("learned", ()), sys.maxsize)
     return body
-
-
-def has_spare(stored_format: int) -> bool:
-    """Whether a deployment of that format keeps a second copy of its manifest."""
-    return stored_format >= 3
 
 
 def leave_format(folder: Path, stored_format: int) -> None:

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -19,36 +19,13 @@ from typing import TYPE_CHECKING, Any
 import xxhash
 
 from tgplug.errors import CheckpointError
-from tgplug.storage import journal, migrations
-from tgplug.storage.damage import Findings, checked_blocks, examine, faults_among
-from tgplug.storage.files import (
-    BUSY,
-    LOG,
-    MANIFEST,
-    SPARE,
-    SPARE_LOG,
-    TENSOR_FILES,
-    Content,
-    StrPath,
-    T,
-    amend,
-    holds,
-    locked,
-    logger,
-    patiently,
-    sync_folder,
-    tensor_file,
-    utc_text,
-    write_whole,
-)
-from tgplug.storage.journal import Checkpoint as Checkpoint
-from tgplug.storage.manifest import DamageError, Manifest, Version
-from tgplug.storage.mapping import CheckedFile, Maps, is_worth_mapping
+from tgplug.storage import files, migrations
+from tgplug.storage.damage import CheckedFile, Findings, Maps, checked_blocks, examine, faults_among
+from tgplug.storage.files import BUSY, MANIFEST, SPARE_LOG, TENSOR_FILES, logger, tensor_file
+from tgplug.storage.manifest import Checkpoint, DamageError, Manifest, Version, moved_in, moved_out
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from tgplug.storage.patches import Tensors
 
 DERIVED = "derived/"
 """Tensors named so can be computed from the others. Only the newest version keeps them."""
@@ -61,7 +38,7 @@ _MOST_MAPPED_PATCHES = 32  # Each holds a file open.
 class Store:
     """The checkpoint in `folder`. A version stores only what it changed, unless it is fresh."""
 
-    def __init__(self, folder: StrPath) -> None:
+    def __init__(self, folder: files.StrPath) -> None:
         self.folder = Path(folder)
 
     def exists(self) -> bool:
@@ -73,9 +50,9 @@ class Store:
         try:
             manifest = Manifest.read(self.folder / MANIFEST)
         except DamageError:
-            if not (or_spare and (self.folder / SPARE).exists()):
+            if not (or_spare and (self.folder / files.SPARE).exists()):
                 raise
-            manifest = Manifest.read(self.folder / SPARE)
+            manifest = Manifest.read(self.folder / files.SPARE)
         if kind not in (None, manifest.kind):
             raise CheckpointError(
                 f"{self.folder} holds a checkpoint of {manifest.kind}, not of {kind}. "
@@ -95,18 +72,18 @@ class Store:
     def stamp(self) -> bytes:
         """Differs after every change, and takes microseconds to get."""
         try:
-            with patiently(lambda: (self.folder / MANIFEST).open("rb")) as stream:
+            with files.patiently(lambda: (self.folder / MANIFEST).open("rb")) as stream:
                 return stream.read(256)
         except OSError:
             return b""
 
-    def listing(self) -> set[tuple[str, int, int]]:
-        """Differs after one of the checkpoint's files has arrived or has been repaired."""
+    def listing(self, *patterns: str) -> set[tuple[Path, int, int]]:
+        """The files that match, each with its size and the time of its last change."""
         found = set()
-        with suppress(OSError):
-            for file in (*self.folder.glob(TENSOR_FILES), self.folder / MANIFEST):
+        for file in (file for pattern in patterns for file in self.folder.glob(pattern)):
+            with suppress(OSError):  # A writer may be clearing up.
                 status = file.stat()
-                found.add((file.name, status.st_size, status.st_ctime_ns))
+                found.add((file, status.st_size * file.is_file(), status.st_ctime_ns))
         return found
 
     def read(self, kind: str, number: int | None = None) -> Checkpoint:
@@ -125,14 +102,14 @@ class Store:
             if maps and manifest.derived and version is manifest.newest:
                 with suppress(DamageError):
                     tensors |= self._tensors([manifest.derived], maps, beside=version.files[0])
-            meta = version.without_log if version.notes and manifest.keep else version.meta
-            return version.number, journal.moved_in(meta, tensors)
+            meta = version.without_log if manifest.keep else version.meta
+            return version.number, moved_in(meta, tensors)
 
         return self._undisturbed(attempt)
 
     def log(self, version: Version) -> list[dict[str, Any]]:
         """Empty if both its files are damaged."""
-        return list(map(json.loads, (journal.text_of(version, self.folder) or b"").splitlines()))
+        return list(map(json.loads, (version.log_in(self.folder) or b"").splitlines()))
 
     def verify(self) -> Findings:
         self._require_checkpoint()
@@ -156,8 +133,8 @@ class Store:
                 target._write(tensor_file(target.folder, checksum), blocks)
                 copied.add(checksum)
             if manifest.newest.log:
-                if (log := journal.text_of(manifest.newest, self.folder)) is None:
-                    raise DamageError(self.folder / LOG, "so is its spare")
+                if (log := manifest.newest.log_in(self.folder)) is None:
+                    raise DamageError(self.folder / files.LOG, "so is its spare")
                 target._write(target.folder / SPARE_LOG, log)
             return manifest
 
@@ -169,7 +146,7 @@ class Store:
         self,
         kind: str,
         meta: Mapping[str, Any],
-        tensors: Tensors,
+        tensors: Mapping[str, Tensor],
         *,
         action: str,
         keep: int | None = None,
@@ -185,24 +162,25 @@ class Store:
         maps = maps or Maps()
         derived = {name: value for name, value in tensors.items() if name.startswith(DERIVED)}
         needed = {name: value for name, value in tensors.items() if name not in derived}
-        meta, tensors = journal.moved_out(meta, needed)
+        meta, tensors = moved_out(meta, needed)
         with self._writing():
             earlier = self.continued(kind)
             keep = keep or earlier.keep
-            files = []
+            stack = []
             if earlier.versions and (keep or 1) > 1 and not fresh:
                 last = earlier.newest.files
                 with suppress(DamageError):
-                    files = self._stack(last, self._tensors(last, maps), tensors)
-            files = files or [self._put(tensors)]
+                    stack = [*last, self._put(tensors, onto=self._tensors(last, maps))]
+            stack = stack or [self._put(tensors)]
             number = earlier.last_number + 1
-            new = Version(number, action, utc_text(time.time()), files, _lengths(tensors), meta)
+            saved_at = files.utc_text(time.time())
+            new = Version(number, action, saved_at, stack, _lengths(tensors), meta)
             if earlier.versions and earlier.newest.forgotten - new.forgotten:
                 raise CheckpointError(
                     f"{self.folder} has forgotten ids that this model may still hold, so it was "
                     "not saved. Load it from that folder again, or name another."
                 )
-            if keep is not None and new.notes:
+            if keep is not None and (new.notes or any(one.log for one in earlier.versions)):
                 new = self._logged(new, earlier.versions[-1:])
             versions = self._compacted(self._unexpired(earlier, new, keep or 1), maps)
             manifest = replace(earlier, keep=keep, last_number=number, versions=versions)
@@ -213,8 +191,7 @@ class Store:
         """Drop the versions after the whole version `number`, and write the manifest anew."""
         with self._writing():
             manifest = self.manifest(or_spare=True)
-            for checksum in self._numbered(manifest, number).files:
-                CheckedFile.at(tensor_file(self.folder, checksum), checksum)
+            self._check(self._numbered(manifest, number).files)
             older = [version for version in manifest.versions if version.number <= number]
             self._publish(replace(manifest, versions=older), Maps())
 
@@ -223,16 +200,16 @@ class Store:
         with self._writing():
             manifest = self.manifest()
             versions: list[Version] = []
-            previous: Tensors = {}
+            previous: Mapping[str, Tensor] = {}
             maps = Maps()
             for version in manifest.versions:
-                stored = journal.moved_in(version.meta, self._tensors(version.files, maps))
-                meta, tensors = journal.moved_out(*change(stored))
+                stored = moved_in(version.meta, self._tensors(version.files, maps))
+                meta, tensors = moved_out(*change(stored))
                 if versions and len(version.files) > 1:
-                    files = self._stack(versions[-1].files, previous, tensors)
+                    stack = [*versions[-1].files, self._put(tensors, onto=previous)]
                 else:
-                    files = [self._put(tensors)]
-                versions.append(replace(version, files=files, lengths=_lengths(tensors), meta=meta))
+                    stack = [self._put(tensors)]
+                versions.append(replace(version, files=stack, lengths=_lengths(tensors), meta=meta))
                 previous = {name: value.detach().cpu() for name, value in tensors.items()}
             self._publish(replace(manifest, versions=versions), maps)
 
@@ -245,12 +222,12 @@ class Store:
 
     def tidy(self) -> None:
         """Delete what a killed writer left behind."""
-        with self._writing():
-            pass
+        with files.locked(self.folder / _LOCK):
+            self._clear_up()
 
     def _is_deployment(self) -> bool:
         """Told by the files beside the manifest, since that may be damaged or lost."""
-        has_copies = any((self.folder / name).exists() for name in (SPARE, LOG))
+        has_copies = any((self.folder / name).exists() for name in (files.SPARE, files.LOG))
         return has_copies and any(self.folder.glob(TENSOR_FILES))
 
     def _require_checkpoint(self) -> None:
@@ -272,7 +249,7 @@ class Store:
         listed = ", ".join(str(version.number) for version in manifest.versions)
         raise CheckpointError(f"{self.folder} has no version {number!r}. It keeps: {listed}.")
 
-    def _undisturbed(self, attempt: Callable[[], T]) -> T:
+    def _undisturbed(self, attempt: Callable[[], files.T]) -> files.T:
         while True:
             stamp = self.stamp()
             try:
@@ -283,7 +260,7 @@ class Store:
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
-        with locked(self.folder / _LOCK):
+        with files.locked(self.folder / _LOCK):
             self._clear_up()
             try:
                 yield
@@ -295,18 +272,17 @@ class Store:
             finally:
                 self._clear_up()
 
-    def _write(self, file: Path, data: Content) -> None:
+    def _write(self, file: Path, data: files.Content) -> None:
         if not (self.folder / BUSY).exists():
             (self.folder / BUSY).touch()
-        write_whole(file, data, draft=self.folder / _DRAFT)
+        files.write_whole(file, data, draft=self.folder / _DRAFT)
 
     def _logged(self, new: Version, earlier: list[Version]) -> Version:
         """`new`, once the entries in its notes follow the log of the `earlier` version, if any."""
-        text = b"".join(journal.text_of(one, self.folder) or b"" for one in earlier)
-        text += journal.as_text(new.notes["log"])
-        if not amend(self.folder / SPARE_LOG, text):
+        text = b"".join(one.log_in(self.folder) or b"" for one in (*earlier, new))
+        if not files.amend(self.folder / SPARE_LOG, text):
             self._write(self.folder / SPARE_LOG, text)
-        return replace(new, meta=new.without_log, log=journal.mark(text))
+        return new.naming(text)
 
     def _publish(self, manifest: Manifest, maps: Maps, derived: str | None = None) -> None:
         maps.require_untouched()  # Or damage might get a checksum of its own.
@@ -315,7 +291,7 @@ class Store:
         try:
             self._write(self.folder / MANIFEST, data)
         except OSError as error:
-            if not holds(self.folder / MANIFEST, data):
+            if not files.holds(self.folder / MANIFEST, data):
                 raise
             logger.warning("%s is changed, but a power cut may undo that: %s", self.folder, error)
 
@@ -326,9 +302,8 @@ class Store:
         try:
             manifest = self.manifest() if self.exists() else None
             self._sweep(manifest)
-            log = journal.text_of(manifest.newest, self.folder) if manifest else None
-            for name, data in manifest.copies(log).items() if manifest else ():
-                if data is not None and not amend(self.folder / name, data):
+            for name, data in manifest.copies(self.folder).items() if manifest else ():
+                if data is not None and not files.amend(self.folder / name, data):
                     self._write(self.folder / name, data)
             (self.folder / BUSY).unlink()
         except CheckpointError:
@@ -341,13 +316,12 @@ class Store:
         if manifest:
             unused -= {tensor_file(self.folder, checksum) for checksum in manifest.files}
         if manifest and unused:
-            for checksum in manifest.newest.files:
-                CheckedFile.at(tensor_file(self.folder, checksum), checksum)
-            sync_folder(self.folder)  # Or a power cut could bring back a manifest that needs them.
+            self._check(manifest.newest.files)
+            files.sync_folder(self.folder)  # Or a power cut may restore a manifest that needs them.
         if not (manifest and manifest.newest.log):
             unused.update(self.folder.glob(SPARE_LOG))
         for file in unused.union(self.folder.glob(_DRAFT)):
-            patiently(file.unlink)
+            files.patiently(file.unlink)
 
     def _unexpired(self, earlier: Manifest, new: Version, keep: int) -> list[Version]:
         """A damaged version takes no place among the `keep`, so it pushes no whole one out."""
@@ -361,49 +335,45 @@ class Store:
 
     def _compacted(self, versions: list[Version], maps: Maps) -> list[Version]:
         """`versions`, with the patches of expired ones merged once they are many or large."""
-        files = versions[0].files
-        if any(one.files[: len(files)] != files for one in versions):
+        stack = versions[0].files
+        if any(one.files[: len(stack)] != stack for one in versions):
             return versions  # The oldest files will soon go altogether.
-        whole, *patches = (tensor_file(self.folder, checksum).stat().st_size for checksum in files)
+        whole, *patches = (tensor_file(self.folder, checksum).stat().st_size for checksum in stack)
         if len(patches) <= _MOST_EXPIRED_PATCHES and 2 * sum(patches) <= whole:
             return versions
-        merged = self._put(self._tensors(files, maps))
-        return [replace(one, files=[merged, *one.files[len(files) :]]) for one in versions]
+        merged = self._put(self._tensors(stack, maps))
+        return [replace(one, files=[merged, *one.files[len(stack) :]]) for one in versions]
 
-    def _stack(self, files: list[str], old: Tensors, new: Tensors) -> list[str]:
-        """`files`, which hold `old`, and a patch on them that gives `new`."""
-        from tgplug.storage.patches import difference
+    def _put(self, tensors: Mapping[str, Tensor], onto: Mapping[str, Tensor] | None = None) -> str:
+        """Store `tensors`, whole or as a patch `onto` others, and return the file's checksum."""
+        from tgplug.storage.tensors import difference, to_pieces
 
-        return [*files, self._put(difference(old, new))]
-
-    def _put(self, tensors: Tensors) -> str:
-        from tgplug.storage.patches import to_pieces
-
-        pieces = to_pieces(tensors)
+        pieces = to_pieces(tensors if onto is None else difference(onto, tensors))
         digest = xxhash.xxh3_128()
         for piece in pieces:
             digest.update(piece)
         self._write(tensor_file(self.folder, digest.hexdigest()), pieces)
         return digest.hexdigest()
 
-    def _tensors(self, files: list[str], maps: Maps | None, beside: str = "") -> dict[str, Tensor]:
-        """What `files` add up to. They are mapped if the first, or that `beside` them, is large."""
-        from torch import inference_mode
+    def _check(self, stack: Iterable[str]) -> None:
+        for checksum in stack:
+            CheckedFile.at(tensor_file(self.folder, checksum), checksum)
 
-        from tgplug.storage.patches import from_bytes, patched
+    def _tensors(self, stack: list[str], maps: Maps | None, beside: str = "") -> dict[str, Tensor]:
+        """What the files add up to. They are mapped if the first, or that `beside` it, is large."""
+        from tgplug.storage.tensors import from_bytes, is_worth_mapping, mapped, patched
 
-        is_large = maps and is_worth_mapping(tensor_file(self.folder, beside or files[0]))
-        mapped = {files[0], *files[-_MOST_MAPPED_PATCHES:]} if is_large else set()
+        is_large = maps and is_worth_mapping(tensor_file(self.folder, beside or stack[0]))
+        shared = {stack[0], *stack[-_MOST_MAPPED_PATCHES:]} if is_large else set()
 
         def load(checksum: str) -> dict[str, Tensor]:
             file = tensor_file(self.folder, checksum)
-            if maps and checksum in mapped:
-                return maps.tensors(file, checksum)
+            if maps and checksum in shared:
+                return mapped(maps.watch(file, checksum))
             return from_bytes(b"".join(checked_blocks(file, checksum)))
 
-        with inference_mode(False):
-            return patched(load(files[0]), map(load, files[1:]))
+        return patched(map(load, stack))
 
 
-def _lengths(tensors: Tensors) -> dict[str, int]:
+def _lengths(tensors: Mapping[str, Tensor]) -> dict[str, int]:
     return {name: len(tensor) for name, tensor in tensors.items() if tensor.dim()}

@@ -1,12 +1,19 @@
-"""The public face of a deployed classifier."""
+"""The public face of a deployed classifier, and how it reads tables of labels and attributes."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import numpy as np
 import pandas as pd
+import pyarrow as pa
 import torch
+from torch import Tensor
+from torch.nn.functional import pad
 
 from tgplug._common import Progress, require_choice, require_count, silent
 from tgplug.continual import Strategy
@@ -14,22 +21,24 @@ from tgplug.continual.inference import batches
 from tgplug.continual.labels import KnownLabels
 from tgplug.continual.strategies import DEFAULT_STRATEGY, build_strategy, unpack_strategy
 from tgplug.deployment import tables
-from tgplug.deployment.admission import Rules, admit, counts
-from tgplug.deployment.base import Versioned
-from tgplug.deployment.classes import tables as class_tables
-from tgplug.deployment.classes.state import ClassifierState, untrained
-from tgplug.deployment.classes.tables import AttributeTables, first_attributes, label_reader
-from tgplug.deployment.ids import Ids, as_names, known
-from tgplug.errors import SettingError
-from tgplug.graph import as_events
-from tgplug.graph.ragged import where_set
+from tgplug.deployment.base import Ids, Versioned, as_names, known
+from tgplug.deployment.classes.state import ClassifierState, Schemas, untrained
+from tgplug.deployment.tables import Layout, Rules
+from tgplug.errors import DataError, SettingError
+from tgplug.graph import Events, as_events
+from tgplug.graph.ragged import reduce_by, where_set
+from tgplug.io import Attributes, IdMap, Labels, read_attributes, read_labels
+from tgplug.io.id_map import Role
+from tgplug.io.parse.cells import STATED, parse_times
 from tgplug.io.parse.formats import Source
-from tgplug.io.parse.table import Column
+from tgplug.io.parse.keyed import beside
+from tgplug.io.parse.table import Column, ReadOptions
 from tgplug.models.catalog import LEARNED
 from tgplug.storage import StrPath
 
 _NODES_AT_ONCE = 1 << 14
 _CHANGES = ("new_events", "replaced", "new_labels")
+AttributeTables = Source | Mapping[Role | None, Source] | None
 
 
 class ClassifierDeployment(Versioned[ClassifierState]):
@@ -131,9 +140,9 @@ class ClassifierDeployment(Versioned[ClassifierState]):
             x = torch.zeros(len(ids), 1) if x is None else x
             history = as_events(data.events)
             if label_time is None:
-                found = class_tables.without_needless_times(found, history)
+                found = _without_needless_times(found, history)
             if not allow_time_jump:
-                class_tables.refuse_distant_times(found, history)
+                _refuse_distant_times(found, history)
             notes: dict[str, Any] = {
                 "model": model,
                 "edge_features": history.msg.size(1),
@@ -227,7 +236,7 @@ class ClassifierDeployment(Versioned[ClassifierState]):
         Raises:
             DataError: A table is missing, broken or ambiguous, or contradicts an earlier label.
         """
-        if events is None and labels is None and not class_tables.by_role(attributes):
+        if events is None and labels is None and not _by_role(attributes):
             raise SettingError("There is nothing to add. Give events, labels or attributes.")
         with self._changing() as state:
             notes = state.notes
@@ -236,23 +245,22 @@ class ClassifierDeployment(Versioned[ClassifierState]):
             entry: dict[str, Any] = dict.fromkeys((*_CHANGES, "forgotten"), 0)
             known_ids = len(state.ids)
             if events is not None:
-                model = state.model
                 rules = Rules("merge", replace, allow_time_jump, as_written)
-                reading = tables.read_later(events, options, state, model.history.events, rules)
+                reading, arrival = tables.admit(events, options, state, state.model, rules)
                 state.add_nodes(reading.ids)
-                arrival = admit(model, reading, rules, notes)
                 state.add_events(arrival)
-                entry |= counts(arrival) | {"forgotten": reading.forgotten}
+                entry |= tables.counts(arrival) | {"forgotten": reading.forgotten}
             changed = False
-            for table in class_tables.later_attributes(state.ids, attributes, schemas, layout):
+            for role, source in _by_role(attributes).items():
+                table = _later_attributes(source, state.ids, role, schemas, layout)
                 state.add_nodes(table.ids)
-                changed |= class_tables.write_rows(state.x, table, schemas)
+                changed |= _write_rows(state.x, table, schemas)
                 entry["forgotten"] += table.forgotten
             if labels is not None:
                 read = label_reader(layout, label=label, time=label_time, unlabelled=unlabelled)
                 found = read(labels, state.ids, schema=state.label_schema)
                 if not allow_time_jump:
-                    class_tables.refuse_distant_times(found, state.model.history.events)
+                    _refuse_distant_times(found, state.model.history.events)
                 state.add_nodes(found.ids)
                 entry |= state.add_labels(found, relabel=relabel, progress=progress)
                 entry["forgotten"] += found.forgotten
@@ -296,7 +304,7 @@ class ClassifierDeployment(Versioned[ClassifierState]):
         Raises:
             DataError: None of `nodes` is known, or `t` is no time.
         """
-        return self._answer(_predictions, nodes, t)
+        return self._answer(lambda state: _predictions(state, nodes, t))
 
     def _unpack(self, meta: dict[str, Any], tensors: dict[str, torch.Tensor]) -> ClassifierState:
         # A built-in strategy comes from the folder, which another process may have fitted anew.
@@ -311,7 +319,7 @@ def _predictions(state: ClassifierState, nodes: Ids | None, t: Any) -> pd.DataFr
     rows = where_set(numbers < len(state.ids))
     if not len(rows):
         known(state.ids, names, role)  # With nothing to answer, say what is wrong with the ids.
-    times = None if t is None else class_tables.read_times(t, state.notes["read_options"])
+    times = None if t is None else _read_times(t, state.notes["read_options"])
     if times is not None and len(times) not in (1, len(names)):
         raise SettingError(f"t must be one time or {len(names)}, not {len(times)}.")
     times = None if times is None else times.expand(len(names))[rows]
@@ -323,3 +331,132 @@ def _predictions(state: ClassifierState, nodes: Ids | None, t: Any) -> pd.DataFr
     label = pd.Index(state.learner.classes, dtype=object)[column.numpy()]
     found = pd.DataFrame({"label": label, "probability": probability.double()}, rows.numpy())
     return pd.DataFrame({"node": names}).join(found)
+
+
+def label_reader(layout: Layout, **options: Any) -> Callable[..., Labels]:
+    """`read_labels` with `options` for a table that goes with events of that `layout`."""
+    return partial(beside, layout, read_labels, timezone=_local_zone(layout), **options)
+
+
+def first_attributes(
+    labels: Labels, given: AttributeTables, columns: Sequence[Column] | None, layout: Layout
+) -> tuple[Tensor | None, Schemas, IdMap]:
+    """Features [N, F] beside the first `labels` if there are any, their encoding, and all ids."""
+    if not labels.labels:
+        raise DataError("The table of labels holds no label. Fill in at least one.")
+    ids = labels.ids
+    schemas = Schemas()
+    x = torch.zeros(len(ids), 0)
+    for role, source in _by_role(given).items():
+        read = partial(beside, layout, read_attributes, source, ids, role=role)
+        if table := _without_label(partial(read, columns=columns), labels):
+            if table.role in schemas:
+                raise DataError(f"Two tables describe the {table.role}s. Join them into one.")
+            schemas[table.role] = {"columns": table.schema, "first": x.size(1)}
+            ids = table.ids
+            x = pad(x, (0, table.x.size(1), 0, len(ids) - len(x)))
+            _write_rows(x, table, schemas)
+    return x if schemas else None, schemas, ids
+
+
+def _later_attributes(
+    source: Source, ids: IdMap, role: Any, schemas: Schemas, layout: Layout
+) -> Attributes:
+    """Encoded as the first table of their `role` was."""
+    role = role or (next(iter(schemas)) if len(schemas) == 1 else None)
+    if role not in schemas:
+        raise DataError(
+            "Say whether these attributes are of sources or of destinations."
+            if schemas and role is None
+            else "The classifier was fitted without such attributes. Fit it again with them."
+        )
+    return beside(layout, read_attributes, source, ids, role=role, schema=schemas[role]["columns"])
+
+
+def _without_needless_times(labels: Labels, events: Events) -> Labels:
+    """Drop the times if each node has one label, mostly from before its first event.
+
+    They then say when a row was made. Learning from the events before them would teach nothing.
+    """
+    if labels.t is None or len(labels.nodes.unique()) < len(labels.nodes):
+        return labels
+    ends = torch.cat([events.src, events.dst])
+    since = reduce_by(ends, events.t.double().repeat(2), len(labels.ids), "amin", torch.inf)
+    first = since[labels.nodes]
+    if 2 * (first < labels.t).sum() > first.isfinite().sum():
+        return labels
+    return replace(labels, t=None, schema=labels.schema | {"time": None})
+
+
+def _refuse_distant_times(labels: Labels, events: Events) -> None:
+    """Raise if the newest label is as far from all events as another unit or a wrong year is."""
+    if labels.t is None or not len(labels.t) or not len(events):
+        return
+    start, end = events.t[[0, -1]].tolist()
+    # A twentieth of a Unix time, in whatever unit, is over two years.
+    margin = max(10 * (end - start), abs(end) / 20)
+    if margin and not start - margin <= (newest := labels.t.max().item()) <= end + margin:
+        name = labels.ids.decode(labels.nodes[labels.t.argmax()])[0]
+        raise DataError(
+            f"The newest label, of {name!r}, is at time {newest}, but the events run from {start} "
+            f"to {end}. Correct the time or its unit, or pass allow_time_jump=True "
+            "(--allow-time-jump)."
+        )
+
+
+def _local_zone(layout: Layout) -> str | None:
+    """The zone of the dates that name none."""
+    return None if layout.get("timezone") == STATED else layout.get("timezone")
+
+
+def _read_times(t: Any, layout: Layout) -> Tensor:
+    """One time or many, as numbers, dates or text, in the form that `read_events` gives."""
+    listed = np.atleast_1d(t.cpu() if isinstance(t, Tensor) else t)
+    if listed.dtype.kind in "iuf":
+        return torch.tensor(listed)
+    text = pa.chunked_array([list(map(str, listed))])
+    times = parse_times(text, ReadOptions(timezone=_local_zone(layout)), None)
+    for wrong in listed[~times.valid][:1]:
+        raise DataError(f"{str(wrong)!r} is not a time. Write a number, or a date as 2024-12-31.")
+    return torch.tensor(times.values)
+
+
+def _write_rows(x: Tensor, table: Attributes, schemas: Schemas) -> bool:
+    """Put `table` into its columns of `x`, and say whether that changed anything."""
+    first = schemas[table.role]["first"]
+    block = x[:, first : first + table.x.size(1)]
+    nodes = table.nodes.to(x.device)
+    rows = table.x.to(x)
+    changed = not torch.equal(block[nodes], rows)
+    block[nodes] = rows
+    return changed
+
+
+def _by_role(attributes: AttributeTables) -> Mapping[Role | None, Source]:
+    given = attributes if isinstance(attributes, Mapping) else {None: attributes}
+    return {role: source for role, source in given.items() if source is not None}
+
+
+def _without_label(read: Callable[..., Attributes], labels: Labels) -> Attributes | None:
+    """The attributes without any column that is the label itself, as when one table holds both."""
+    table = read()
+    given = pd.Series(labels.labels, index=labels.nodes.numpy())
+    given = given[given.index.isin(table.frame.index)]
+    rows = table.frame.loc[given.index]
+    copies = [name for name in rows if len(rows) and _spells(rows[name], given)]
+    if not copies:
+        return table
+    warnings.warn(f"The attribute {copies[0]!r} is the label, so it is left out.", stacklevel=4)
+    copied = set(map(str, copies))
+    others = [part["column"] for part in table.schema if str(part["column"]) not in copied]
+    return read(role=table.role, columns=others) if others else None
+
+
+def _spells(cells: pd.Series, labels: pd.Series) -> bool:
+    if pd.api.types.is_numeric_dtype(cells):
+        return bool((cells.to_numpy() == pd.to_numeric(labels, errors="coerce").to_numpy()).all())
+
+    def letters(text: Any) -> list[str]:  # The reader splits a cell into lower-case parts.
+        return sorted(filter(str.isalnum, "".join(text or ()).lower()))
+
+    return all(letters(cell) == letters(label) for cell, label in zip(cells, labels, strict=True))

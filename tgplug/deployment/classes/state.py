@@ -1,9 +1,15 @@
-"""One version of a deployed classifier, and the changes that tables make to it."""
+"""One version of a deployed classifier, and the changes that tables make to it.
+
+Labelled nodes may have attributes that the others lack, such as one filled in with the label. These
+gaps are imitated in training, or the classifier would lean on what it will not be given.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,18 +23,19 @@ from tgplug.continual.strategies import STRATEGIES, unpack_strategy
 from tgplug.continual.strategies.rules import SCORED, TaskReport, correct_answers
 from tgplug.continual.votes import integer_hash
 from tgplug.core import HistoryModel, TemporalModel, with_history
-from tgplug.deployment.classes.gaps import Gap, blanked, find_gaps
-from tgplug.deployment.monitoring import compared
+from tgplug.deployment.folder import compared
 from tgplug.errors import DataError
 from tgplug.graph import Events
 from tgplug.graph.ragged import where_set
 from tgplug.io import IdMap, Labels
+from tgplug.io.attributes import encoded_width
 from tgplug.models import build_model
 from tgplug.online.update.arrival import Arrival
 from tgplug.storage import prefixed, section
 from tgplug.storage.store import Checkpoint
 
-Device = str | torch.device
+Schemas = dict[str, Any]
+"""By role: how its attributes are encoded (`columns`), and where in `x` they start (`first`)."""
 # N-ForGOT's backbone.
 DIM = 100
 NEIGHBORS = 5
@@ -36,6 +43,8 @@ NEIGHBORS = 5
 MOST_BLANKED = 2 / 3
 # A gap that has changed by more than this calls for learning anew.
 GAP_TOLERANCE = 0.1
+_SMALLEST_RATE = 0.05
+_STANDARD_ERRORS = 3
 
 
 def build_encoder(name: str, events: Any, x: Tensor, seed: int) -> TemporalModel:
@@ -93,7 +102,7 @@ class ClassifierState:
         return meta | {"notes": self.notes}, tensors
 
     @staticmethod
-    def unpack(stored: Checkpoint, strategy: Strategy | None, device: Device) -> ClassifierState:
+    def unpack(stored: Checkpoint, strategy: Strategy | None, device: Any) -> ClassifierState:
         meta, tensors = stored
         notes = meta["notes"]
         none = torch.zeros(0, dtype=torch.long)
@@ -187,7 +196,7 @@ class ClassifierState:
         if not self.notes["attributes"]:
             return []
         unlabelled = self.unlabelled().to(self.model.device)
-        return find_gaps(self.x, self.notes["attributes"], self.labels.nodes.unique(), unlabelled)
+        return _find_gaps(self.x, self.notes["attributes"], self.labels.nodes.unique(), unlabelled)
 
     def _untrained(self) -> ContinualClassifier:
         events = self.model.history.events
@@ -201,7 +210,7 @@ class ClassifierState:
     def _learn(self, new: KnownLabels, classes: list[Label], progress: Progress) -> None:
         gaps = self._gaps()
         names = [classes[column] for column in new.y.tolist()]
-        with blanked(self.x, gaps, self.labels.nodes, most=MOST_BLANKED):
+        with _blanked(self.x, gaps, self.labels.nodes, most=MOST_BLANKED):
             report = self.learner.learn_task(
                 new.nodes, names, t=new.t, relabel=True, progress=progress
             )
@@ -218,14 +227,71 @@ class ClassifierState:
         trial = replace(self, learner=self._untrained())
         validation = (held.nodes, held.y, *([] if held.t is None else [held.t]))
         with (
-            blanked(trial.x, gaps, train.nodes, most=MOST_BLANKED),
-            blanked(trial.x, gaps, held.nodes),
+            _blanked(trial.x, gaps, train.nodes, most=MOST_BLANKED),
+            _blanked(trial.x, gaps, held.nodes),
         ):
             return trial.learner.learn_task(train.nodes, train.y, t=train.t, validation=validation)
 
     def _monitored(self, earlier: KnownLabels, new: KnownLabels) -> dict[str, Any]:
         scored = new.few(SCORED)
-        with blanked(self.x, self._gaps(), scored.nodes):
+        with _blanked(self.x, self._gaps(), scored.nodes):
             logits = self.learner.logits(scored.nodes, t=scored.t)
         right = correct_answers(self.model, earlier, len(self.learner.classes), scored, logits)
         return compared({name: {"accuracy": row} for name, row in right.items()})
+
+
+class Gap(NamedTuple):
+    """An attribute that is blank more often among the unlabelled nodes."""
+
+    name: str
+    columns: slice
+    """Where it is among the features."""
+    blank: Tensor
+    """Its features when it is empty, or holds a placeholder such as "to do"."""
+    rate: float
+    """The share of labelled nodes that must lose it to be like the unlabelled ones."""
+
+
+def _find_gaps(x: Tensor, schemas: Schemas, labelled: Tensor, unlabelled: Tensor) -> list[Gap]:
+    """Compare the rows of `x` [N, F] of two lists of distinct nodes, attribute by attribute."""
+    gaps = []
+    for schema in schemas.values() if len(labelled) and len(unlabelled) else ():
+        columns = slice(schema["first"])
+        for part in schema["columns"]:
+            columns = slice(columns.stop, columns.stop + encoded_width(part))
+            blank, rate = _excess(x[labelled, columns], x[unlabelled, columns])
+            if rate >= _SMALLEST_RATE:
+                gaps.append(Gap(str(part["column"]), columns, blank, rate))
+    return gaps
+
+
+@contextmanager
+def _blanked(x: Tensor, gaps: Sequence[Gap], nodes: Tensor, *, most: float = 1) -> Iterator[None]:
+    """Within the block, `nodes` lack each attribute at its rate, or at `most` if that is lower."""
+    rows = x[nodes]
+    draws = integer_hash(nodes) / 2**31  # A node that lacks an attribute does so in every task.
+    for gap in gaps:
+        x[nodes[draws < min(gap.rate, most)], gap.columns] = gap.blank
+    try:
+        yield
+    finally:
+        x[nodes] = rows
+
+
+def _excess(labelled: Tensor, unlabelled: Tensor) -> tuple[Tensor, float]:
+    """The blank [W] of one attribute and its rate, from the features [n, W] of both groups."""
+    empty = torch.zeros_like(unlabelled[0])
+    blanks = [empty]
+    if len(filled := unlabelled[unlabelled.any(dim=1)]):
+        spread = torch.arange(2, len(empty) + 2, device=empty.device).log()
+        blanks.append(filled[(filled * spread).sum(dim=1).mode().indices])
+    rates = []
+    for blank in blanks:
+        same = [(rows == blank).all(dim=1).float() for rows in (labelled, unlabelled)]
+        before, after = (float(matches.mean()) for matches in same)
+        variance = float(torch.cat(same).var()) * (1 / len(labelled) + 1 / len(unlabelled))
+        # A real value may be commoner too, where the two groups differ in their classes.
+        is_blank = blank is empty or before < 0.1 * after or after > 0.95
+        is_clear = after - before > _STANDARD_ERRORS * variance**0.5
+        rates.append((after - before) / (1 - before) if is_blank and is_clear else 0)
+    return blanks[rates.index(max(rates))], min(sum(rates), 1)

@@ -1,8 +1,9 @@
-"""Recommendations, audiences, similar nodes and embeddings, as tables in the user's own ids."""
+"""What a served link model answers, as tables in the user's own ids."""
 
+import threading
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,13 +12,15 @@ import torch
 from torch import Tensor
 
 from tgplug._common import require_choice, require_count
-from tgplug.deployment.ids import Ids, as_names, ids_of, is_many, known
+from tgplug.core import HistoryModel
+from tgplug.deployment.base import Ids, as_names, ids_of, is_many, known
 from tgplug.errors import SettingError
-from tgplug.graph import History
+from tgplug.graph import Events, History
+from tgplug.graph.history import hiding
 from tgplug.graph.ragged import find, reduce_by
-from tgplug.io.id_map import OTHER_ROLE, IdMap, Role
+from tgplug.io.id_map import OTHER_ROLE, Role
 from tgplug.online import OnlineMetaWrapper
-from tgplug.online.serving import Ranker, Recommender
+from tgplug.online.serving import CATALOGUE, Ranker, Recommender
 
 Among = Ids | Iterable[Ids] | Mapping[Any, Ids]
 Kind = str | int | None
@@ -30,6 +33,11 @@ _PAIRS_AT_ONCE = 1 << 24
 _SOURCES_SCORED = 2048
 _SPARE_SOURCES = 48
 _WALK_WIDTH = 64
+_PREPARED_ANEW = 4096
+_RECENT = 1024
+_PARTNERS = 32
+_USUAL = 8
+_ROUNDING = 1e-5
 
 
 class Question(NamedTuple):
@@ -43,125 +51,249 @@ class Question(NamedTuple):
     edge_type: Kind = None
 
 
-def recommend(online: OnlineMetaWrapper, sources: Ids | None, question: Question) -> pd.DataFrame:
-    ids = ids_of(online)
-    if sources is None and isinstance(question.among, Mapping):
-        sources = list(question.among)
-    if sources is None:
-        names = ids.decode(_nodes_in_role(online, "source"))
-    else:
-        names = as_names(sources, "sources")
-    src, unknown = encoded(ids, names, "source")
-    src = src.masked_fill(src == len(ids), max(len(ids), online.model.num_nodes))
-    table = ranked(online, online.ranker, names, src, question)
-    table.attrs["unknown_sources"] = unknown
-    return table
+class Answers:
+    """The questions of `Deployment`, put to one version."""
 
+    def __init__(self, online: OnlineMetaWrapper) -> None:
+        self.online = online
+        self.model = online.history_model
+        self.ranker = online.ranker
+        self.ids = ids_of(online)
+        self.stranger = len(self.ids)
+        """The node that stands for every unknown id."""
 
-def ranked(
-    online: OnlineMetaWrapper, ranker: Ranker, names: list[str], src: Tensor, question: Question
-) -> pd.DataFrame:
-    """The answers of `ranker` for the nodes `src` [B], which have these `names`."""
-    k, among, exclude, exclude_seen, only_seen, edge_type = question
-    require_count("k", k)
-    if exclude_seen and only_seen:
-        raise SettingError("exclude_seen and only_seen leave nothing. Give one of them.")
-    ids = ids_of(online)
-    model = ranker.model
-    now = model.read_times(None, 1)
-    groups = defaultdict(list)
-    lists = _list_of_each(among, names, "among"), _list_of_each(exclude, names, "exclude", ())
-    for place, group in enumerate(zip(*lists, strict=True)):
-        groups[group].append(place)
-    parts = [(src[:0].cpu(), src[:0].cpu(), torch.zeros(0))]
-    unknown = []
-    for (listed, excluded), rows in groups.items():
-        barred = _retired(online) if online.notes["retired"] or excluded else None
-        if barred is not None and excluded:
-            nodes, missing = encoded(ids, [*excluded], "destination")
-            barred = barred.index_fill(0, nodes.to(model.device), True)
-            unknown += missing
-        pool = None
-        if listed is not None:
-            nodes, missing = encoded(ids, [*listed], "destination")
-            pool = nodes[nodes < len(ids)].unique().to(model.device)
-            unknown += missing
-        row = torch.tensor(rows)
-        best = Recommender(ranker, k, exclude_seen, only_seen=only_seen, barred=barred)
-        query = typed(online, edge_type, len(row))
-        found, scores = (part.cpu() for part in best(src[row].to(model.device), now, query, pool))
-        parts.append((row.repeat_interleave(found.size(1)), found.flatten(), scores.flatten()))
-    return _table(_COLUMNS, ids, names, parts, unknown)
+    def recommend(self, sources: Ids | None, question: Question) -> pd.DataFrame:
+        if sources is None and isinstance(question.among, Mapping):
+            sources = list(question.among)
+        if sources is None:
+            names = self.ids.decode(self._nodes_in_role("source"))
+        else:
+            names = as_names(sources, "sources")
+        src, unknown = self._encoded(names, "source")
+        src = src.masked_fill(src == self.stranger, max(self.stranger, self.model.num_nodes))
+        table = self._ranked(self.ranker, names, src, question)
+        table.attrs["unknown_sources"] = unknown
+        return table
 
+    def recommend_for(
+        self, copy: Callable[..., OnlineMetaWrapper], given: Ids, asked: Question
+    ) -> pd.DataFrame:
+        """Visitors join and leave the history of one `copy` of the served version, in turns."""
+        dst, unknown = self._encoded(as_names(given, "destinations"), "destination")
+        twin, turn = self.ranker.remembered("twin", lambda: (copy(self.online), threading.Lock()))
+        model = twin.history_model
+        dst = dst[dst < self.stranger].to(model.device)
+        questions = [asked]
+        catalogue = self.ranker.catalogue()
+        if len(catalogue) <= _PREPARED_ANEW:
+            prepared = {CATALOGUE: torch.cat([catalogue, dst]).unique()}
+        elif asked.among is None:
+            # The visit changes little about other destinations, so only its own are prepared anew.
+            prepared = self.ranker.export()
+            if not asked.exclude_seen:
+                questions = [asked._replace(among=self.ids.decode(dst))]
+                questions += [] if asked.only_seen else [asked._replace(exclude_seen=True)]
+        with turn:
+            model.grow(self.stranger + 1)
+            visit = _visit(model, self.stranger, dst)
+            with model.transaction(visit.nodes, commit=False):
+                if len(visit):
+                    model.append(visit)
+                ranker = Ranker(model).fix()
+                if asked.among is None:
+                    ranker.adopt(prepared)
+                src = dst.new_tensor([self.stranger])
+                tables = [self._ranked(ranker, [""], src, question) for question in questions]
+        both = pd.concat(tables).sort_values("score", ascending=False, kind="stable")
+        table = both.iloc[: asked.k, 1:].reset_index(drop=True)
+        table.attrs["unknown_ids"] = unknown + tables[0].attrs["unknown_ids"]
+        return table
 
-def audience(
-    online: OnlineMetaWrapper, given: Ids, k: int, exclude_seen: bool, edge_type: Kind
-) -> pd.DataFrame:
-    require_count("k", k)
-    ids = ids_of(online)
-    model = online.history_model
-    names = as_names(given, "destinations")
-    everyone = _nodes_in_role(online, "source").to(model.device)
-    parts = [(everyone[:0], everyone[:0], torch.zeros(0, device=model.device))]
-    for row, dst in enumerate(known(ids, names).to(model.device).view(-1, 1)):
-        visits = model.history.index("incoming").newest(dst, None, None if exclude_seen else 0)[1]
-        left_out = torch.cat([dst, model.history.other_end(visits)])
+    def audience(self, given: Ids, k: int, exclude_seen: bool, edge_type: Kind) -> pd.DataFrame:
+        require_count("k", k)
+        history = self.model.history
+        names = as_names(given, "destinations")
+        everyone = self._nodes_in_role("source").to(history.device)
         most = len(everyone) if len(everyone) <= _SOURCES_SCORED else k + _SPARE_SOURCES
-        src = everyone if most >= len(everyone) else _close_to(model.history, dst, most)
-        src = src[find(everyone, src)[1] & ~torch.isin(src, left_out)][:most]
-        if len(src) and not _retired(online)[dst]:
-            query = typed(online, edge_type, len(src))
-            asked = src, dst, model.read_times(None, 1), query
-            scores = torch.cat(online.ranker.each_block(lambda _, block: block[:, 0], *asked))
-            order = scores.argsort(descending=True, stable=True)[:k]
-            parts.append((torch.full_like(order, row), src[order], scores[order]))
-    return _table(("destination", "source", "score"), ids, names, parts, [])[list(_COLUMNS)]
+        parts = []
+        for row, dst in enumerate(known(self.ids, names).to(history.device).view(-1, 1)):
+            visits = history.index("incoming").newest(dst, None, None if exclude_seen else 0)[1]
+            left_out = torch.cat([dst, history.other_end(visits)])
+            src = everyone if most >= len(everyone) else _close_to(history, dst, most)
+            src = src[find(everyone, src)[1] & ~torch.isin(src, left_out)][:most]
+            if len(src) and not self._retired()[dst]:
+                asked = src, dst, self.model.read_times(None, 1), self._typed(edge_type, len(src))
+                scores = torch.cat(self.ranker.each_block(lambda _, block: block[:, 0], *asked))
+                order = scores.argsort(descending=True, stable=True)[:k]
+                parts.append((torch.full_like(order, row), src[order], scores[order]))
+        return self._table(("destination", "source", "score"), names, parts, [])[list(_COLUMNS)]
 
+    def explain(
+        self, source: str | int, destination: str | int, k: int, kind: Kind
+    ) -> pd.DataFrame:
+        """How far the score falls when the source's events with one partner are left out.
 
-def similar(
-    online: OnlineMetaWrapper, given: Ids, k: int, role: Role, among: Ids | None
-) -> pd.DataFrame:
-    require_count("k", k)
-    ids = ids_of(online)
-    names = as_names(given, "ids")
-    nodes = known(ids, names, role)
-    pool, unknown = encoded(ids, [] if among is None else as_names(among, "among"), role)
-    pool = _nodes_in_role(online, role) if among is None else pool[pool < len(ids)].unique()
-    pool = _offered(online, pool) if role == "destination" else pool
-    z, z_pool = (torch.nn.functional.normalize(_embed(online, some)) for some in (nodes, pool))
-    blocks = z.split(max(_PAIRS_AT_ONCE // max(len(pool), 1), 1))
-    tops = [(block @ z_pool.T).topk(min(k + 1, len(pool))) for block in blocks]
-    scores, places = (torch.cat(part).cpu() for part in zip(*tops, strict=True))
-    best = pool[places]
-    shown = best != nodes.unsqueeze(1)
-    shown &= shown.cumsum(1) <= k
-    part = shown.nonzero()[:, 0], best[shown], scores[shown]
-    return _table(("id", "similar", "score"), ids, names, [part], unknown)
+        The source is scored many times in one batch, and each row finds another partner missing
+        from the history. That works for every model that reads the history, and changes nothing.
+        """
+        require_count("k", k)
+        model = self.model
+        history = model.history
+        src = known(self.ids, source, "source").to(model.device)
+        dst = known(self.ids, destination).to(model.device)
+        if not len(src) == len(dst) == 1:
+            raise SettingError("explain takes one source and one destination.")
+        entries = history.index().newest(src, None, None)[1]
+        partners, partner = history.other_end(entries).unique(return_inverse=True)
+        last = reduce_by(partner, entries >> 1, len(partners), "amax")
+        urgency = last.masked_fill(partners == dst, len(history))
+        chosen = urgency.argsort(descending=True)[:_PARTNERS]
+        nodes = partners[chosen]
+        # The row after those of the partners has the whole past, and the last one none of it.
+        missing = torch.cat([nodes, src.new_tensor([-1, -2])])
 
+        def hides(asked: Tensor, row: Tensor, entries: Tensor) -> Tensor:
+            lacks = missing[((asked == src).cumsum(0) - 1) % len(missing)][row]
+            entries = entries.clamp(max=2 * len(history) - 1)  # An empty place may hold anything.
+            is_own = (asked[row] == src) & (history.other_end(entries ^ 1) == src)
+            return is_own & ((lacks == -2) | (lacks == history.other_end(entries)))
 
-def embeddings(online: OnlineMetaWrapper, given: Ids | None, role: Role) -> pd.DataFrame:
-    ids = ids_of(online)
-    nodes = _nodes_in_role(online, role) if given is None else known(ids, given, role)
-    z = _embed(online, nodes).cpu().numpy()
-    index = pd.Index(ids.decode(nodes), name=role)
-    return pd.DataFrame(z, index=index, columns=[f"z{column}" for column in range(z.shape[1])])
+        usual = history["dst"][:: len(history) // _USUAL + 1]
+        query = self._typed(kind, len(missing))
+        token = hiding.set(hides)
+        try:
+            with self.ranker.reading():
+                asked = src.repeat(len(missing)), torch.cat([dst, usual])[None]
+                scores = model.score_rows(*asked, model.read_times(None, 1), **query).double()
+        finally:
+            hiding.reset(token)
+        effects = scores[-2, 0] - scores[:-2, 0]
+        cells = nodes == dst, partner.bincount()[chosen], history["t"][last[chosen]], effects
+        names = self.ids.decode(nodes)
+        rows = [
+            ("met before" if is_own else "related", name, *rest)
+            for name, is_own, *rest in zip(names, *(c.tolist() for c in cells), strict=True)
+            if abs(rest[-1]) > _ROUNDING
+        ]
+        newest, visits = history.index("incoming").nth_newest(dst, None, torch.ones_like(dst))
+        when = history["t"][newest >> 1].item() if visits else None
+        appeal = float(scores[-1, 0] - scores[-1, 1:].mean())
+        rows.append(("popularity", *self.ids.decode(dst), int(visits), when, appeal))
+        rows.sort(key=lambda row: row[-1], reverse=True)
+        table = pd.DataFrame(rows[:k], columns=["reason", "id", "events", "last_time", "effect"])
+        table.attrs["score"] = float(scores[-2, 0])
+        return table
 
+    def similar(self, given: Ids, k: int, role: Role, among: Ids | None) -> pd.DataFrame:
+        require_count("k", k)
+        names = as_names(given, "ids")
+        nodes = known(self.ids, names, role)
+        pool, unknown = self._encoded([] if among is None else as_names(among, "among"), role)
+        pool = self._nodes_in_role(role) if among is None else pool[pool < self.stranger].unique()
+        pool = self._offered(pool) if role == "destination" else pool
+        z, z_pool = (torch.nn.functional.normalize(self._embed(some)) for some in (nodes, pool))
+        blocks = z.split(max(_PAIRS_AT_ONCE // max(len(pool), 1), 1))
+        tops = [(block @ z_pool.T).topk(min(k + 1, len(pool))) for block in blocks]
+        scores, places = (torch.cat(part).cpu() for part in zip(*tops, strict=True))
+        best = pool[places]
+        shown = best != nodes.unsqueeze(1)
+        shown &= shown.cumsum(1) <= k
+        part = shown.nonzero()[:, 0], best[shown], scores[shown]
+        return self._table(("id", "similar", "score"), names, [part], unknown)
 
-def encoded(ids: IdMap, names: Sequence[str], role: Role) -> tuple[Tensor, list[str]]:
-    """The nodes of `names`, with `len(ids)` for each unknown one; and those unknown ones."""
-    nodes = ids.encode(names, role, allow_unknown=True)
-    unknown = [names[place] for place in (nodes == len(ids)).nonzero().flatten().tolist()]
-    other = OTHER_ROLE[role]
-    if len(unknown) == len(names) > 1 and all(name in ids.numbers(other) for name in names):
-        found = f"None of the {role}s given is a known {role}, but all are {other}s"
-        warnings.warn(f"{found}, such as {names[0]!r}.", stacklevel=5)
-    return nodes, unknown
+    def embeddings(self, given: Ids | None, role: Role) -> pd.DataFrame:
+        nodes = self._nodes_in_role(role) if given is None else known(self.ids, given, role)
+        z = self._embed(nodes).cpu().numpy()
+        index = pd.Index(self.ids.decode(nodes), name=role)
+        return pd.DataFrame(z, index=index, columns=[f"z{column}" for column in range(z.shape[1])])
 
+    def _ranked(
+        self, ranker: Ranker, names: list[str], src: Tensor, question: Question
+    ) -> pd.DataFrame:
+        """The answers of `ranker` for the nodes `src` [B], which have these `names`."""
+        k, among, exclude, exclude_seen, only_seen, edge_type = question
+        require_count("k", k)
+        if exclude_seen and only_seen:
+            raise SettingError("exclude_seen and only_seen leave nothing. Give one of them.")
+        model = ranker.model
+        now = model.read_times(None, 1)
+        groups = defaultdict(list)
+        lists = _list_of_each(among, names, "among"), _list_of_each(exclude, names, "exclude", ())
+        for place, group in enumerate(zip(*lists, strict=True)):
+            groups[group].append(place)
+        parts = []
+        unknown = []
+        for (listed, excluded), rows in groups.items():
+            barred = self._retired() if self.online.notes["retired"] or excluded else None
+            if barred is not None and excluded:
+                nodes, missing = self._encoded([*excluded], "destination")
+                barred = barred.index_fill(0, nodes.to(model.device), True)
+                unknown += missing
+            pool = None
+            if listed is not None:
+                nodes, missing = self._encoded([*listed], "destination")
+                pool = nodes[nodes < self.stranger].unique().to(model.device)
+                unknown += missing
+            row = torch.tensor(rows)
+            best = Recommender(ranker, k, exclude_seen, only_seen=only_seen, barred=barred)
+            query = self._typed(edge_type, len(row))
+            found, scores = best(src[row].to(model.device), now, query, pool)
+            parts.append((row.repeat_interleave(found.size(1)), found.flatten(), scores.flatten()))
+        return self._table(_COLUMNS, names, parts, unknown)
 
-def typed(online: OnlineMetaWrapper, edge_type: Kind, rows: int) -> dict[str, Tensor]:
-    """The query attributes [rows] that ask for the type with this name."""
-    given = {} if edge_type is None else {"edge_type": ids_of(online).edge_type(edge_type)}
-    return online.history_model.read_attributes(given, rows)
+    def _encoded(self, names: Sequence[str], role: Role) -> tuple[Tensor, list[str]]:
+        """The nodes of `names`, with `stranger` for each unknown one; and those unknown ones."""
+        nodes = self.ids.encode(names, role, allow_unknown=True)
+        unknown = [names[place] for place in (nodes == self.stranger).nonzero().flatten().tolist()]
+        other = OTHER_ROLE[role]
+        if len(unknown) == len(names) > 1 and all(one in self.ids.numbers(other) for one in names):
+            found = f"None of the {role}s given is a known {role}, but all are {other}s"
+            warnings.warn(f"{found}, such as {names[0]!r}.", stacklevel=6)
+        return nodes, unknown
+
+    def _typed(self, edge_type: Kind, rows: int) -> dict[str, Tensor]:
+        """The query attributes [rows] that ask for the type with this name."""
+        given = {} if edge_type is None else {"edge_type": self.ids.edge_type(edge_type)}
+        return self.model.read_attributes(given, rows)
+
+    def _nodes_in_role(self, role: Role) -> Tensor:
+        require_choice("role", role, ("source", "destination"))
+        history = self.model.history
+        if role == "source":
+            return self.ranker.remembered("sources", lambda: history["src"].unique().cpu())
+        return self._offered(self.ranker.catalogue().cpu())
+
+    def _retired(self) -> Tensor:
+        """Whether each node is, up to the one that stands for unknown ids."""
+
+        def mask() -> Tensor:
+            retired = torch.zeros(self.stranger + 1, dtype=torch.bool)
+            retired[self.ids.encode(self.online.notes["retired"], "destination")] = True
+            return retired.to(self.model.device)
+
+        return self.ranker.remembered("retired", mask)
+
+    def _offered(self, destinations: Tensor) -> Tensor:
+        return destinations[~self._retired().cpu()[destinations]]
+
+    def _embed(self, nodes: Tensor) -> Tensor:
+        # One node for none, since only a real embedding shows the width.
+        blocks = (nodes if len(nodes) else nodes.new_zeros(1)).split(_NODES_AT_ONCE)
+        return torch.cat([self.online.embed(block).float() for block in blocks])[: len(nodes)]
+
+    def _table(
+        self, columns: Sequence[str], names: list[str], parts: list[Part], unknown: list[str]
+    ) -> pd.DataFrame:
+        parts = parts or [(torch.arange(0),) * 3]
+        row, found, scores = (torch.cat(part).cpu() for part in zip(*parts, strict=True))
+        order = row.numpy().argsort(kind="stable")
+        order = order[found.numpy()[order] >= 0]
+        asked = np.array(names, dtype=object)[row.numpy()[order]]
+        given = np.array(self.ids.decode(found[order]), dtype=object)
+        cells = asked, given, scores.double().numpy()[order]
+        table = pd.DataFrame(dict(zip(columns, cells, strict=True)), copy=False)
+        table.attrs["unknown_ids"] = sorted(set(unknown))
+        return table
 
 
 def _list_of_each(
@@ -170,6 +302,10 @@ def _list_of_each(
     """The ids that `given` lists for each source. Without a `default`, a dict must have all."""
     if given is None:
         return [None] * len(names)
+    if isinstance(given, pd.Series) and any(map(is_many, given)):  # As `groupby` gives.
+        is_keyed = given.index.name is not None or given.index.inferred_type == "string"
+        if is_keyed and given.index.is_unique and {*as_names(given.index, what)} & {*names}:
+            given = dict(given)
     if isinstance(given, Mapping):
         by_name = dict(zip(as_names(list(given), what), given.values(), strict=True))
         for name in names:
@@ -207,44 +343,12 @@ def _heaviest(nodes: Tensor, mass: Tensor) -> tuple[Tensor, Tensor]:
     return nodes[order], mass
 
 
-def _nodes_in_role(online: OnlineMetaWrapper, role: Role) -> Tensor:
-    require_choice("role", role, ("source", "destination"))
-    history = online.history_model.history
-    if role == "source":
-        return online.ranker.remembered("sources", lambda: history["src"].unique().cpu())
-    return _offered(online, online.ranker.catalogue().cpu())
-
-
-def _retired(online: OnlineMetaWrapper) -> Tensor:
-    """Whether each node is, up to the one that stands for unknown ids."""
-
-    def mask() -> Tensor:
-        ids = ids_of(online)
-        retired = torch.zeros(len(ids) + 1, dtype=torch.bool)
-        retired[ids.encode(online.notes["retired"], "destination")] = True
-        return retired.to(online.history_model.device)
-
-    return online.ranker.remembered("retired", mask)
-
-
-def _offered(online: OnlineMetaWrapper, destinations: Tensor) -> Tensor:
-    return destinations[~_retired(online).cpu()[destinations]]
-
-
-def _embed(online: OnlineMetaWrapper, nodes: Tensor) -> Tensor:
-    # One node for none, since only a real embedding shows the width.
-    blocks = (nodes if len(nodes) else nodes.new_zeros(1)).split(_NODES_AT_ONCE)
-    return torch.cat([online.embed(block).float() for block in blocks])[: len(nodes)]
-
-
-def _table(
-    columns: Sequence[str], ids: IdMap, names: list[str], parts: list[Part], unknown: list[str]
-) -> pd.DataFrame:
-    row, found, scores = (torch.cat(part).cpu() for part in zip(*parts, strict=True))
-    order = row.numpy().argsort(kind="stable")
-    order = order[found.numpy()[order] >= 0]
-    asked = np.array(names, dtype=object)[row.numpy()[order]]
-    cells = asked, np.array(ids.decode(found[order]), dtype=object), scores.double().numpy()[order]
-    table = pd.DataFrame(dict(zip(columns, cells, strict=True)), copy=False)
-    table.attrs["unknown_ids"] = sorted(set(unknown))
-    return table
+def _visit(model: HistoryModel, visitor: int, dst: Tensor) -> Events:
+    """Events just after the history's, with the weight and the type that are usual of late."""
+    recent = model.history.events[-_RECENT:]
+    wanted = recent if recent.weight is None else recent[recent.weight > 0]
+    usual = {name: rows.mode(0).values for name, rows in wanted.attributes.items() if len(rows)}
+    attributes = {name: value.expand(len(dst), *value.shape) for name, value in usual.items()}
+    msg = recent.msg.new_zeros(len(dst), recent.msg.size(1))
+    t = model.read_times(None, 1).expand(len(dst))
+    return Events(torch.full_like(dst, visitor), dst, t, msg, attributes)

@@ -1,15 +1,20 @@
-"""Makes a deployment's wrappers: the first, and an independent one for each loaded version."""
+"""Makes a deployment's wrappers: the first, and an independent one for each loaded version.
+
+Their models come from a recipe or from the user, and their attributes from tables.
+"""
 
 from __future__ import annotations
 
 import inspect
 import uuid
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
+import pandas as pd
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -18,10 +23,12 @@ from torch.utils._pytree import tree_leaves
 from tgplug._common import copied, require_choice, require_count, seeded
 from tgplug.core import TemporalModel
 from tgplug.datasets import LinkDataset
-from tgplug.deployment.ids import ids_of
-from tgplug.deployment.links.attributes import NewAttributes
+from tgplug.deployment.base import ids_of
 from tgplug.errors import CheckpointError, EventError, ModelError, SettingError
 from tgplug.graph import Events, as_events
+from tgplug.io import IdMap, read_attributes
+from tgplug.io.id_map import Role
+from tgplug.io.parse.keyed import beside
 from tgplug.models import NodeAttributes, RecencyPrior, build_model
 from tgplug.models.catalog import HEURISTICS, LEARNED
 from tgplug.online import EdgeReducer, OnlineMetaWrapper
@@ -161,8 +168,7 @@ class Builder:
             self._configured[key] = {k: v for k, v in before.items() if k not in settings} | new
 
     def refuse_needless_model(self, notes: Mapping[str, Any]) -> None:
-        recipe = Recipe(**notes["recipe"])
-        if self.model is not None and recipe.model != _OWN:
+        if self.model is not None and (recipe := Recipe(**notes["recipe"])).model != _OWN:
             raise CheckpointError(f"The folder holds the built-in {recipe}, so leave out model=.")
 
     def _placed(self, model: TemporalModel) -> TemporalModel:
@@ -283,3 +289,54 @@ def _code_among(settings: Mapping[str, Any]) -> dict[str, Any]:
 def _require_settings(settings: Mapping[str, Any]) -> None:
     for name in settings.keys() - NAMES.keys():
         raise SettingError(f"There is no setting {name!r}. There are: {', '.join(NAMES)}.")
+
+
+class NewAttributes:
+    """The `frames` that have rows, by role; the map with their `ids`; and what to note."""
+
+    def __init__(
+        self, tables: Mapping[Role, Any], ids: IdMap, earlier: Mapping[str, Any], layout: Any
+    ) -> None:
+        """Read each table as the `earlier` one of its role was read, beside events of `layout`."""
+        self.frames: dict[Role, pd.DataFrame] = {}
+        self.ids = ids
+        self.notes = dict(earlier)
+        self.forgotten = 0
+        """How many rows were left out, since they are about a forgotten id."""
+        for role, table in tables.items():
+            if table is None:
+                continue
+            schema = earlier.get(role, {}).get("schema")
+            found = beside(layout, read_attributes, table, self.ids, role=role, schema=schema)
+            self.forgotten += found.forgotten
+            if len(found.frame):
+                self.ids = found.ids
+                self.frames[role] = found.frame
+                self.notes[role] = {"schema": list(map(_anonymous, found.schema))}
+
+    def give_to(self, online: OnlineMetaWrapper) -> int:
+        """Set the attributes, and say of how many nodes; of none, if the model had them all."""
+        name = online.notes["recipe"]["model"]
+        if self.frames and name in HEURISTICS:
+            warnings.warn(f"{name} is a fixed rule, and ignores attributes.", stacklevel=3)
+        if not self.frames or name in HEURISTICS:
+            return 0
+        if (held := online.history_model.node_attributes) is None:
+            raise SettingError(
+                "This model has no place for attributes. Fit it with source_features= "
+                "(--source-features) or destination_features= (--destination-features), and, if "
+                "it is your own, with prior=True."
+            )
+        online.ids = self.ids
+        online.notes["attributes"] = self.notes
+        before = held.snapshot()
+        online.set_attributes(**{f"{role}s": frame for role, frame in self.frames.items()})
+        is_repeat = all(before[key].equal(now) for key, now in held.snapshot().items())
+        return 0 if is_repeat else sum(map(len, self.frames.values()))
+
+
+def _anonymous(column: dict[str, Any]) -> dict[str, Any]:
+    """The schema without its list of values, which no model needs and `forget` would miss."""
+    if "values" not in column:
+        return column
+    return column | {"values": [], "shared": column["shared"] + len(column["values"])}

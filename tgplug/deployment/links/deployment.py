@@ -18,17 +18,11 @@ from tgplug._common import Progress, silent
 from tgplug._defaults import EPOCHS
 from tgplug.core import TemporalModel
 from tgplug.datasets import LinkDataset
-from tgplug.deployment import tables
-from tgplug.deployment.admission import Rules, admit, counts
-from tgplug.deployment.base import UNFINISHED_FIT, Versioned
-from tgplug.deployment.ids import Ids, ids_of, known
-from tgplug.deployment.links import answers
-from tgplug.deployment.links.answers import Among, Kind, Question
-from tgplug.deployment.links.attributes import AttributeTables, NewAttributes
-from tgplug.deployment.links.builder import Builder, factory_of, hand_over
-from tgplug.deployment.links.reasons import explain
+from tgplug.deployment.base import UNFINISHED_FIT, Ids, Versioned, ids_of, known
+from tgplug.deployment.links.answers import Among, Answers, Kind, Question
+from tgplug.deployment.links.builder import Builder, NewAttributes, factory_of, hand_over
 from tgplug.deployment.links.rules import score_before
-from tgplug.deployment.links.visitors import recommend_for
+from tgplug.deployment.tables import Rules, admit, counts, file_name, read_first, split_options
 from tgplug.errors import SettingError
 from tgplug.graph import Events, as_events
 from tgplug.graph.events import in_zone
@@ -38,7 +32,8 @@ from tgplug.online import OnlineMetaWrapper, UpdateReport
 from tgplug.online.checkpoint import KIND
 from tgplug.online.update.arrival import Arrival
 from tgplug.storage import StrPath, prefixed, section
-from tgplug.storage.store import DERIVED, Checkpoint
+from tgplug.storage.manifest import Checkpoint
+from tgplug.storage.store import DERIVED
 
 _PREPARED = DERIVED + __version__
 _MANY_ITEMS = 2000
@@ -125,11 +120,11 @@ class Deployment(Versioned[OnlineMetaWrapper]):
             DataError: A table is missing, broken or ambiguous.
             CheckpointError: `folder` already holds a model, or cannot be written to.
         """
-        layout, settings = tables.split_options(options)
-        features: AttributeTables = {"source": source_features, "destination": destination_features}
+        layout, settings = split_options(options)
+        features: dict[Role, Any] = {"source": source_features, "destination": destination_features}
         run = cls(folder, device=device)
         with run._creating(overwrite=overwrite, keep=keep) as earlier:
-            data = tables.read_first(events, layout, earlier, allow_time_jump=allow_time_jump)
+            data = read_first(events, layout, earlier, allow_time_jump=allow_time_jump)
             described = NewAttributes(features, data.ids, {}, data.read_options)
             online = run._builder.first(data, described, model, prior, preset, settings, earlier)
             retired = online.notes["retired"] = earlier.notes.get("retired", [])
@@ -210,18 +205,16 @@ class Deployment(Versioned[OnlineMetaWrapper]):
             DataError: The table is missing, broken or ambiguous, or looks like a mistake.
             EventError: A time is far from the others, or late events cannot be taken.
         """
-        features: AttributeTables = {"source": source_features, "destination": destination_features}
+        features: dict[Role, Any] = {"source": source_features, "destination": destination_features}
         if all(table is None for table in (events, *features.values())):
             raise SettingError("An update needs a table of events or of attributes.")
         with self._changing() as online:
-            model = online.history_model
-            rules = Rules(late or online.late, replace, allow_time_jump, as_written)
             result = {"new_events": 0, "forgotten": 0}
             arrival = None
             if events is not None:
-                reading = tables.read_later(events, options, online, model.history.events, rules)
+                rules = Rules(late or online.late, replace, allow_time_jump, as_written)
+                reading, arrival = admit(events, options, online, online.history_model, rules)
                 online.ids = reading.ids
-                arrival = admit(model, reading, rules, online.notes)
                 result |= counts(arrival) | {"forgotten": reading.forgotten}
             layout = online.notes["read_options"] | options
             schemas = online.notes.get("attributes", {})
@@ -232,7 +225,7 @@ class Deployment(Versioned[OnlineMetaWrapper]):
             if arrival is not None and is_news:
                 scores = score_before(online, arrival)
                 online, report = self._take(online, arrival, learn=learn)
-                entry: dict[str, Any] = {"file": tables.file_name(events), **counts(arrival)}
+                entry: dict[str, Any] = {"file": file_name(events), **counts(arrival)}
                 entry |= {"last_time": online.model.last_time, **scores}
                 entry |= {key: getattr(report, key) for key in _REPORTED}
                 entry |= {"reference_lead": report.lead, "reference_margin": report.margin}
@@ -323,7 +316,7 @@ class Deployment(Versioned[OnlineMetaWrapper]):
             `unknown_sources`, and the `unknown_ids` of the other lists.
         """
         question = Question(k, among, exclude, exclude_seen, only_seen, edge_type)
-        return self._answer(answers.recommend, sources, question)
+        return self._ask(Answers.recommend, sources, question)
 
     def recommend_for(self, destinations: Ids, k: int = 10, **options: Any) -> pd.DataFrame:
         """As `recommend`, for a new source that has just been to `destinations`. Nothing is stored.
@@ -331,7 +324,7 @@ class Deployment(Versioned[OnlineMetaWrapper]):
         Returns:
             The columns `destination` and `score`.
         """
-        return self._answer(recommend_for, self._copy, destinations, Question(k, **options))
+        return self._ask(Answers.recommend_for, self._copy, destinations, Question(k, **options))
 
     def audience(
         self, destinations: Ids, k: int = 10, *, exclude_seen: bool = False, edge_type: Kind = None
@@ -343,7 +336,7 @@ class Deployment(Versioned[OnlineMetaWrapper]):
         Raises:
             DataError: One of `destinations` is unknown.
         """
-        return self._answer(answers.audience, destinations, k, exclude_seen, edge_type)
+        return self._ask(Answers.audience, destinations, k, exclude_seen, edge_type)
 
     def explain(
         self, source: str | int, destination: str | int, k: int = 10, *, edge_type: Kind = None
@@ -355,7 +348,7 @@ class Deployment(Versioned[OnlineMetaWrapper]):
             The `effect` is how far the score falls without the source's events with `id`. For the
             reason `popularity`, it is the lead over usual destinations without any of its events.
         """
-        return self._answer(explain, source, destination, k, edge_type)
+        return self._ask(Answers.explain, source, destination, k, edge_type)
 
     def similar(
         self, ids: Ids, k: int = 10, *, role: Role = "destination", among: Ids | None = None
@@ -375,7 +368,7 @@ class Deployment(Versioned[OnlineMetaWrapper]):
             DataError: One of `ids` is unknown.
             ModelError: The model has no embeddings.
         """
-        return self._answer(answers.similar, ids, k, role, among)
+        return self._ask(Answers.similar, ids, k, role, among)
 
     def embeddings(self, ids: Ids | None = None, *, role: Role = "destination") -> pd.DataFrame:
         """The present embeddings of `ids`, or of all destinations or sources.
@@ -387,11 +380,14 @@ class Deployment(Versioned[OnlineMetaWrapper]):
             DataError: One of `ids` is unknown.
             ModelError: The model has no embeddings.
         """
-        return self._answer(answers.embeddings, ids, role)
+        return self._ask(Answers.embeddings, ids, role)
 
     def load_wrapper(self) -> OnlineMetaWrapper:
         """A copy of the newest version, with its id map as `.ids`, for you to do anything with."""
         return self._load()[1]
+
+    def _ask(self, question: Callable[..., pd.DataFrame], *given: Any) -> pd.DataFrame:
+        return self._answer(lambda online: question(Answers(online), *given))
 
     def _takes_turns(self, state: OnlineMetaWrapper) -> bool:
         return not state.ranker.fix().model.is_built_in

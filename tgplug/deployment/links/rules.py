@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from tgplug.core import HistoryModel, State
-from tgplug.deployment.ids import ids_of
-from tgplug.deployment.monitoring import compared
+from tgplug.deployment.base import ids_of
+from tgplug.deployment.folder import compared
 from tgplug.evaluation.online import CUTOFFS, rank_sources
 from tgplug.graph import Events
 from tgplug.graph.events import split_periods

@@ -1,10 +1,17 @@
-"""What the commands print: progress to standard error, results to standard output."""
+"""What the commands put out: progress to standard error, results to standard output or a file.
 
+In every format, a user's ids stay exact, and stay text.
+"""
+
+import io
+import math
+import re
 import sys
 import textwrap
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
@@ -12,7 +19,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from tgplug.deployment.folder import without_nan
+from tgplug.errors import SettingError
+from tgplug.storage.files import write_whole
 
 _OUTCOMES = {
     "already_learned": "These events were learned before, so they changed nothing.",
@@ -24,11 +32,10 @@ _OUTCOMES = {
     "reason": "Kept the earlier weights: {}.",
     "waiting": "Training waits for more events than these {:,}.",
 }
-_SERVED = {
-    "learner": "the learner's weights",
-    "earlier": "weights from an earlier update",
-    "reference": "the reference weights, which are those of the fit",
-}
+# A spreadsheet may also begin a cell after a semicolon, a tab or a line end, in spite of quotes.
+_FORMULA = re.compile(r'(?:^|(?<=[;\t\r\n]))(?=[ "]*[-+=@＝＋－＠])(?![-+]?[\d.]*\Z)')
+_NOT_IN_XML = re.compile("[\0-\x08\x0b-\x1f\ufffe\uffff]")
+_SHEET_ROWS = 1_048_575
 
 
 def printable(text: object) -> str:
@@ -52,15 +59,6 @@ def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
         yield report
 
 
-@contextmanager
-def plain_warnings() -> Iterator[None]:
-    """Show the library's warnings as sentences on standard error, without a file and a line."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("default", UserWarning)
-        warnings.showwarning = lambda text, *_, **__: say(f"Warning: {text}", aside=True)
-        yield
-
-
 def within(name: str, progress: Callable[[str, int, int], None]) -> Callable[[str, int, int], None]:
     """`progress`, with `name` before each stage."""
     return lambda stage, done, total: progress(f"{name}: {stage}", done, total)
@@ -75,21 +73,6 @@ def print_outcomes(result: Mapping[str, Any]) -> None:
     for key, sentence in _OUTCOMES.items():
         if result.get(key):
             say(sentence.format(result[key]))
-
-
-def print_served(result: Mapping[str, Any]) -> None:
-    """Which weights an update, or the last one that trained, left in service."""
-    if result.get("lr") is None:
-        return
-    say(f"It serves {_SERVED[result['serving']]}, and last trained at lr={result['lr']:.2g}.")
-    if lead := with_margin(result["reference_lead"], result["reference_margin"]):
-        say(f"Their lead over the reference, in mean reciprocal rank, is {lead}.")
-
-
-def with_margin(mean: float | None, margin: float | None) -> str | None:
-    if mean is None:
-        return None
-    return f"{mean:+.3f}" + ("" if margin is None else f" ± {margin:.3f}")
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
@@ -114,6 +97,47 @@ def print_legend(meanings: Mapping[str, str]) -> None:
 
 
 def _shown(cell: object) -> str:
-    if without_nan(cell) is None:
+    if cell is None or (isinstance(cell, float) and not math.isfinite(cell)):
         return "–"
     return f"{cell:.3f}" if isinstance(cell, float) else printable(cell)
+
+
+def _text(table: Any, separator: str = ",") -> bytes:
+    escaped = table.replace(_FORMULA, "'", regex=True)
+    return escaped.to_csv(sep=separator, index=False, lineterminator="\r\n").encode("utf-8-sig")
+
+
+def _workbook(table: Any) -> bytes:
+    import pandas as pd
+
+    if len(table) > _SHEET_ROWS:
+        raise SettingError(f"A sheet holds {_SHEET_ROWS:,} rows. Write .parquet or .csv instead.")
+    with pd.ExcelWriter(file := io.BytesIO(), engine="openpyxl") as writer:
+        table.replace(_NOT_IN_XML, "\ufffd", regex=True).to_excel(writer, index=False)
+        cells = (cell for row in writer.book.active for cell in row)
+        for cell in (cell for cell in cells if isinstance(cell.value, str)):
+            cell.data_type = "s"  # Not a formula, as openpyxl makes of "=1+1".
+            cell.number_format = "@"
+    return file.getvalue()
+
+
+FORMATS: dict[str, Callable[[Any], bytes]] = {
+    ".csv": _text,
+    ".txt": _text,
+    ".tsv": partial(_text, separator="\t"),
+    ".parquet": lambda table: table.to_parquet(index=False),
+    ".json": lambda table: table.to_json(orient="records").encode(),
+    ".jsonl": lambda table: table.to_json(orient="records", lines=True).encode(),
+    ".xlsx": _workbook,
+}
+
+
+def write_table(path: Path, table: Any) -> None:
+    write_whole(path, FORMATS[path.suffix.lower()](table))
+
+
+def save_plot(figure: Any, path: Path) -> None:
+    image = io.BytesIO()
+    figure.savefig(image, format=path.suffix[1:].lower())
+    write_whole(path, image.getvalue())
+    say(f"Wrote {path}.", aside=True)

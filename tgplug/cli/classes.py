@@ -1,4 +1,4 @@
-"""`tgplug continual` compares class-incremental strategies."""
+"""Commands on classes: `continual` compares strategies, and `classify` keeps one in a folder."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -9,10 +9,9 @@ from typing import Annotated, Any
 import typer
 
 import tgplug
-from tgplug.cli import options
-from tgplug.cli.command import Flags, Given, Result
-from tgplug.cli.table_options import Table, read_file
-from tgplug.cli.terminal import print_legend, print_table, progress_bars
+from tgplug.cli import options, output
+from tgplug.cli.options import TABLE, Flags, Given, Result, Table, flag, read_file
+from tgplug.cli.output import print_table, progress_bars, say
 from tgplug.errors import DataError, SettingError
 
 Loader = Callable[[int], "tgplug.datasets.OpenTemporalGraph"]
@@ -31,34 +30,37 @@ _MEANINGS = {column: meaning for column, (_, meaning) in _COLUMNS.items()} | {
     "majority": "always the largest class",
     "vote": "the commonest label one and two hops away, with no training",
 }
+_LABELS = Flags(options.LABELS, label_time=flag(str, "The column of the labels' times."))
+_TRAINING = Flags(
+    attribute_columns=options.AttributeColumns,
+    strategy=flag(str, "As in `tgplug continual`. At first evidence."),
+    model=flag(str, "The encoder: tgat (at first), attentive or tgn."),
+)
+_RELABEL = Flags(relabel=flag(bool, "Let these labels replace earlier ones.", "--relabel"))
+_DATA = typer.Argument(
+    help="A table of events, with --labels. Or a data set's name, the Twenty Newsgroups archive or "
+    "an OTGNet-format CSV file."
+)
+_STRATEGY = typer.Option(
+    help="all, or some of evidence, analytic, rebalanced, nforgot, joint, finetune, ewc, twp, lwf, "
+    "er-gnn and otgnet, with commas between. The rules majority and vote always run."
+)
+_PER_TASK = typer.Option(help="How many classes arrive at once, if not the set's own.")
+_NODE = typer.Option(help="An id. May be repeated. By default, all that have no label.")
+_SHOWN_ROWS = 50
 
 
 def continual(
     table: Table,
     described: options.Described,
     columns: Annotated[Given, Flags(options.LABELS, attribute_columns=options.AttributeColumns)],
-    data: Annotated[
-        str,
-        typer.Argument(
-            help="A table of events, with --labels. Or a data set's name, the Twenty Newsgroups "
-            "archive or an OTGNet-format CSV file."
-        ),
-    ] = "synthetic",
+    data: Annotated[str, _DATA] = "synthetic",
     labels: Annotated[Path | None, options.LABEL_TABLE] = None,
-    strategy: Annotated[
-        str,
-        typer.Option(
-            help="all, or some of evidence, analytic, rebalanced, nforgot, joint, finetune, ewc, "
-            "twp, lwf, er-gnn and otgnet, with commas between. The rules majority and vote always "
-            "run."
-        ),
-    ] = "all",
+    strategy: Annotated[str, _STRATEGY] = "all",
     model: Annotated[str, typer.Option(help="The encoder: tgat, attentive or tgn.")] = "tgat",
     settings: options.Settings = None,
-    classes_per_task: Annotated[
-        int | None, typer.Option(help="How many classes arrive at once, if not the set's own.")
-    ] = None,
-    seed: options.Seed = 0,
+    classes_per_task: Annotated[int | None, _PER_TASK] = None,
+    seed: Annotated[int, typer.Option(help="Seed of every random draw.")] = 0,
     seeds: options.Seeds = 1,
     device: options.Device = "auto",
     plot: options.Plot = None,
@@ -67,7 +69,7 @@ def continual(
     from tgplug._common import require_choice, require_count
     from tgplug.continual.strategies import DEFAULT_STRATEGY
     from tgplug.deployment.classes.state import build_encoder
-    from tgplug.evaluation import evaluate_continual
+    from tgplug.evaluation import ContinualResult, evaluate_continual
     from tgplug.evaluation.seeds import over_seeds
     from tgplug.models.catalog import LEARNED
 
@@ -80,7 +82,7 @@ def continual(
         raise SettingError("Those options are for a table of events. Give its labels as --labels.")
     else:
         load = partial(_load, data, classes_per_task)
-    runs: dict[int, list[tgplug.evaluation.ContinualResult]] = {}
+    runs: dict[int, list[ContinualResult]] = {}
     with progress_bars() as progress:
         for run in range(seed, seed + seeds):
             graph = load(run)
@@ -95,9 +97,9 @@ def continual(
     counts = ", ".join(f"{count:,} {what}" for what, count in sizes.items())
     title = f"{graph.name} data ({counts}): accuracy in percent"
     print_table(title, ["strategy", *_COLUMNS, "kB"], [_cells(row, default) for row in rows])
-    print_legend(_MEANINGS)
+    output.print_legend(_MEANINGS)
     if plot is not None:
-        options.save_plot(tgplug.plots.forgetting_matrix(runs[seed]), plot)
+        output.save_plot(tgplug.plots.forgetting_matrix(runs[seed]), plot)
     about = {"data": graph.name, **sizes, "model": model, "seed": seed, "seeds": list(runs)}
     return about | {"default": default, "results": rows}
 
@@ -127,7 +129,7 @@ def _plans(strategies: str, given: list[str]) -> "dict[str, tgplug.continual.Str
 
 def _from_tables(data: str, tasks: int | None, table: Given, labels: Path, given: Given) -> Loader:
     """From a seed to the graph, whose classes arrive in that seed's order."""
-    from tgplug.deployment.classes.tables import first_attributes, label_reader
+    from tgplug.deployment.classes.deployment import first_attributes, label_reader
 
     if tasks is None:
         raise SettingError("With --labels, give --classes-per-task: how many arrive at once.")
@@ -174,3 +176,78 @@ def _cells(row: dict[str, Any], default: str | None) -> Iterator[str]:
         spread = f"±{row['ap_std']:.1f}" if key == "ap" and "ap_std" in row else ""
         yield "–" if math.isnan(row[key]) else f"{row[key]:.1f}{spread}"
     yield f"{row['stored_bytes'] / 1000:,.0f}"
+
+
+def fit(
+    events: Annotated[Path, typer.Argument(help="A table of events.")],
+    labels: Annotated[Path, options.LABEL_TABLE],
+    out: Annotated[Path, typer.Option(help="The folder to keep the classifier in.")],
+    described: options.Described,
+    given: Annotated[Given, Flags(_LABELS | _TRAINING | options.FITTING | TABLE)],
+    settings: options.Settings = None,
+    device: options.Device = "auto",
+) -> Result:
+    """Learn the first labels, and save the classifier."""
+    from tgplug.continual.strategies import STRATEGIES
+
+    given |= options.strategy_settings(settings or (), STRATEGIES)
+    given["attributes"] = options.by_role(described)
+    with progress_bars() as progress:
+        run = tgplug.ClassifierDeployment.fit(
+            events, labels, out, device=device, progress=progress, **given
+        )
+    return _shown(run.summary())
+
+
+def update(
+    folder: options.Folder,
+    described: options.Described,
+    given: Annotated[Given, Flags(_LABELS | _RELABEL | options.INTAKE | TABLE)],
+    events: Annotated[Path | None, typer.Argument(help="A table of further events.")] = None,
+    labels: Annotated[Path | None, options.LABEL_TABLE] = None,
+    device: options.Device = "auto",
+) -> Result:
+    """Add events, attributes and labels, of old or new classes. A repeat changes nothing."""
+    run = tgplug.ClassifierDeployment(folder, device=device)
+    given["attributes"] = options.by_role(described)
+    with progress_bars() as progress:
+        result = run.update(events, labels, progress=progress, **given)
+    added = f"{result['new_events']:,} events and {result['new_labels']:,} labels"
+    say(f"{'Would add' if result['dry_run'] else 'Added'} {added}.")
+    output.print_outcomes(result)
+    return _shown(result)
+
+
+def predict(
+    folder: options.Folder,
+    node: Annotated[list[str] | None, _NODE] = None,
+    time: Annotated[str | None, typer.Option(help="Use only what came before this time.")] = None,
+    out: options.Rows = None,
+    device: options.Device = "auto",
+) -> Result:
+    """Name the likeliest label of each node."""
+    rows = tgplug.ClassifierDeployment(folder, device=device).predict(node, t=time)
+    if out is None:
+        shown = rows if node else rows[:_SHOWN_ROWS]
+        more = f" (the first of {len(rows):,}; --out writes all)" if len(shown) < len(rows) else ""
+        print_table(f"Predictions{more}", list(rows), shown.itertuples(index=False))
+    else:
+        output.write_table(out, rows)
+        say(f"Wrote {len(rows):,} predictions.")
+    if unknown := rows["node"][rows["label"].isna()].tolist():
+        say(f"Unknown, since no table has named them: {', '.join(unknown)}.")
+    return {"predictions": rows, "version": rows.attrs["version"], "unknown": unknown}
+
+
+def _shown(result: Result) -> Result:
+    report = result["report"]
+    say(
+        f"{result['events']:,} events and {result['labels']:,} labels of "
+        f"{len(result['classes']):,} classes. On {report['scored']:,} "
+        f"{'held-out' if report['held_out'] else 'training'} labels it is right "
+        f"{report['accuracy']:.1%} of the time, a vote of the neighbours {report['vote']:.1%}, "
+        f"and the largest class {report['majority']:.1%}."
+    )
+    if lacking := ", ".join(map(repr, report["lacking"])):
+        say(f"Unlabelled nodes often lack {lacking}, so those labels were scored with such gaps.")
+    return result
