@@ -25,6 +25,7 @@ from tgplug.models.prior.types import ANY
 # On validation periods, a higher rate loses more on CollegeMsg than it gains on other data.
 _HIGHEST_RATE = 1e-3
 _UNTYPED = 0.1
+_TYPED_FIT_STEPS = 150
 _TELLING: tuple[tuple[str, Any], ...] = (
     ("walk.0.weight", FirstScorer),
     ("heed_weights", SecondScorer),
@@ -104,6 +105,8 @@ class RecencyPrior(ModelWrapper):
         The model then learns on its own scores, so that it cannot lean on the prior.
         """
         pace = {**self.scorer.pace, "batch_size": None} if self.scores_pairs else self.scorer.pace
+        if self.version > 2 and self.history.kinds(slice(0)) is not None:
+            pace = {**pace, "fit_steps": _TYPED_FIT_STEPS}
         own = TrainingStage(self.scorer, self._score_over_fixed_model, select=self._known, **pace)
         others = self.model.training_stages()
         return [own, *(replace(one, score=partial(self._ask_model, one.score)) for one in others)]
