@@ -103,3 +103,23 @@ def test_an_update_keeps_only_the_rows_that_moved_furthest(monkeypatch):
     kept = free.norm(dim=1).topk(50).indices
     assert free.any(1).sum() > 200 and bounded.any(1).sum() == 50
     assert torch.equal(bounded[kept], free[kept])
+
+
+@pytest.mark.parametrize("name", ["attentive", "tgn"])
+def test_a_fit_on_a_share_trains_on_the_newest_events_after_observing_the_others(name):
+    events = tgplug.datasets.load("collegemsg").events[:1000]
+    model = tgplug.models.build_model(name, events, dim=8)
+    seen = set()
+
+    class Watcher:
+        def on_step(self, report):
+            seen.add(len(model.history))
+
+    online = tgplug.OnlineMetaWrapper(model, callbacks=[Watcher()])
+    online.fit(events[:950], periods=2, epochs=2, share=0.2)
+    # Cuts move to the edge of a run of equal times.
+    assert seen == {756, 853} and torch.equal(model.history["dst"], events.dst[:950])
+    assert online.update(events[950:]).support == 97 + 50
+    for wrong in (0, 1.5, "all"):
+        with pytest.raises(ValueError, match="share"):
+            online.fit(events, share=wrong)

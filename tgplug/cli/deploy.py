@@ -19,6 +19,7 @@ from tgplug.storage import Store
 
 _TRAINING = Flags(
     options.PERIODS | options.BUILDING,
+    share=flag(float, "Train on this newest share of the events, and only observe the others."),
     preset=flag(str, "A named way to update, such as roland.", "--preset", "--strategy"),
     advance=flag(str, "Train on a whole period at a time, or event by event."),
     max_history=flag(int, "Keep only about this many of the newest events.", min=1),

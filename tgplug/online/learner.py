@@ -7,10 +7,11 @@ from torch import Tensor
 from torch_geometric.data import TemporalData
 
 from tgplug._common import Progress
-from tgplug.core import HistoryModel
+from tgplug.core import HistoryModel, State
 from tgplug.core.freezing import frozen
+from tgplug.errors import SettingError
 from tgplug.graph import Events
-from tgplug.graph.events import split_periods
+from tgplug.graph.events import split_chunks, split_periods
 from tgplug.online.settings import Settings
 from tgplug.online.train.fit import Fit
 from tgplug.online.train.step_objective import objective_for
@@ -18,12 +19,37 @@ from tgplug.online.update.arrival import Arrival
 from tgplug.online.update.contest import Contest
 from tgplug.online.update.erase import erase_nodes
 from tgplug.online.update.labels import LateLabels
-from tgplug.online.update.merge import Merge
+from tgplug.online.update.merge import Merge, history_alone
 from tgplug.online.update.meta import meta_train
 from tgplug.online.update.update import LearnerState, Update, UpdateReport
 from tgplug.online.update.window import Window
 from tgplug.online.weights.parameters import FixedWeights, GlobalWeights, Trial, trainable
 from tgplug.storage import StrPath
+
+_EARLIER_PERIODS = 30
+
+
+class _Start:
+    """Takes a model to where a fit begins: past all but the newest `share` of `events`."""
+
+    def __init__(self, model: HistoryModel, events: Events, share: float) -> None:
+        if not (isinstance(share, int | float) and 0 < share <= 1):
+            raise SettingError(f"share must be above 0 and at most 1, not {share!r}.")
+        first = events.t[int((1 - share) * len(events)) :][:1]
+        self.model = model
+        self.end = int(torch.searchsorted(events.t.contiguous(), first).sum())
+        self.periods = split_chunks(events[: self.end], self.end // _EARLIER_PERIODS + 1)
+        self._way_back: State | None = None
+
+    def __call__(self) -> None:
+        if self._way_back:
+            self.model.restore(self._way_back)
+            return
+        self.model.reset()
+        for period in self.periods:
+            self.model.append(period)
+        # Any other state depends on the weights, which move between the calls.
+        self._way_back = history_alone(self.model) if self.periods else None
 
 
 class Learner:
@@ -37,6 +63,7 @@ class Learner:
         settings: Settings,
         events: Events,
         periods: int | str,
+        share: float,
         epochs: int,
         fresh_ids: bool,
         checkpoint: StrPath | None,
@@ -44,18 +71,20 @@ class Learner:
     ) -> None:
         """Train the blank model on valid `events`, and observe them. The caller undoes failure."""
         model = self.model
-        parts = [part for part in split_periods(events, periods) if len(part)]
+        start = _Start(model, events, share)
+        parts = [part for part in split_periods(events[start.end :], periods) if len(part)]
         model.grow(events.num_nodes)
         if trainable(model):
             objective = objective_for(model, settings, events)
-            fit = Fit(objective, parts, epochs=epochs, fresh_ids=fresh_ids)
+            fit = Fit(objective, start, parts, epochs=epochs, fresh_ids=fresh_ids)
             fixed = self._fixed.in_fit(settings, events)
             never_adapted = self._fixed.in_updates(settings, events)
             fit.run(checkpoint, progress, fixed)
             with frozen(fixed):
-                meta_train(objective, parts, progress, never_adapted)
-        model.reset()
-        window = Window().observing(model, parts, events[:0], settings.periods_kept)
+                meta_train(objective, start, parts, progress, never_adapted)
+        start()
+        window = Window(sizes=tuple(map(len, start.periods)), end=start.end)
+        window = window.observing(model, parts, events[:0], settings.periods_kept)
         state = LearnerState(window, Contest(global_weights=GlobalWeights.at(model)))
         self._bound_history(settings, window)
         self.state = state

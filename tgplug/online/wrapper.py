@@ -224,6 +224,7 @@ class OnlineMetaWrapper:
         *,
         periods: int | str = 30,
         epochs: int = EPOCHS,
+        share: float = 1.0,
         fresh_ids: bool = True,
         checkpoint: StrPath | None = None,
         progress: Progress = silent,
@@ -235,6 +236,8 @@ class OnlineMetaWrapper:
             periods: Equal parts to cut it into, or their length in Unix time, such as `"1d"`
                 or `"1w"`. Aim for the size of a later update.
             epochs: Passes of ordinary training. With 0, only meta-training moves the weights.
+            share: Train on this newest share of the events, which alone is cut into `periods`.
+                The older ones are only observed.
             fresh_ids: Start id embeddings again at each epoch, if the model has other weights.
                 Ids memorise their events in one pass, and would then mislead those weights.
             checkpoint: A folder that gets each finished epoch. The same call resumes from it.
@@ -256,7 +259,8 @@ class OnlineMetaWrapper:
             model.reset()
             events = model.validate(events)
             self._require_mapped(events)
-            self._learner.fit(settings, events, periods, epochs, fresh_ids, checkpoint, progress)
+            training = periods, share, epochs, fresh_ids
+            self._learner.fit(settings, events, *training, checkpoint, progress)
         if epochs or settings.meta_steps:
             self.model.is_fitted = True
         return self

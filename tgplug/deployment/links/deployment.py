@@ -83,6 +83,7 @@ class Deployment(Versioned[OnlineMetaWrapper]):
         destination_features: Source | None = None,
         periods: int | str | None = None,
         epochs: int = EPOCHS,
+        share: float = 1.0,
         keep: int | None = None,
         overwrite: bool = False,
         allow_time_jump: bool = False,
@@ -104,6 +105,7 @@ class Deployment(Versioned[OnlineMetaWrapper]):
             periods: How many to cut the events into (30), or a length such as `"1d"` or `"1w"`.
                 Each should be about the size of an update.
             epochs: Passes of offline training.
+            share: Train on this newest share of the events, and only observe the others.
             keep: How many versions to keep. At first 5.
             overwrite: Follow the model that is in `folder`, as a version that can be undone. Its
                 log, its forgotten and retired ids, and the settings not given here stay.
@@ -129,7 +131,7 @@ class Deployment(Versioned[OnlineMetaWrapper]):
             online = run._builder.first(data, described, model, prior, preset, settings, earlier)
             retired = online.notes["retired"] = earlier.notes.get("retired", [])
             online.ids, _ = ids_of(online).extended(pa.array(retired, pa.string()), "destination")
-            online.notes["training"] = {"periods": periods, "epochs": epochs}
+            online.notes["training"] = {"periods": periods, "epochs": epochs, "share": share}
             _train(online, as_events(data.events), run.folder / UNFINISHED_FIT, progress)
             run._commit(online, "fit", keep=keep, serve=run._builder.model is None)
         return run

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -119,10 +119,16 @@ _AFFECT_TRAINING = ("loss", "negatives", "advance", "batch_size", "fit_lr", "see
 
 
 class Fit:
-    """Trains `model` on non-empty `periods`, oldest first. Its temporal state is left anywhere."""
+    """Trains `model` on `periods`, before which `start` puts it. Its state is left anywhere."""
 
     def __init__(
-        self, objective: Objective, periods: Sequence[Events], *, epochs: int, fresh_ids: bool
+        self,
+        objective: Objective,
+        start: Callable[[], None],
+        periods: Sequence[Events],
+        *,
+        epochs: int,
+        fresh_ids: bool,
     ) -> None:
         self.model, self.settings = objective.model, objective.settings
         if epochs and len(periods) < 2 and self.settings.advance == "period":
@@ -131,6 +137,7 @@ class Fit:
                 'Give more periods and distinct times, or use advance="event" (--advance event).'
             )
         self.periods, self.objective, self.epochs = periods, objective, epochs
+        self.start = start
         self.adam, self.steps = Adam(self.model, self.settings.fit_lr), 0
         ids = tables(self.model)
         restarts = fresh_ids and len(ids) < len(self.adam.parameters)
@@ -159,7 +166,7 @@ class Fit:
         processes = self.processes
         total = self.epochs * len(self.periods)
         losses = []
-        model.reset()
+        self.start()
         for name, values in self.first_ids.items():
             if self.adam.parameters[name].requires_grad:
                 self.adam.parameters[name].detach().copy_(values)

@@ -7,7 +7,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from tgplug.core import HistoryModel
+from tgplug.core import HistoryModel, State
 from tgplug.core.contract import PARTIAL
 from tgplug.errors import LateEventError
 from tgplug.graph.events import Events, in_time_order
@@ -80,7 +80,7 @@ class Merge:
 
     def _reachable(self, period: int) -> int:
         """The newest period up to `period` to whose start the model can go back."""
-        if period >= self._first_with_snapshot or self._has_only_history():
+        if period >= self._first_with_snapshot or history_alone(self.model):
             return period
         if (
             self.model.history.forgotten
@@ -102,9 +102,9 @@ class Merge:
         if self.first >= self._first_with_snapshot:
             window.rewind_waiting(model)
             window.rewind(model, periods)
-        elif self._has_only_history():
+        elif state := history_alone(model):
             start = {"history/start": torch.tensor(end, device="cpu")}
-            model.restore(model.snapshot(self.replaced[:0]) | start)
+            model.restore(state | start)
         else:
             model.reset()
         sizes = tuple(last - first for first, last in pairwise(self.cuts[: self.first + 1]))
@@ -123,6 +123,8 @@ class Merge:
     def _first_with_snapshot(self) -> int:
         return len(self.cuts) - 1 - len(self.window.snapshots) - bool(self.window.waiting)
 
-    def _has_only_history(self) -> bool:
-        names = self.model.snapshot(self.late.nodes)
-        return all(name == PARTIAL or name.startswith("history/") for name in names)
+
+def history_alone(model: HistoryModel) -> State | None:
+    """A partial snapshot that holds for any events, if the history is all the model's state."""
+    state = model.snapshot(model.history["src"][:0])
+    return state if all(name == PARTIAL or name.startswith("history/") for name in state) else None

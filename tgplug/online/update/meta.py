@@ -116,6 +116,7 @@ class Task:
 
 def meta_train(
     objective: Objective,
+    go_to_start: Callable[[], None],
     periods: Sequence[Events],
     progress: Progress,
     never_adapted: Sequence[Tensor],
@@ -135,7 +136,7 @@ def meta_train(
     for number in range(total):
         start = starts[(number - total) % len(starts)]
         if start < position:
-            model.reset()
+            go_to_start()
             position = 0
         for period in periods[position:start]:
             model.append(period)
