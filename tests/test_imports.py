@@ -29,8 +29,8 @@ LAYERS = {
     ],
     "tgplug.online": [
         "wrapper",
-        "learner node_updates",
-        "checkpoint",
+        "checkpoint node_updates",
+        "learner",
         "update",
         "train serving",
         "weights",

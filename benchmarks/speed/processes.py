@@ -20,7 +20,7 @@ from benchmarks.timing import timed
 from tgplug import OnlineMetaWrapper, RecencyPrior
 from tgplug.evaluation.online import OnlineResult, rank_then_update
 from tgplug.graph.events import split_periods
-from tgplug.online.train.processes import Exchange
+from tgplug.online.train.fit import Exchange
 
 PERIODS = 40
 OFFLINE = 30

@@ -13,7 +13,7 @@ from tgplug import OnlineMetaWrapper, from_tgn
 from tgplug.models import build_model
 from tgplug.online.train.objective import Marks, tempered
 from tgplug.online.update.contest import Contest, Standings
-from tgplug.online.weights.parameters import GlobalWeights, Values
+from tgplug.online.weights.parameters import Values
 
 SOURCES = 60
 ITEMS = 30
@@ -116,7 +116,7 @@ def served_after(differences):
     """What is served after each period, if the reference's marks are lower by `differences`."""
     reference = {"weight": Values(None, torch.zeros(1))}
     contest = Contest(
-        global_weights=GlobalWeights(torch.ones(1)),
+        fitted=torch.ones(1),
         reference=reference,
         standings=Standings(serving="learner"),
     )

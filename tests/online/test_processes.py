@@ -28,7 +28,7 @@ from tgplug import OnlineMetaWrapper
 from tgplug.evaluation import evaluate_tgb
 from tgplug.evaluation.online import rank_period
 from tgplug.graph import as_events
-from tgplug.online.train.processes import Exchange, Processes
+from tgplug.online.train.fit import Exchange, Processes
 
 EVENTS = labelled(stream(120))
 
@@ -130,7 +130,7 @@ def work_as_one_of_two(rank, folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
         # Several blocks of everything, to share out.
-        patch.setattr("tgplug.online.train.processes._LOCAL_STEPS", 2)
+        patch.setattr("tgplug.online.train.fit._LOCAL_STEPS", 2)
         patch.setattr("tgplug.online.serving._SOURCES_AT_ONCE", 4)
         patch.setattr("tgplug.core.history_model.PAIRS_AT_ONCE", 32)
         meeting = (folder / "meet").as_uri()

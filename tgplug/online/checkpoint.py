@@ -1,103 +1,69 @@
 """What an `OnlineMetaWrapper` puts in a checkpoint."""
 
-from __future__ import annotations
-
-import json
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 from tgplug._common import describe
 from tgplug.core import HistoryModel, State, pack_model
 from tgplug.core.callbacks import refuse_missing_callbacks
 from tgplug.errors import CheckpointError
+from tgplug.online.learner import LearnerState
 from tgplug.online.reducer import EdgeReducer
 from tgplug.online.update.contest import OVERLAYS, Contest, Lead, Standings
-from tgplug.online.update.update import LearnerState
 from tgplug.online.update.window import Window
-from tgplug.online.weights.parameters import GlobalWeights, Overlay, Values
+from tgplug.online.weights.parameters import Overlay, Values
 from tgplug.storage import prefixed, section
-
-if TYPE_CHECKING:
-    from tgplug.io import IdMap
 
 KIND = "OnlineMetaWrapper"
 _OWN_REDUCER = "custom"
-
-
-class Stored(NamedTuple):
-    """What a wrapper holds beside its model and its options."""
-
-    learner: LearnerState
-    ids: IdMap | None
-    notes: dict[str, Any]
-    is_fitted: bool
+_PREFIXES = {name: name for name in OVERLAYS} | {"global_weights": "global"}
 
 
 def pack(
-    model: HistoryModel, options: Mapping[str, Any], stored: Stored
+    model: HistoryModel, options: Mapping[str, Any], learner: LearnerState
 ) -> tuple[dict[str, Any], State]:
-    try:
-        json.dumps(stored.notes)
-    except (TypeError, ValueError) as error:
-        raise CheckpointError(f"notes must hold only values that JSON can: {error}.") from error
     model_meta, model_tensors = pack_model(model)
     given = dict(options)
     reducer = given.pop("reducer")
     callbacks = given.pop("callbacks")
-    window, contest = stored.learner
+    window, contest = learner
     meta = {
         "settings": {name: value for name, value in given.items() if not callable(value)},
         "objects": {name: describe(value) for name, value in given.items() if callable(value)},
         "callbacks": [describe(callback) for callback in callbacks or ()],
         "reducer": _stored(reducer),
         "model": model_meta,
-        "notes": stored.notes,
-        "is_fitted": stored.is_fitted,
         "standings": vars(contest.standings),
     }
     tensors = (
         prefixed("model", model_tensors)
         | prefixed("window", window.to_state())
         | prefixed("moments", contest.moments)
-        | prefixed("ids", {} if stored.ids is None else stored.ids.to_tensors())
-        | {"global/fitted": contest.global_weights.fitted}
-        | _overlay_tensors("global", contest.global_weights.values)
+        | {"global/fitted": contest.fitted}
     )
-    for name in OVERLAYS:
-        tensors |= _overlay_tensors(name, getattr(contest, name))
+    for name, prefix in _PREFIXES.items():
+        overlay: Overlay = getattr(contest, name)
+        rows = {key: at.rows for key, at in overlay.items() if at.rows is not None}
+        tensors |= prefixed(f"{prefix}/rows", rows)
+        tensors |= prefixed(f"{prefix}/values", {key: at.data for key, at in overlay.items()})
     return meta, tensors
 
 
-def unpack(meta: Mapping[str, Any], tensors: State) -> Stored:
+def unpack(meta: Mapping[str, Any], tensors: State) -> LearnerState:
     leads = {name: Lead(*meta["standings"].get(name, ())) for name in ("lead", "challenge")}
     contest = Contest(
-        global_weights=GlobalWeights(tensors["global/fitted"], _overlay("global", tensors)),
+        fitted=tensors["global/fitted"],
         moments=section("moments", tensors),
         standings=Standings(**meta["standings"] | leads),
-        **{name: _overlay(name, tensors) for name in OVERLAYS},
+        **{name: _overlay(prefix, tensors) for name, prefix in _PREFIXES.items()},
     )
-    learner = LearnerState(Window.from_state(section("window", tensors)), contest)
-    return Stored(learner, _ids(section("ids", tensors)), meta["notes"], meta["is_fitted"])
-
-
-def _overlay_tensors(prefix: str, overlay: Overlay) -> State:
-    rows = {name: at.rows for name, at in overlay.items() if at.rows is not None}
-    data = {name: at.data for name, at in overlay.items()}
-    return prefixed(f"{prefix}/rows", rows) | prefixed(f"{prefix}/values", data)
+    return LearnerState(Window.from_state(section("window", tensors)), contest)
 
 
 def _overlay(prefix: str, tensors: State) -> Overlay:
     rows = section(f"{prefix}/rows", tensors)
     data = section(f"{prefix}/values", tensors)
     return {name: Values(rows.get(name), values) for name, values in data.items()}
-
-
-def _ids(tensors: State) -> IdMap | None:
-    if not tensors:
-        return None
-    from tgplug.io import IdMap  # Here, since it brings in pandas.
-
-    return IdMap.from_tensors(tensors)
 
 
 def _stored(reducer: object) -> dict[str, Any] | str | None:

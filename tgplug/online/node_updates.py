@@ -1,8 +1,10 @@
-"""Changes what a model knows about nodes, by their ids."""
+"""Changes what a model knows about nodes, by their ids, or erases them from it."""
 
 from __future__ import annotations
 
 import warnings
+from dataclasses import replace
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,6 +16,10 @@ from tgplug.core.history_model import query_nodes
 from tgplug.errors import EventError, ModelError
 from tgplug.graph import Events
 from tgplug.graph.events import as_features
+from tgplug.online.learner import Learner, LearnerState
+from tgplug.online.update.contest import OVERLAYS
+from tgplug.online.update.window import Window
+from tgplug.online.weights.parameters import Overlay, Values
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -75,3 +81,50 @@ def rows_of_new_nodes(model: HistoryModel, x: Any, events: Events) -> Tensor:
 def fixed_features(model: HistoryModel) -> NodeFeatures | None:
     tables = (part for part in model.modules() if isinstance(part, NodeFeatures))
     return next((features for features in tables if features.table is None), None)
+
+
+def erase_nodes(learner: Learner, nodes: Tensor, support: int) -> None:
+    """Erase the events and attributes of `nodes` [n], and their rows in per-node tables.
+
+    The temporal state is built anew from the other events, under the present weights.
+    """
+    model = learner.model
+    nodes = nodes.to(model.device)
+    nodes = nodes[nodes < model.num_nodes]
+    window, contest = learner.state
+    by_row = (weight for g in model.parameter_groups() if g.by_row for weight in g.parameters)
+    per_node = {table for table in by_row if len(table) == model.num_nodes}
+    events = model.history.events
+    cuts = window.of(model, support).cuts(model)
+
+    def others(period: Events) -> Events:
+        return period[~(torch.isin(period.src, nodes) | torch.isin(period.dst, nodes))]
+
+    with torch.inference_mode(False), torch.no_grad():
+        for table in per_node:
+            table[nodes] = 0
+        if model.node_attributes is not None:
+            model.node_attributes.erase(nodes)
+        periods = [others(events[first:end]) for first, end in pairwise(cuts)]
+        model.reset()
+        window = Window().observing(model, periods, others(events[cuts[-1] :]), support)
+
+    def erased(overlay: Overlay) -> Overlay:
+        return {
+            name: _without(values, nodes) if model.get_parameter(name) in per_node else values
+            for name, values in overlay.items()
+        }
+
+    fitted = contest.fitted.clone()
+    fitted[nodes[nodes < len(fitted)].to(fitted.device)] = False
+    overlays: dict[str, Any] = {name: erased(getattr(contest, name)) for name in OVERLAYS}
+    # A user's optimiser keeps a row of moments for each node.
+    learner.state = LearnerState(window, replace(contest, fitted=fitted, moments={}, **overlays))
+
+
+def _without(values: Values, nodes: Tensor) -> Values:
+    nodes = nodes.to(values.data.device)
+    if values.rows is None:
+        return Values(None, values.data.index_fill(0, nodes[nodes < len(values.data)], 0))
+    kept = ~torch.isin(values.rows, nodes)
+    return Values(values.rows[kept], values.data[kept])

@@ -14,27 +14,26 @@ import torch
 from torch import Tensor
 from torch_geometric.data import TemporalData
 
+import tgplug  # Its `io` loads on first use, since that brings in pandas.
 from tgplug._common import Progress, require_count, silent
 from tgplug._defaults import EPOCHS
 from tgplug.adapters.step.model import StepModel
 from tgplug.core import State, TemporalModel, unpack_model, with_history
 from tgplug.core.freezing import Freezable, weight_names
 from tgplug.core.history_model import query_nodes
-from tgplug.errors import ModelError, SettingError
+from tgplug.errors import CheckpointError, ModelError, SettingError
 from tgplug.graph import Events
 from tgplug.graph.history import incoming
 from tgplug.online import checkpoint as checkpoints
 from tgplug.online import node_updates
-from tgplug.online.learner import Learner
+from tgplug.online.learner import Learner, UpdateReport
 from tgplug.online.reducer import Reducer
 from tgplug.online.serving import Ranker, Recommender
 from tgplug.online.settings import NAMES, Preset, Settings, as_preset, with_defaults
-from tgplug.online.train.fit import prepare_to_resume
+from tgplug.online.train.fit import Plan, prepare_to_resume
 from tgplug.online.train.negatives import named_sampler
-from tgplug.online.update.arrival import Arrival, settle
-from tgplug.online.update.merge import Merge
-from tgplug.online.update.update import UpdateReport
-from tgplug.storage import StrPath, read_checkpoint, section, write_checkpoint
+from tgplug.online.update.arrival import Arrival, Merge, settle
+from tgplug.storage import StrPath, prefixed, read_checkpoint, section, write_checkpoint
 from tgplug.storage.migrations import upgraded_wrapper
 
 if TYPE_CHECKING:
@@ -211,11 +210,8 @@ class OnlineMetaWrapper:
 
     @ids.setter
     def ids(self, ids: IdMap | None) -> None:
-        if ids is not None:
-            from tgplug.io import IdMap  # Here, since it brings in pandas.
-
-            if not isinstance(ids, IdMap):
-                raise SettingError(f"ids must be read_events' IdMap, not {type(ids).__name__}.")
+        if ids is not None and not isinstance(ids, tgplug.io.IdMap):
+            raise SettingError(f"ids must be read_events' IdMap, not {type(ids).__name__}.")
         self._ids = ids
 
     def fit(
@@ -259,8 +255,8 @@ class OnlineMetaWrapper:
             model.reset()
             events = model.validate(events)
             self._require_mapped(events)
-            training = periods, share, epochs, fresh_ids
-            self._learner.fit(settings, events, *training, checkpoint, progress)
+            plan = Plan(events, epochs, fresh_ids, checkpoint, progress, periods, share)
+            self._learner.fit(settings, plan)
         if epochs or settings.meta_steps:
             self.model.is_fitted = True
         return self
@@ -373,7 +369,7 @@ class OnlineMetaWrapper:
         nodes = query_nodes(nodes, "nodes", self.history_model.id_limit, torch.device("cpu"))
         if isinstance(self.model, StepModel):
             raise ModelError("Your own objects hold this model's state, so only you can erase it.")
-        self._learner.erase(self.settings, nodes)
+        node_updates.erase_nodes(self._learner, nodes, self.settings.periods_kept)
         if self.ids is not None:
             self.ids = self.ids.without(nodes[nodes < len(self.ids)])
 
@@ -413,8 +409,13 @@ class OnlineMetaWrapper:
         vars(self).update(vars(loaded))
 
     def _to_state(self) -> tuple[dict[str, Any], State]:
-        stored = checkpoints.Stored(self._learner.state, self.ids, self.notes, self.model.is_fitted)
-        return checkpoints.pack(self.history_model, self._options, stored)
+        try:
+            json.dumps(self.notes)
+        except (TypeError, ValueError) as error:
+            raise CheckpointError(f"notes must hold only values that JSON can: {error}.") from error
+        meta, tensors = checkpoints.pack(self.history_model, self._options, self._learner.state)
+        tensors |= prefixed("ids", {} if self.ids is None else self.ids.to_tensors())
+        return meta | {"notes": self.notes, "is_fitted": self.model.is_fitted}, tensors
 
     @classmethod
     def _from_state(
@@ -424,10 +425,13 @@ class OnlineMetaWrapper:
         options = checkpoints.saved_options(meta, settings)
         freeze = options.pop("freeze", None)  # Its names may exist only once the model is loaded.
         online = cls(model, **options)
-        stored = checkpoints.unpack(meta, tensors)
+        online._learner.state = checkpoints.unpack(meta, tensors)
+        online.notes = meta["notes"]
+        if ids := section("ids", tensors):
+            online.ids = tgplug.io.IdMap.from_tensors(ids)
         unpack_model(online.history_model, meta["model"], section("model", tensors))
-        online._learner.state, online.ids, online.notes, model.is_fitted = stored
-        window = stored.learner.window
+        model.is_fitted = meta["is_fitted"]
+        window = online._learner.state.window
         online.history_model.keep_way_back([*window.snapshots, window.waiting_snapshot])
         online.freeze = freeze
         return online

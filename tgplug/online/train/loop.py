@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from tgplug._common import mode, require_count, seeded
-from tgplug.core import HistoryModel
+from tgplug.core.contract import PARTIAL, State
+from tgplug.core.history_model import HistoryModel
 from tgplug.errors import SettingError
 from tgplug.graph import Events
 from tgplug.graph.events import split_chunks
@@ -282,3 +283,9 @@ def picked_for_replay(
     if not isinstance(picked, Events) or len(picked) != count:
         raise SettingError(f"replay must return {count} of the events that it is given.")
     return picked
+
+
+def history_alone(model: HistoryModel) -> State | None:
+    """A partial snapshot that holds for any events, if the history is all the model's state."""
+    state = model.snapshot(model.history["src"][:0])
+    return state if all(name == PARTIAL or name.startswith("history/") for name in state) else None

@@ -107,10 +107,8 @@ class Marks(NamedTuple):
         """From the sources [B] and the marks [2, B] of each batch."""
         if not batches:
             return Marks(*torch.zeros(2, 0, dtype=torch.float64, device="cpu"))
-        found = torch.cat(
-            [torch.cat([src[None].double(), marks.double()]) for src, marks in batches], 1
-        )
-        found = found.cpu()
+        rows = [torch.cat([src[None].double(), marks.double()]) for src, marks in batches]
+        found = torch.cat(rows, dim=1).cpu()
         sources, source = found[0].unique(return_inverse=True)
         sums = found.new_zeros(2, len(sources)).index_add_(1, source, found[1:])
         return Marks(*sums * (len(sources) / len(source)))
@@ -180,19 +178,15 @@ class Objective:
         """
         model = self.model
         *earlier, last = model.training_stages()
-        if not earlier:
-            self._train_stage(last, periods, step, steps, finish, share_of_epoch)
-            return
-        shares = even_shares(steps or 0, len(periods))
-        for index, period in enumerate(periods):
-            share = None if steps is None else next(shares)
-            for stage in earlier:
-                if trainable(stage.module):
-                    start = model.snapshot(period.events.nodes)
-                    self._train_stage(stage, [period], step, share, False, share_of_epoch)
-                    model.restore(start)
-            goes_on = finish or index < len(periods) - 1
-            self._train_stage(last, [period], step, share, goes_on, share_of_epoch)
+        groups = [[period] for period in periods] if earlier else [periods]
+        for group, even in zip(groups, even_shares(steps or 0, len(groups)), strict=True):
+            share = None if steps is None else even
+            for stage in (stage for stage in earlier if trainable(stage.module)):
+                start = model.snapshot(group[0].events.nodes)
+                self._train_stage(stage, group, step, share, False, share_of_epoch)
+                model.restore(start)
+            goes_on = finish or group is not groups[-1]
+            self._train_stage(last, group, step, share, goes_on, share_of_epoch)
 
     def query(
         self, periods: Sequence[MaskedEvents], use: Callable[[Tensor], None], count: int

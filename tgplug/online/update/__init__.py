@@ -1,1 +1,1 @@
-"""One update: the periods that it sees, the training, and the choice of weights to serve."""
+"""The parts of an update: what arrives, the periods it sees, the weights to serve, rehearsals."""

@@ -1,6 +1,11 @@
-"""Which of the events that arrive are taken: those that are new, and the late ones as is asked."""
+"""What arrives out of order: repeated rows, late events, and labels that come after their events.
 
+Repeats are left out. For the others, the model goes back to the period that they belong to.
+"""
+
+from bisect import bisect_right
 from dataclasses import replace
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -8,15 +13,29 @@ import torch
 from torch import Tensor
 from torch_geometric.data import TemporalData
 
-from tgplug.core import HistoryModel
+from tgplug.adapters.step.model import FIRST, TARGET, StepModel, whole_rows
+from tgplug.core import HistoryModel, State
+from tgplug.errors import EventError, LateEventError, ModelError
 from tgplug.graph import History
-from tgplug.graph.events import WEIGHT, Events, already_in, checked_rows, in_time_order, row_kinds
+from tgplug.graph.events import (
+    WEIGHT,
+    Events,
+    already_in,
+    checked_rows,
+    in_time_order,
+    refuse_rows,
+    require_alike,
+    row_kinds,
+)
 from tgplug.graph.ragged import where_set
+from tgplug.online.train.loop import history_alone
+from tgplug.online.update.window import Window
 
 _CLAMPED = "clamped"
 """The attribute [E, 2] that says by how much an event's time was moved, and what it was."""
 _FEW_ROWS = 2  # So few rows may equal the history's last ones by chance.
 _UNLIKELY = 0.05
+_INSTEAD = 'Pass late="clamp" (--late clamp) to take them at the newest time, or late="drop".'
 
 
 class Arrival(NamedTuple):
@@ -129,3 +148,188 @@ def _with_values(events: Events) -> Events:
     others = events.attributes.get(WEIGHT, ones), events.attributes.get("edge_type", ones - 1)
     values = torch.column_stack([part.float() for part in (events.msg, *others)])
     return Events(events.src, events.dst, events.t, values)
+
+
+class Merge:
+    """Goes back to the first period that `arrival` changes, and observes the periods again.
+
+    Attributes:
+        late: The events that join periods of the past.
+        on_time: The others, which are left for an update.
+        depth: How many of the history's newest events `run` takes back.
+    """
+
+    def __init__(self, model: HistoryModel, window: Window, arrival: Arrival) -> None:
+        history = model.history
+        self.model = model
+        self.window = window
+        self.replaced = arrival.replaced.to(model.device)
+        late = self._number_of_late(arrival.events) if arrival.late or len(self.replaced) else 0
+        self.late = arrival.events[:late]
+        self.on_time = arrival.events[late:]
+        self.depth = 0
+        if not late and not len(self.replaced):
+            return
+        if history.forgotten and late and self.late.t[0] <= history["t"][0]:
+            raise LateEventError(
+                "Some events are older than all that max_history has kept, so they cannot be told "
+                f"from repeats. {_INSTEAD}"
+            )
+        self.cuts = window.cuts(model) + [len(history)] * bool(window.waiting)
+        self.period_of_late = self._periods_of(self.late.t)
+        changed = self.period_of_late[:1].tolist()
+        changed += [
+            bisect_right(self.cuts, e_id) - 1 for e_id in self.replaced.sort()[0][:1].tolist()
+        ]
+        self.first = self._reachable(min(changed))
+        self.depth = len(history) - self.cuts[self.first]
+
+    def periods(self) -> list[Events]:
+        """What those events become, by period. Any that wait for training are the last one."""
+        return [self._merged(period) for period in range(self.first, len(self.cuts) - 1)]
+
+    def run(self, kept: int) -> Window:
+        """Gives the new window, of `kept` periods. The caller undoes a failure."""
+        periods = self.periods()
+        waiting = periods.pop() if self.window.waiting else self.late[:0]
+        return self._go_back(len(periods)).observing(self.model, periods, waiting, kept)
+
+    def _number_of_late(self, events: Events) -> int:
+        history = self.model.history
+        if not len(history):
+            return 0
+        newest = history["t"][-1]
+        late = int((events.t <= newest if len(self.replaced) else events.t < newest).sum())
+        # Another store's file for the same day also ends a little later than the first one did.
+        return len(events) if 4 * late >= 3 * len(events) else late
+
+    def _periods_of(self, t: Tensor) -> Tensor:
+        """Between two periods a time joins the later one, unless no time reaches into that."""
+        times = self.model.history["t"].to(t.dtype)
+        cuts = torch.tensor(self.cuts, device=t.device)
+        ending_after = torch.searchsorted(times[cuts[1:] - 1], t.contiguous())
+        last_begun = torch.searchsorted(times[cuts[:-1]], t[-1:], right=True) - 1
+        return ending_after.minimum(last_begun).clamp(min=0)
+
+    def _reachable(self, period: int) -> int:
+        """The newest period up to `period` to whose start the model can go back."""
+        if period >= self._first_with_snapshot or history_alone(self.model):
+            return period
+        if (
+            self.model.history.forgotten
+            or self.window.follows_unlogged_past
+            or not self.model.can_reset
+        ):
+            reach = len(self.model.history) - self.cuts[self._first_with_snapshot]
+            raise LateEventError(
+                f"The model's state can go back {reach:,} events, and some of these are older. It "
+                f"cannot be built anew, since the history lacks its oldest events. {_INSTEAD}"
+            )
+        return 0
+
+    def _go_back(self, periods: int) -> Window:
+        """Take the model back by the waiting events and `periods`, and give the window of then."""
+        model = self.model
+        window = self.window
+        end = model.history.total - self.depth
+        if self.first >= self._first_with_snapshot:
+            window.rewind_waiting(model)
+            window.rewind(model, periods)
+        elif state := history_alone(model):
+            start = {"history/start": torch.tensor(end, device="cpu")}
+            model.restore(state | start)
+        else:
+            model.reset()
+        sizes = tuple(last - first for first, last in pairwise(self.cuts[: self.first + 1]))
+        snapshots = window.snapshots[: max(len(window.snapshots) - periods, 0)]
+        return replace(
+            window, sizes=sizes, snapshots=snapshots, end=end, waiting=0, waiting_snapshot={}
+        )
+
+    def _merged(self, period: int) -> Events:
+        e_id = torch.arange(*self.cuts[period : period + 2], device=self.model.device)
+        staying = self.model.history.events[e_id[~torch.isin(e_id, self.replaced)]]
+        joining = self.late[self.period_of_late == period]
+        return in_time_order(Events.cat([staying, joining])) if len(self.late) else staying
+
+    @property
+    def _first_with_snapshot(self) -> int:
+        return len(self.cuts) - 1 - len(self.window.snapshots) - bool(self.window.waiting)
+
+
+class LateLabels:
+    """The events of `data` are in the history of `model`, and their attributes are new.
+
+    Attributes:
+        recent: The events that the state can go back over, with the new attributes.
+        rows: Where the labelled events are among them.
+    """
+
+    def __init__(self, model: HistoryModel, window: Window, data: TemporalData | Events) -> None:
+        if not isinstance(model, StepModel):
+            raise ModelError("Only a model from from_step has labels to learn. Call update.")
+        self.model = model
+        self.window = window
+        labelled = whole_rows(data).to(model.device)
+        history = model.history
+        self.recent = Events.cat([history.events[len(history) - window.depth - window.waiting :]])
+        self.rows = self._find(labelled)
+        if len(labelled) and not labelled.attributes:
+            raise EventError("The events have no labels. Pass them as `y`.")
+        for name, values in labelled.attributes.items():
+            if name not in self.recent.attributes:
+                raise EventError(
+                    f"The history has no `{name}`. Give events one when they arrive, with NaN for "
+                    "a label that is not known yet."
+                )
+            column = self.recent.attributes[name]
+            require_alike(name, values, column)
+            column[self.rows] = values.to(column.dtype)
+
+    def present(self) -> State:
+        """A snapshot of the model as it is, but with the labels in its history."""
+        columns = {f"history/attributes/{n}": v for n, v in self.recent.attributes.items()}
+        return self.model.snapshot(self.recent.nodes, len(self.recent)) | columns
+
+    def go_back(self) -> tuple[Window, Events]:
+        """To the first period that has labels. Gives the window of then, and what follows it."""
+        window = self.window
+        sizes = window.rewindable_sizes
+        starts = np.cumsum([0, *sizes]).tolist()
+        period = bisect_right(starts, int(self.rows.min())) - 1
+        undone = len(sizes) - period
+        window.rewind_waiting(self.model)
+        window.rewind(self.model, undone)
+        place = torch.arange(len(self.recent), device=self.model.device)
+        marks = {
+            TARGET: torch.isin(place, self.rows),
+            FIRST: torch.isin(place, place.new_tensor(starts)),
+        }
+        events = replace(self.recent, attributes={**self.recent.attributes, **marks})
+        sizes = window.sizes[: len(window.sizes) - undone]
+        earlier = Window(sizes, window.snapshots[:period], self.model.history.total)
+        return earlier, events[starts[period] :]
+
+    def _find(self, labelled: Events) -> Tensor:
+        """By ends and time, and by `msg` if it is given. Equal rows are matched in their order."""
+        held = replace(as_sent(self.recent), attributes={})
+        if not labelled.msg.size(1) or not len(held):
+            held = replace(held, msg=labelled.msg.new_zeros(len(held), labelled.msg.size(1)))
+        else:
+            labelled = self.model.history.conform(labelled)
+        kinds = row_kinds(Events.cat([held, replace(labelled, attributes={})]))
+        places: dict[int, list[int]] = {}
+        for row in reversed(range(len(held))):
+            places.setdefault(kinds[row], []).append(row)
+        found = [places[kind].pop() if places.get(kind) else -1 for kind in kinds[len(held) :]]
+        rows = torch.tensor(found, dtype=torch.long, device=self.model.device)
+        if len(held) < self.model.history.total:
+            is_old = labelled.t <= (held.t[0] if len(held) else self.model.history["t"][-1])
+            rule = (
+                f"the state can go back only {len(self.window.snapshots)} periods. Set label_delay "
+                "to the number of periods that labels take, before their events arrive"
+            )
+            refuse_rows(is_old & (rows < 0), labelled.t, "t", rule, LateEventError)
+        rule = "the history has no such event. Pass it to `update` or `observe` first"
+        refuse_rows(rows < 0, labelled.t, "t", rule)
+        return rows

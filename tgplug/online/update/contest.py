@@ -3,27 +3,30 @@
 Three sets of weights compete. The *reference* never moves. The *learner* trains on every period.
 The *served* weights are the learner's while it does well. Otherwise it is *benched*: it goes on
 training unseen, and earlier weights or the reference are served until it has beaten them.
+A `Guard` can also veto an update's weights, from a few events that they were not trained on.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from tgplug.core import State
+from tgplug._common import require_number
+from tgplug.core import HistoryModel, State
 from tgplug.online.settings import Settings
 from tgplug.online.train.objective import Marks
-from tgplug.online.weights.parameters import GlobalWeights, Overlay, Trial, stacked
+from tgplug.online.weights.parameters import Overlay, Trial, stacked
 
 Test = Callable[[Overlay], Marks]
 """Scores some weights, always on the same events against the same negatives."""
 
 LEARNER, EARLIER, REFERENCE = "learner", "earlier", "reference"
-OVERLAYS = ("learner", "reference", "halfway")
+OVERLAYS = ("global_weights", "learner", "reference", "halfway")
 """The sets of weights that a `Contest` holds between updates."""
 _MEMORY = 0.75  # How much of the earlier periods' evidence a new period leaves.
 _CLEAR = 1.5  # In standard errors.
@@ -38,6 +41,10 @@ _BRISK = 3e-3
 _FASTEST = 1e-2
 _NUDGE = 1.5
 _SLOWDOWN = 3.0
+_SHARE, _MOST = 20, 128
+_LEAST_QUERIES = 3
+GROSS = 3.0
+"""A loss this many times larger needs no statistics, so it counts even for one source."""
 
 
 class Lead(NamedTuple):
@@ -57,10 +64,6 @@ class Lead(NamedTuple):
     @property
     def mean(self) -> float:
         return self.total / self.sources if self.sources else 0.0
-
-    @property
-    def standard_error(self) -> float:
-        return math.sqrt(self.squares) / self.sources if self.sources else 0.0
 
     @property
     def certainty(self) -> float:
@@ -98,41 +101,40 @@ class Standings:
         """The fields of an `UpdateReport` that say how the served weights stand."""
         if not self.lead.sources:
             return {"serving": self.serving}
-        margin = 1.96 * self.lead.standard_error
+        margin = 1.96 * (math.sqrt(self.lead.squares) / self.lead.sources)
         return {"serving": self.serving, "lead": self.lead.mean, "margin": margin}
-
-
-@dataclass(frozen=True, kw_only=True)
-class Trained:
-    """The result of training the learner on one period."""
-
-    weights: Overlay
-    halfway: Overlay
-    """Where steps of half the size would have led, roughly."""
-    global_weights: GlobalWeights
-    moments: State
 
 
 @dataclass(frozen=True, kw_only=True)
 class Contest:
     """Each set of weights is an `Overlay` on the model's. Between updates, `served` is empty."""
 
-    global_weights: GlobalWeights
+    fitted: Tensor
+    """[N] bool: the nodes that the global weights know."""
+    global_weights: Overlay = field(default_factory=dict)
+    """Where the next update starts, on top of the learner's weights."""
     moments: State = field(default_factory=dict)
     """The state of the learner's optimiser."""
     served: Overlay = field(default_factory=dict)
     learner: Overlay = field(default_factory=dict)
     reference: Overlay = field(default_factory=dict)
     halfway: Overlay = field(default_factory=dict)
+    """Where the learner's last steps would have led at half their size, roughly."""
     standings: Standings = field(default_factory=Standings)
+
+    @staticmethod
+    def at(model: HistoryModel) -> Contest:
+        """Declare the present weights global."""
+        if len(model.history):
+            return Contest(fitted=model.history.index().counts > 0)
+        return Contest(fitted=torch.ones(model.num_nodes, dtype=torch.bool, device=model.device))
 
     def under(self, settings: Settings) -> Contest:
         """Going on as `settings` say. A changed `lr` starts the search for a rate again."""
         if not settings.is_contested:
-            starts = {} if self.standings.benched else self.global_weights.values
-            global_weights = GlobalWeights(self.global_weights.fitted, starts)
+            starts = {} if self.standings.benched else self.global_weights
             standings = Standings(serving=self.standings.serving, lr=settings.lr)
-            return Uncontested(global_weights=global_weights, standings=standings)
+            return Uncontested(fitted=self.fitted, global_weights=starts, standings=standings)
         if settings.lr == self.standings.first_lr:
             return self
         return self._noting(lr=settings.lr, first_lr=settings.lr)
@@ -163,8 +165,8 @@ class Contest:
             return contest._fallen_back(lead)
         return contest._noting(lead=lead)
 
-    def doubt(self, trained: Trained, test: Test, test_on_the_past: Test) -> str | None:
-        """Why `trained` may not be served yet.
+    def doubt(self, test: Test, test_on_the_past: Test) -> str | None:
+        """Why the newly trained weights of the learner may not be served yet.
 
         The `test` on their own period shows a wreck, but not that the period was corrupt or learned
         by heart. So they must keep what they knew of the past, unless this learner has proven
@@ -178,27 +180,20 @@ class Contest:
         is_trusted = is_trusted and standings.lr <= _FASTEST
         past = None if is_trusted else test_on_the_past(self.served)
         if past is not None and len(past.score):
-            harm = _harm(past, test_on_the_past(trained.weights))
+            harm = _harm(past, test_on_the_past(self.learner))
             events = "earlier events"
         else:
-            harm = _harm(test(self.served), test(trained.weights))
+            harm = _harm(test(self.served), test(self.learner))
             events = "this period"
         return (
             harm and f"on {events} {harm}, so the trained weights wait for the next period's test"
         )
 
-    def with_learner(self, trained: Trained, *, is_served: bool) -> Contest:
-        contest = replace(
-            self,
-            learner=trained.weights,
-            halfway=trained.halfway,
-            global_weights=trained.global_weights,
-            moments=trained.moments,
-        )
+    def after_training(self, *, is_served: bool) -> Contest:
         if is_served:
-            return replace(contest, served=trained.weights)._noting(serving=LEARNER)
+            return replace(self, served=self.learner)._noting(serving=LEARNER)
         serving = REFERENCE if self.standings.serving == REFERENCE else EARLIER
-        return contest._noting(serving=serving, benched=self.standings.benched + 1)
+        return self._noting(serving=serving, benched=self.standings.benched + 1)
 
     def after_failure(self) -> Contest:
         """The training was thrown away, so the next is gentler."""
@@ -247,8 +242,7 @@ class Contest:
 
     def _restarted(self) -> Contest:
         """A new learner from the served weights. One bad period does not keep it on the bench."""
-        global_weights = GlobalWeights(self.global_weights.fitted)
-        contest = replace(self, learner=self.served, global_weights=global_weights, moments={})
+        contest = replace(self, learner=self.served, global_weights={}, moments={})
         benched = int(self.standings.has_lost)
         return contest._slowed()._noting(challenge=Lead(), benched=benched, has_lost=True)
 
@@ -284,10 +278,79 @@ class Uncontested(Contest):
     def judged(self, test: Test) -> Contest:
         return self
 
-    def doubt(self, trained: Trained, test: Test, test_on_the_past: Test) -> str | None:
+    def doubt(self, test: Test, test_on_the_past: Test) -> str | None:
         return None
 
     def serve(self, trial: Trial) -> Contest:
         trial.write(self.served)
         standings = Standings(serving=self.standings.serving)
-        return Contest(global_weights=self.global_weights, standings=standings)
+        return Contest(fitted=self.fitted, global_weights=self.global_weights, standings=standings)
+
+
+class HoldoutMetrics(NamedTuple):
+    """How one set of weights did on one period's held-out events.
+
+    Attributes:
+        loss: The softmax loss of each source [B].
+        reciprocal_rank: The mean of 1 / rank over each source's destinations [B]. For a model
+            from `from_step`, they are its own loss and metric.
+    """
+
+    loss: Tensor
+    reciprocal_rank: Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Guard:
+    """Rejects an update that is clearly worse on the newest events, which it did not train on.
+
+    Subclass it, or pass any function with the signature of `__call__`, for a rule of your own.
+
+    Args:
+        tolerance: The share by which the loss may rise, or the reciprocal rank fall.
+        standard_errors: How far beyond the noise a change must be to count.
+
+    Example:
+        >>> import torch
+        >>> served = HoldoutMetrics(torch.ones(4), torch.ones(4))
+        >>> Guard()([served], [served._replace(loss=served.loss * 2)])
+        'the loss on held-out events went from 1 to 2'
+    """
+
+    tolerance: float = 0.2
+    standard_errors: float = 2.0
+
+    def __post_init__(self) -> None:
+        require_number("tolerance", self.tolerance, zero=True)
+        require_number("standard_errors", self.standard_errors, zero=True)
+
+    def __call__(
+        self, served: Sequence[HoldoutMetrics], trained: Sequence[HoldoutMetrics]
+    ) -> str | None:
+        """Why the `trained` weights are rejected, or `None`. One entry a period, newest first."""
+        for old, new in zip(served, trained, strict=True):
+            if not new.loss.isfinite().all():
+                return "the trained weights give scores that are not finite"
+            if new.loss.mean() > GROSS * (old.loss.mean().abs() + 1):
+                return f"the loss on held-out events rose to {new.loss.mean():.3g}"
+            for name, before, after, worse in (
+                ("loss", old.loss, new.loss, 1),
+                ("mean reciprocal rank", old.reciprocal_rank, new.reciprocal_rank, -1),
+            ):
+                if self._is_clear(worse * (after - before), scale=before.mean().abs()):
+                    change = f"from {before.mean():.3g} to {after.mean():.3g}"
+                    return f"the {name} on held-out events went {change}"
+        return None
+
+    def _is_clear(self, harm: Tensor, scale: Tensor) -> bool:
+        """Whether the paired differences `harm` [B] are both large and more than noise."""
+        if len(harm) < _LEAST_QUERIES:
+            return False
+        noise = self.standard_errors * harm.double().std() / len(harm) ** 0.5
+        return bool(harm.mean() > self.tolerance * scale and harm.mean() > noise)
+
+
+def held_out(events: int) -> int:
+    """How many of a period's `events`, the newest, are kept from training."""
+    least = min(max(events // 4, events > 1), 16)
+    return min(max(events // _SHARE, least), _MOST)

@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tgplug._common import Progress, mode, seeded, without_cudnn
+from tgplug._common import mode, seeded, without_cudnn
 from tgplug.core import HistoryModel
 from tgplug.core.freezing import frozen
 from tgplug.graph import Events
-from tgplug.online.train.fit import Adam
+from tgplug.online.train.fit import Adam, Plan, Processes
 from tgplug.online.train.loop import MaskedEvents, reduced
 from tgplug.online.train.objective import Objective
-from tgplug.online.train.processes import Processes
 from tgplug.online.update.window import LOOKBACK
 from tgplug.online.weights.descent import Descent, adaptation, gradients
 from tgplug.online.weights.parameters import (
@@ -24,7 +23,6 @@ from tgplug.online.weights.parameters import (
     Weights,
     ids_and_shared,
     learning,
-    restart_rule,
     standing_in,
     tables,
     trainable,
@@ -99,7 +97,7 @@ class Task:
     def _fixed(self) -> Weights:
         """The weights that the inner steps leave alone."""
         with frozen(self.never_adapted):
-            shared = ids_and_shared(self.model, restart_rule(self.objective.settings))[1]
+            shared = ids_and_shared(self.model, self.objective.settings)[1]
             adapted = trainable(self.model).keys() - shared.keys()
         return {name: p for name, p in trainable(self.model).items() if name not in adapted}
 
@@ -109,23 +107,17 @@ class Task:
     def _query(self, use: Callable[[Tensor], None]) -> None:
         """`use` each loss, scored as it would be served: by the whole model, in eval mode."""
         with mode(self.model, training=False):
-            self.objective.query(
-                self.query, lambda loss: use(loss / _QUERY_BATCHES), _QUERY_BATCHES
-            )
+            count = _QUERY_BATCHES
+            self.objective.query(self.query, lambda loss: use(loss / count), count)
 
 
-def meta_train(
-    objective: Objective,
-    go_to_start: Callable[[], None],
-    periods: Sequence[Events],
-    progress: Progress,
-    never_adapted: Sequence[Tensor],
-) -> None:
-    """Move the global parameters by the newest tasks in `periods`, in time order.
+def meta_train(objective: Objective, plan: Plan, never_adapted: Sequence[Tensor]) -> None:
+    """Move the global parameters by the newest tasks in the periods of `plan`, in time order.
 
     The temporal state is left anywhere.
     """
     model, settings = objective.model, objective.settings
+    periods = plan.periods
     reach, total = settings.support + _QUERY_PERIODS, settings.meta_steps * settings.meta_tasks
     starts = range(1, len(periods) - reach + 1)
     if not total or not starts:
@@ -136,7 +128,7 @@ def meta_train(
     for number in range(total):
         start = starts[(number - total) % len(starts)]
         if start < position:
-            go_to_start()
+            plan.go_to_start(model)
             position = 0
         for period in periods[position:start]:
             model.append(period)
@@ -153,18 +145,13 @@ def meta_train(
             ):
                 found.append(task.second_order() if settings.second_order else task.first_order())
         if (number + 1) % settings.meta_tasks == 0:
-            step = _total(found, adam.parameters)
-            adam.step({name: processes.summed(part) for name, part in step.items()})
+            # A task that diverged adds nothing.
+            finite = [task for task in found if all(g.sum().isfinite() for g in task.values())]
+            zeros = {name: torch.zeros_like(weight) for name, weight in adam.parameters.items()}
+            adam.step({name: processes.summed(g) for name, g in _added([zeros, *finite]).items()})
             found.clear()
-            progress("meta-training", number + 1, total)
+            plan.progress("meta-training", number + 1, total)
     processes.align_buffers()
-
-
-def _total(found: Sequence[Mapping[str, Tensor]], like: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The sum over the tasks. A task that diverged adds nothing."""
-    finite = [task for task in found if all(bool(g.sum().isfinite()) for g in task.values())]
-    zeros = {name: torch.zeros_like(tensor) for name, tensor in like.items()}
-    return _added([zeros, *finite])
 
 
 def _added(parts: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:

@@ -78,10 +78,6 @@ class Window:
         periods = max(len(self.snapshots), support - 1 + LOOKBACK)
         return sum(self.sizes[-periods:]) + self.waiting
 
-    def with_waiting(self, model: HistoryModel, new: Events) -> Events:
-        """All events since the last period: the waiting ones and `new`."""
-        return Events.cat([model.history.events[-self.waiting :], new]) if self.waiting else new
-
     def rewind_waiting(self, model: HistoryModel) -> None:
         """Take `model` back to the end of the last period."""
         if self.waiting:

@@ -2,7 +2,6 @@
 
 import inspect
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
@@ -133,20 +132,28 @@ def adaptation(
     model: TemporalModel, settings: Settings, events: int, moments: State, trial: Trial
 ) -> "Adaptation":
     """For the weights that can learn now, on so many `events`, after an optimiser's `moments`."""
-    kind = TorchAdaptation if callable(settings.optimizer) and trainable(model) else RowAdaptation
+    kind = TorchAdaptation if callable(settings.optimizer) and trainable(model) else Adaptation
     steps = kind(model, settings, max(events, 1), moments)
     trial.overwritten.append(steps.start)
     return steps
 
 
-class Adaptation(ABC):
-    """Steps on the live parameters."""
+class Adaptation:
+    """Steps by a `Descent` on the live parameters.
 
-    def __init__(self, model: TemporalModel, settings: Settings, events: int) -> None:
+    Of an id table it holds only the rows that have had a gradient. The others have not moved and
+    would not, so this equals dense descent at a cost that is free of the table's size. Where a few
+    events reach very many rows, a step moves only those with the largest gradients.
+    """
+
+    def __init__(
+        self, model: TemporalModel, settings: Settings, events: int, moments: State
+    ) -> None:
         self.settings = settings
         self.events = events
         self.parameters = trainable(model)
         self.tables = tables(model)
+        self.descent = Descent(settings, events, self.tables, moments)
         self.start: dict[str, Values] = {}
         """Where the weights that have moved began."""
         self.losses: list[Tensor] = []
@@ -156,18 +163,22 @@ class Adaptation(ABC):
         self.follow(gradients(loss, self.parameters), pace)
         self.losses.append(loss.detach())
 
-    @abstractmethod
     def follow(self, found: Mapping[str, Tensor], pace: float = 1.0) -> None:
         """As `step`, given the gradients `found` of the loss."""
+        aligned = {name: self._aligned(name, gradient) for name, gradient in found.items()}
+        self.descent.step(aligned, pace)
+        for name in found:
+            rows, start = self.start[name]
+            Values(rows, start + self.descent.offsets[name]).write(self.parameters[name])
 
     def offsets(self) -> Iterable[Tensor]:
         """θ − θ_global, for the weights that have moved."""
         began = self.start.items()
         return [Values.read(self.parameters[name], at.rows).data - at.data for name, at in began]
 
-    @abstractmethod
     def moments(self) -> State:
         """The optimiser's state, for the next update."""
+        return self.descent.moments
 
     def keep_furthest_rows(self, most: int) -> None:
         """Of each id table, put back all rows but the `most` that have moved furthest."""
@@ -187,31 +198,6 @@ class Adaptation(ABC):
     def kl(self) -> float:
         sigma = self.settings.sigma or 1.0
         return float(kl_divergence(self.offsets(), sigma)) if self.start else 0.0
-
-
-class RowAdaptation(Adaptation):
-    """Steps by a `Descent`.
-
-    Of an id table it holds only the rows that have had a gradient. The others have not moved and
-    would not, so this equals dense descent at a cost that is free of the table's size. Where a few
-    events reach very many rows, a step moves only those with the largest gradients.
-    """
-
-    def __init__(
-        self, model: TemporalModel, settings: Settings, events: int, moments: State
-    ) -> None:
-        super().__init__(model, settings, events)
-        self.descent = Descent(settings, events, self.tables, moments)
-
-    def follow(self, found: Mapping[str, Tensor], pace: float = 1.0) -> None:
-        aligned = {name: self._aligned(name, gradient) for name, gradient in found.items()}
-        self.descent.step(aligned, pace)
-        for name in found:
-            rows, start = self.start[name]
-            Values(rows, start + self.descent.offsets[name]).write(self.parameters[name])
-
-    def moments(self) -> State:
-        return self.descent.moments
 
     def _aligned(self, name: str, gradient: Tensor) -> Tensor:
         """`gradient` on the rows that are held, once those include all of its own."""
@@ -253,7 +239,7 @@ class TorchAdaptation(Adaptation):
     def __init__(
         self, model: TemporalModel, settings: Settings, events: int, moments: State
     ) -> None:
-        super().__init__(model, settings, events)
+        super().__init__(model, settings, events, moments)
         self.optimizer = settings.optimizer(list(self.parameters.values()), lr=settings.lr)
         closure = inspect.signature(self.optimizer.step).parameters.get("closure")
         if closure is not None and closure.default is closure.empty:
@@ -262,10 +248,8 @@ class TorchAdaptation(Adaptation):
         self._rates = [group.get("lr", settings.lr) for group in self.optimizer.param_groups]
         self._prefix = describe(self.optimizer)
         for name, weight in self.parameters.items():
-            if state := section(f"{self._prefix}/{name}", moments):
-                self.optimizer.state[weight] = dict(
-                    _resumed(*item, weight) for item in state.items()
-                )
+            if saved := section(f"{self._prefix}/{name}", moments).items():
+                self.optimizer.state[weight] = dict(_resumed(*item, weight) for item in saved)
 
     def follow(self, found: Mapping[str, Tensor], pace: float = 1.0) -> None:
         found = {name: gradient.to_dense() for name, gradient in found.items()}
@@ -287,12 +271,11 @@ class TorchAdaptation(Adaptation):
         found = {}
         for name, weight in self.parameters.items():
             for key, value in self.optimizer.state.get(weight, {}).items():
+                path = f"{self._prefix}/{name}/{key}"
                 if isinstance(value, int | float):
-                    found[f"{self._prefix}/{name}/{key}{_NUMBER}"] = torch.from_numpy(
-                        np.array(value)
-                    )
+                    found[path + _NUMBER] = torch.from_numpy(np.array(value))
                 elif isinstance(value, Tensor):
-                    found[f"{self._prefix}/{name}/{key}"] = value.to_dense()
+                    found[path] = value.to_dense()
         return found
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -141,14 +141,15 @@ def tables(model: TemporalModel) -> Weights:
     return {name: weight for weights in groups for name, weight in weights.items()}
 
 
-def ids_and_shared(model: TemporalModel, restart: object) -> tuple[Weights, Weights]:
+def ids_and_shared(model: TemporalModel, settings: Settings) -> tuple[Weights, Weights]:
     """What `Restart(ids_only=True)` keeps apart: the tables with a row per node, and the rest.
 
-    Both are empty under another `restart`, or if the model lacks either kind.
+    Both are empty under another restart, or if the model lacks either kind.
     """
     ids = {name: table for name, table in tables(model).items() if len(table) == model.num_nodes}
     shared = {name: weight for name, weight in trainable(model).items() if name not in ids}
-    return (ids, shared) if getattr(restart, "ids_only", False) and ids and shared else ({}, {})
+    ids_only = getattr(_restart_rule(settings), "ids_only", False)
+    return (ids, shared) if ids_only and ids and shared else ({}, {})
 
 
 @contextmanager
@@ -294,43 +295,26 @@ _RESTARTS = {
 }
 
 
-def restart_rule(settings: Settings) -> Callable[[Tensor, Tensor], Tensor | None]:
+def _restart_rule(settings: Settings) -> Callable[[Tensor, Tensor], Tensor | None]:
     return settings.restart if callable(settings.restart) else _RESTARTS[settings.restart]
 
 
-@dataclass(frozen=True)
-class GlobalWeights:
-    """Where the next update starts: `values`, as an overlay on the learner's weights."""
+def restarted(model: HistoryModel, start: Overlay, fitted: Tensor, settings: Settings) -> Overlay:
+    """The global weights once an update that began at `start` is accepted.
 
-    fitted: Tensor
-    """[N] bool: the nodes that the global parameters know. The others' embeddings never restart."""
-    values: Overlay = field(default_factory=dict)
-
-    @staticmethod
-    def at(model: HistoryModel) -> GlobalWeights:
-        """Declare the present weights global."""
-        if len(model.history):
-            return GlobalWeights(model.history.index().counts > 0)
-        return GlobalWeights(torch.ones(model.num_nodes, dtype=torch.bool, device=model.device))
-
-    def after(
-        self,
-        model: HistoryModel,
-        start: Overlay,
-        restart: Callable[[Tensor, Tensor], Tensor | None],
-    ) -> GlobalWeights:
-        """The global weights once an update that began at `start` is accepted."""
-        values = {}
-        for name, (rows, began) in start.items():
-            parameter = model.get_parameter(name)
-            data = restart(began.clone(), Values.read(parameter, rows).data)
-            if data is None:
-                continue
-            if not isinstance(data, Tensor) or data.shape != began.shape:
-                raise SettingError(f"restart must return None or shape {list(began.shape)}.")
-            if rows is not None and len(parameter) == model.num_nodes:
-                fitted = self.fitted.to(rows.device)
-                known = where_set((rows < len(fitted)) & fitted[rows.clamp(max=len(fitted) - 1)])
-                rows, data = rows[known], data[known]
-            values[name] = Values(rows, data)
-        return GlobalWeights(self.fitted, values)
+    Only the embeddings of the nodes that are `fitted` [N] ever restart.
+    """
+    values = {}
+    for name, (rows, began) in start.items():
+        parameter = model.get_parameter(name)
+        data = _restart_rule(settings)(began.clone(), Values.read(parameter, rows).data)
+        if data is None:
+            continue
+        if not isinstance(data, Tensor) or data.shape != began.shape:
+            raise SettingError(f"restart must return None or shape {list(began.shape)}.")
+        if rows is not None and len(parameter) == model.num_nodes:
+            fitted = fitted.to(rows.device)
+            known = where_set((rows < len(fitted)) & fitted[rows.clamp(max=len(fitted) - 1)])
+            rows, data = rows[known], data[known]
+        values[name] = Values(rows, data)
+    return values
