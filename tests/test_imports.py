@@ -25,7 +25,7 @@ LAYERS = {
         "core datasets",
         "graph io storage",
         "_common",
-        "_defaults _distributed _random errors",
+        "_defaults errors",
     ],
     "tgplug.online": [
         "wrapper",

@@ -1,24 +1,40 @@
-"""What every layer uses: progress, checks of options, and the modes that a model runs in."""
+"""What every layer uses: option checks, and the modes, processes and random streams of a run."""
 
 import copy
+import hashlib
 import math
+import os
+import random
+import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import is_dataclass
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from tgplug._random import seeded as seeded
 from tgplug.errors import ModelError, SettingError
 
 _PRODUCTS = ("linear", "matmul", "__matmul__", "mm", "bmm")
 
 Progress = Callable[[str, int, int], None]
 """Told `(stage, done, total)` as long work advances."""
+
+_TAKE_A_GENERATOR = {
+    *("rand", "randn", "randint", "randperm", "bernoulli", "multinomial", "normal", "poisson"),
+    *("random_", "uniform_", "normal_", "bernoulli_", "exponential_", "geometric_", "cauchy_"),
+    *("log_normal_", "kaiming_uniform_", "binomial", "_standard_gamma", "_sample_dirichlet"),
+}
+_TAKE_NONE = {"rand_like", "randn_like", "randint_like", "gumbel_softmax"}
+
+_turn = threading.RLock()
+_has_own_generator = ContextVar("has_own_generator", default=False)
 
 
 def silent(stage: str, done: int, total: int) -> None:
@@ -147,3 +163,128 @@ class _ExactOuterProducts(TorchFunctionMode):
         )
         with full_precision(args[0].device) if is_exact else nullcontext():
             return func(*args, **(kwargs or {}))
+
+
+def rank_and_size() -> tuple[int, int]:
+    """Among the processes of `torchrun`."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return 0, 1
+
+
+def is_mine(index: int) -> bool:
+    """Whether this process does piece `index` of some shared work."""
+    rank, size = rank_and_size()
+    return index % size == rank
+
+
+def summed(tensor: Tensor) -> Tensor:
+    """`tensor`, dense or sparse, summed over all processes. NCCL needs it on the GPU."""
+    if rank_and_size()[1] == 1:
+        return tensor
+    # NCCL cannot reduce sparse tensors.
+    total = tensor.to_dense().contiguous()
+    dist.all_reduce(total)
+    return total
+
+
+@contextmanager
+def seeded(device: torch.device, *key: float | str, wait: bool = True) -> Iterator[None]:
+    """Draw from a random stream named by `key`, and leave the caller's stream as it was.
+
+    A key such as `(seed, "update", period)` makes a resumed run draw what an unbroken one would.
+
+    A user's model draws from torch's global generator, so one thread at a time borrows that.
+    Without `wait`, neither this block nor any within it waits for its turn: a thread that serves
+    while another trains has its draws handed a generator of its own instead. That is slower, and
+    gives the same numbers.
+    """
+    if _has_own_generator.get() or not _turn.acquire(blocking=wait):
+        token = _has_own_generator.set(True)
+        try:
+            with _OwnGenerator(_seed_of(key)):
+                yield
+        finally:
+            _has_own_generator.reset(token)
+        return
+    try:
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            for place in {torch.device("cpu"), device}:
+                global_generator(place).manual_seed(_seed_of(key))
+            yield
+    finally:
+        _turn.release()
+
+
+@contextmanager
+def other_generators_seeded() -> Iterator[None]:
+    """Seed NumPy's and Python's global generators from torch's, and put them back afterwards."""
+    numpys = np.random.get_state()
+    pythons = random.getstate()
+    seed = int(torch.randint(2**31, (), device="cpu"))
+    try:
+        np.random.seed(seed)
+        random.seed(seed)
+        yield
+    finally:
+        np.random.set_state(numpys)
+        random.setstate(pythons)
+
+
+def _seed_of(key: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:7], "big")
+
+
+class _OwnGenerator(TorchFunctionMode):
+    """Keeps this thread's draws off the global generator."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self.seed = seed
+        self.generators: dict[torch.device, torch.Generator] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        kwargs = kwargs or {}
+        if name in _TAKE_A_GENERATOR and kwargs.get("generator") is None:
+            return func(*args, **kwargs | {"generator": self._generator(args, kwargs)})
+        if name not in _TAKE_NONE and not (kwargs.get("training") or kwargs.get("dropout_p")):
+            return func(*args, **kwargs)
+        # Dropout and its like know only the global generator, so they have to wait after all.
+        own = self._generator(args, kwargs)
+        with _turn:
+            shared = global_generator(own.device)
+            before = shared.get_state()
+            try:
+                shared.set_state(own.get_state())
+                return func(*args, **kwargs)
+            finally:
+                own.set_state(shared.get_state())
+                shared.set_state(before)
+
+    def _generator(self, args: Any, kwargs: dict[str, Any]) -> torch.Generator:
+        devices = (x.device for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor))
+        device = torch.empty(0, device=kwargs.get("device") or next(devices, None)).device
+        if device not in self.generators:
+            self.generators[device] = torch.Generator(device).manual_seed(self.seed)
+        return self.generators[device]
+
+
+def global_generator(device: torch.device) -> torch.Generator:
+    if device.type != "cuda":
+        return torch.default_generator
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return torch.cuda.default_generators[index]
+
+
+def _free_in_child() -> None:
+    """A forked process has none of its parent's other threads, so none would end its turn."""
+    global _turn
+    if _turn.acquire(blocking=False):
+        _turn.release()
+    else:
+        _turn = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_free_in_child)

@@ -21,7 +21,7 @@ from torch_geometric.data import TemporalData
 import tgplug
 from benchmarks.record import data_file, record
 from benchmarks.rivals.loops import LOOPS, Loop, batches
-from tgplug.adapters.step.storing import Writer
+from tgplug.adapters.step.journal import Writer
 
 TRAINED, PERIOD, PERIODS, EPOCHS = 12_000, 1_000, 7, 2
 OWN_RATES = (1e-4, 1e-3)

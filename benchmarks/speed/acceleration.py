@@ -46,7 +46,7 @@ def without_dedup() -> Iterator[None]:
 
     with (
         patch("tgplug.adapters.encoder_model.unique_pairs", as_they_are),
-        patch("tgplug.graph.subgraph.unique_pairs", as_they_are),
+        patch("tgplug.graph.dedup.unique_pairs", as_they_are),
     ):
         yield
 

@@ -6,7 +6,7 @@ from benchmarks.speed.acceleration import without_dedup
 from tests.user_models import stream
 from tests.zoo import user_tgat
 from tgplug import NodeDedup
-from tgplug.graph.subgraph import sample_subgraph
+from tgplug.graph.dedup import sample_subgraph
 
 
 def test_outputs_gradients_and_counts():

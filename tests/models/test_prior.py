@@ -23,7 +23,7 @@ from tests.zoo import (
 from tgplug.core import pack_model, unpack_model
 from tgplug.errors import CheckpointError
 from tgplug.graph import as_events
-from tgplug.graph.grid import Grid
+from tgplug.graph.ragged import Grid
 from tgplug.models import build_model
 from tgplug.models.prior.factors import Factors
 from tgplug.models.prior.first import FirstScorer

@@ -12,8 +12,8 @@ from tests.zoo import wrap
 from tgplug import OnlineMetaWrapper, RecencyPrior, from_gnn
 from tgplug.core import HistoryModel
 from tgplug.models import build_model
+from tgplug.online import learner
 from tgplug.online.train.fit import _RowAdam
-from tgplug.online.update import lesson
 from tgplug.online.weights.descent import adaptation
 from tgplug.online.weights.parameters import Trial
 
@@ -90,7 +90,7 @@ def test_an_update_keeps_only_the_rows_that_moved_furthest(monkeypatch):
     events = tgplug.datasets.load("collegemsg").events[:2000]
 
     def moves(most):
-        monkeypatch.setattr(lesson, "_FEW_ROWS", most)
+        monkeypatch.setattr(learner, "_FEW_ROWS", most)
         model = tgplug.models.build_model("attentive", events, dim=8)
         online = tgplug.OnlineMetaWrapper(model, steps=3).fit(events[:1900], periods=4, epochs=0)
         model.grow(events.num_nodes)
@@ -98,7 +98,7 @@ def test_an_update_keeps_only_the_rows_that_moved_furthest(monkeypatch):
         assert online.update(events[1900:]).accepted
         return model.features.weight.detach() - before
 
-    monkeypatch.setattr(lesson, "_ROWS_PER_EVENT", 0)
+    monkeypatch.setattr(learner, "_ROWS_PER_EVENT", 0)
     free, bounded = moves(10**6), moves(50)
     kept = free.norm(dim=1).topk(50).indices
     assert free.any(1).sum() > 200 and bounded.any(1).sum() == 50

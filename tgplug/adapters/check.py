@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 from torch_geometric.data import TemporalData
 
-from tgplug._common import mode
-from tgplug._random import global_generator, other_generators_seeded, seeded
+from tgplug._common import global_generator, mode, other_generators_seeded, seeded
 from tgplug.adapters.step.journal import Change, Journal, kind_of, shown
 from tgplug.adapters.step.model import LABEL, Batch, StepModel, batches_of, loss_of, named
 from tgplug.adapters.step.recording import Recording
@@ -66,15 +65,13 @@ def check_model(model: TemporalModel, events: TemporalData) -> None:
                 cure = f"It raised {type(error).__name__}: {error}"
             if cure:
                 failures.setdefault(cure, []).append(check.__doc__)
+    lines = [f"{type(model).__name__} breaks the model contract:"]
+    for cure, clauses in failures.items():
+        # One exception that stops several checks is one fault, and says nothing of their clauses.
+        subject = clauses[0] if len(clauses) == 1 else f"{len(clauses)} checks could not run."
+        lines.append(f"- {subject} {cure}")
     if failures:
-        lines = [_line(cure, clauses) for cure, clauses in failures.items()]
-        raise ModelError("\n".join([f"{type(model).__name__} breaks the model contract:", *lines]))
-
-
-def _line(cure: str, clauses: list[str | None]) -> str:
-    """One exception that stops several checks is one fault, and says nothing of their clauses."""
-    subject = clauses[0] if len(clauses) == 1 else f"{len(clauses)} checks could not run."
-    return f"- {subject} {cure}"
+        raise ModelError("\n".join(lines))
 
 
 class _Trial:

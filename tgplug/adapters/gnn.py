@@ -19,7 +19,7 @@ from tgplug.core import State, TemporalModel
 from tgplug.core.features import FeatureScale, NodeFeatures
 from tgplug.errors import EventError, ModelError
 from tgplug.graph import Clock, Events
-from tgplug.graph.subgraph import Subgraph, sample_subgraph
+from tgplug.graph.dedup import Subgraph, sample_subgraph
 
 _ABOUT_EDGES = ("n_id", "e_id", "outgoing")
 _NAMED = ("edge_type", *_ABOUT_EDGES)
@@ -82,7 +82,7 @@ def from_gnn(
     require_count("num_layers", num_layers)
     require_count("num_neighbors", num_neighbors)
     require_count("refresh", refresh)
-    model = GNNModel(gnn, link_pred, x, call=call, clock=Clock.of(time_origin, time_unit))
+    model = GNNModel(gnn, link_pred, x, call=call, clock=Clock(time_origin, time_unit))
     model.num_layers = int(num_layers)
     model.num_neighbors = int(num_neighbors)
     model.refresh = int(refresh)

@@ -15,11 +15,10 @@ from tgplug.adapters.memory import MemoryTable, MemoryUpdater, Patch, Rows
 from tgplug.core import State, TemporalModel, TemporalState
 from tgplug.core.history_model import float_like
 from tgplug.errors import EventError, ModelError, SettingError
-from tgplug.graph.clock import Clock
-from tgplug.graph.events import Events, split_chunks
+from tgplug.graph.dedup import sample_subgraph
+from tgplug.graph.events import Clock, Events, split_chunks
 from tgplug.graph.history import History
 from tgplug.graph.ragged import pair_key, reduce_by, where_set
-from tgplug.graph.subgraph import sample_subgraph
 from tgplug.storage import prefixed, section
 
 DROPPED = "dropped_by_loader"
@@ -76,7 +75,7 @@ def from_tgn(
         >>> model.embed([0, 1]).shape
         torch.Size([2, 8])
     """
-    model = TGNModel(memory, gnn, link_pred, x, call=call, clock=Clock.of(time_origin, time_unit))
+    model = TGNModel(memory, gnn, link_pred, x, call=call, clock=Clock(time_origin, time_unit))
     # TGM's modules are PyG's in all but name, so only that tells which loop trained them.
     is_from_tgm = call is None and type(gnn).__module__.startswith("tgm.")
     if is_from_tgm and (history is not None or memory.get_buffer("memory").any()):

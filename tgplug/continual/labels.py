@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tgplug.core import State
 from tgplug.errors import EventError
-from tgplug.graph.clock import just_after
+from tgplug.graph.events import just_after
 from tgplug.graph.ragged import pair_key, where_set
 
 Label = str | int

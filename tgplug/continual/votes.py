@@ -8,7 +8,7 @@ from torch.nn.functional import embedding_bag, normalize
 
 from tgplug.continual.inference import When
 from tgplug.continual.labels import KnownLabels
-from tgplug.graph.clock import Clock, just_after
+from tgplug.graph.events import Clock, just_after
 from tgplug.graph.history import History
 from tgplug.graph.ragged import pair_key, reduce_by, spread, where_set
 

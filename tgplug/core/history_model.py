@@ -21,8 +21,8 @@ from tgplug._common import (
 )
 from tgplug.core.contract import PARTIAL, State, TemporalModel, TemporalState, TrainingStage
 from tgplug.errors import EventError, LateEventError
-from tgplug.graph.clock import Clock
 from tgplug.graph.events import (
+    Clock,
     Events,
     as_features,
     as_ids,

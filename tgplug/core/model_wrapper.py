@@ -14,9 +14,8 @@ from tgplug.core.contract import ParameterGroup, State, TemporalModel, TemporalS
 from tgplug.core.freezing import weights_before
 from tgplug.core.history_model import HistoryModel, float_like, query_nodes, query_times
 from tgplug.errors import ModelError
-from tgplug.graph.clock import just_after
 from tgplug.graph.dedup import NodeDedup, embed_ends
-from tgplug.graph.events import Events, as_times, refuse_rows
+from tgplug.graph.events import Events, as_times, just_after, refuse_rows
 from tgplug.graph.history import History
 
 _TRIAL_EVENTS = 8

@@ -16,9 +16,8 @@ import torch
 from torch import Tensor
 from torch_geometric.data import TemporalData
 
-from tgplug._common import Progress, copied, require_count, silent
+from tgplug._common import Progress, copied, is_mine, require_count, silent, summed
 from tgplug._defaults import EPOCHS
-from tgplug._distributed import is_mine, summed
 from tgplug.adapters.step.model import StepModel
 from tgplug.core import TemporalModel
 from tgplug.errors import EventError, SettingError

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 from torch_geometric.data import TemporalData
 
-from tgplug._common import Progress, mode, require_count, seeded, silent
-from tgplug._distributed import is_mine, summed
+from tgplug._common import Progress, is_mine, mode, require_count, seeded, silent, summed
 from tgplug.core import HistoryModel, TemporalModel, with_history
 from tgplug.core.history_model import pairs_at_once, query_ids
 from tgplug.datasets.kinds import Affinities

@@ -1,9 +1,10 @@
-"""Checked events, and their periods. All ids, times and features enter the package here."""
+"""Checked events, their periods and their clock. All ids, times and features enter here."""
 
 from __future__ import annotations
 
 import dataclasses
 import hashlib
+import math
 import os
 import re
 import warnings
@@ -19,7 +20,7 @@ import torch
 from torch import Tensor
 from torch_geometric.data import TemporalData
 
-from tgplug._common import require_count
+from tgplug._common import require_count, require_number
 from tgplug.errors import EventError, SettingError
 from tgplug.graph.ragged import where_set
 
@@ -327,3 +328,43 @@ def split_chunks(events: Events, size: int) -> list[Events]:
     while cuts[-1] < len(events):
         cuts.append(int(tie_ends[bisect_left(tie_ends, min(cuts[-1] + size, len(events)))]))
     return [events[first:end] for first, end in pairwise(cuts)]
+
+
+def just_after(t: Tensor) -> Tensor:
+    """The next time that the type of `t` can hold."""
+    return t.nextafter(torch.full_like(t, torch.inf)) if t.is_floating_point() else t + 1
+
+
+@dataclass(frozen=True)
+class Clock:
+    """Subtracts in the times' own type, which is exact, and only then divides by `unit`."""
+
+    origin: int | float = 0
+    unit: int | float = 1
+
+    def __post_init__(self) -> None:
+        for name, value in dict(vars(self)).items():  # Either may be a tensor, as `data.t[0]` is.
+            object.__setattr__(self, name, value.item() if hasattr(value, "item") else value)
+        require_number("time_unit", self.unit)
+        if not isinstance(self.origin, int | float) or not math.isfinite(self.origin):
+            raise SettingError(f"time_origin must be a finite number, not {self.origin!r}.")
+
+    @staticmethod
+    def fitted(t: Tensor) -> Clock:
+        """Starts at the first of the sorted times `t`, and counts in mean gaps between them."""
+        if not len(t):
+            return Clock()
+        return Clock(t[0].item(), (t[-1] - t[0]).item() / len(t) or 1)
+
+    def origin_like(self, t: Tensor) -> int | float:
+        """The origin as a number that does not turn integer times `t` into floats."""
+        return self.origin if t.is_floating_point() else math.floor(self.origin)
+
+    def gap(self, later: Tensor, earlier: Tensor | int | float) -> Tensor:
+        """`(later - earlier) / unit` in float64."""
+        return (later - earlier).double() / self.unit
+
+    def elapsed(self, t: Tensor) -> Tensor:
+        """Time since the origin. Integers stay integers if the unit is 1."""
+        origin = self.origin_like(t)
+        return t - origin if self.unit == 1 else self.gap(t, origin)

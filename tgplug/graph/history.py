@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from tgplug.errors import EventError
-from tgplug.graph.clock import just_after
-from tgplug.graph.events import WEIGHT, Events, blank, require_alike
+from tgplug.graph.events import WEIGHT, Events, blank, just_after, require_alike
 from tgplug.graph.ragged import Column, gather, numbers, sort_by, spread, where_set
 
 SOURCE = 0
@@ -414,12 +413,10 @@ class History:
 
     def _append(self, rows: Mapping[str, Tensor]) -> None:
         first = len(self)
-        undone = None
-        if len(rows["t"]):
-            undone = self._undone
-            self._undone = None
         # An update goes back and forth over the same events, which need no indexing again.
-        redone = undone if undone is not None and undone.is_redone_by(first, rows) else None
+        redone = self._undone if self._undone and self._undone.is_redone_by(first, rows) else None
+        if len(rows["t"]):
+            self._undone = None
         self._indexes_whole = False
         has_new_column = bool(rows.keys() - self._columns.keys())
         for name in self._columns.keys() - rows.keys():

@@ -8,9 +8,8 @@ from torch import Tensor
 from tgplug.core import HistoryModel
 from tgplug.core.history_model import Ranking
 from tgplug.graph import Events, History
-from tgplug.graph.grid import Grid
 from tgplug.graph.history import SOURCE
-from tgplug.graph.ragged import pair_key, rank_in_group, reduce_by, running_sum, where_set
+from tgplug.graph.ragged import Grid, pair_key, rank_in_group, reduce_by, running_sum, where_set
 from tgplug.models.prior.signals import INDEXES
 
 DECAY_PER_PERIOD = 0.8

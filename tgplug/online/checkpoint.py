@@ -9,8 +9,8 @@ from tgplug.core.callbacks import refuse_missing_callbacks
 from tgplug.errors import CheckpointError
 from tgplug.online.learner import LearnerState
 from tgplug.online.reducer import EdgeReducer
+from tgplug.online.update.arrival import Window
 from tgplug.online.update.contest import OVERLAYS, Contest, Lead, Standings
-from tgplug.online.update.window import Window
 from tgplug.online.weights.parameters import Overlay, Values
 from tgplug.storage import prefixed, section
 
@@ -25,13 +25,14 @@ def pack(
     model_meta, model_tensors = pack_model(model)
     given = dict(options)
     reducer = given.pop("reducer")
+    own = None if reducer is None else _OWN_REDUCER
     callbacks = given.pop("callbacks")
     window, contest = learner
     meta = {
         "settings": {name: value for name, value in given.items() if not callable(value)},
         "objects": {name: describe(value) for name, value in given.items() if callable(value)},
         "callbacks": [describe(callback) for callback in callbacks or ()],
-        "reducer": _stored(reducer),
+        "reducer": reducer.__getstate__() if type(reducer) is EdgeReducer else own,
         "model": model_meta,
         "standings": vars(contest.standings),
     }
@@ -64,12 +65,6 @@ def _overlay(prefix: str, tensors: State) -> Overlay:
     rows = section(f"{prefix}/rows", tensors)
     data = section(f"{prefix}/values", tensors)
     return {name: Values(rows.get(name), values) for name, values in data.items()}
-
-
-def _stored(reducer: object) -> dict[str, Any] | str | None:
-    if type(reducer) is EdgeReducer:
-        return reducer.__getstate__()
-    return None if reducer is None else _OWN_REDUCER
 
 
 def saved_options(meta: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:

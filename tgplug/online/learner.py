@@ -20,7 +20,7 @@ from tgplug.online.train.fit import Fit, Plan
 from tgplug.online.train.loop import MaskedEvents, reduced
 from tgplug.online.train.objective import Marks
 from tgplug.online.train.step_objective import objective_for
-from tgplug.online.update.arrival import Arrival, LateLabels, Merge
+from tgplug.online.update.arrival import Arrival, LateLabels, Merge, Window
 from tgplug.online.update.contest import (
     GROSS,
     REFERENCE,
@@ -30,7 +30,6 @@ from tgplug.online.update.contest import (
     held_out,
 )
 from tgplug.online.update.meta import meta_train
-from tgplug.online.update.window import Window
 from tgplug.online.weights.descent import Adaptation, adaptation
 from tgplug.online.weights.parameters import (
     FixedWeights,

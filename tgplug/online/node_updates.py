@@ -10,15 +10,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from tgplug.core import HistoryModel
 from tgplug.core.features import NodeFeatures
-from tgplug.core.history_model import query_nodes
+from tgplug.core.history_model import HistoryModel, query_nodes
 from tgplug.errors import EventError, ModelError
-from tgplug.graph import Events
-from tgplug.graph.events import as_features
+from tgplug.graph.events import Events, as_features
 from tgplug.online.learner import Learner, LearnerState
+from tgplug.online.update.arrival import Window
 from tgplug.online.update.contest import OVERLAYS
-from tgplug.online.update.window import Window
 from tgplug.online.weights.parameters import Overlay, Values
 
 if TYPE_CHECKING:

@@ -82,9 +82,6 @@ class Settings:
         require_choice("advance", self.advance, ("period", "event"))
         require_choice("serve", self.serve, ("leader", "newest"))
         require_choice("late", self.late, LATE_POLICIES)
-        self._check_objects()
-
-    def _check_objects(self) -> None:
         for name in ("restart", "loss", "negatives", "guard", "reducer", "replay"):
             refuse_class(name, getattr(self, name))
         for name, (names, what) in _CHOICES.items():

@@ -31,7 +31,7 @@ from tgplug.online.reducer import Reducer
 from tgplug.online.serving import Ranker, Recommender
 from tgplug.online.settings import NAMES, Preset, Settings, as_preset, with_defaults
 from tgplug.online.train.fit import Plan, prepare_to_resume
-from tgplug.online.train.negatives import named_sampler
+from tgplug.online.train.loop import named_sampler
 from tgplug.online.update.arrival import Arrival, Merge, settle
 from tgplug.storage import StrPath, prefixed, read_checkpoint, section, write_checkpoint
 from tgplug.storage.migrations import upgraded_wrapper

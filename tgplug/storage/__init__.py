@@ -20,7 +20,7 @@ def write_checkpoint(
     path: StrPath, kind: str, meta: Mapping[str, Any], tensors: Mapping[str, Tensor]
 ) -> None:
     """Atomically store JSON-able `meta` and `tensors` in the folder `path`; rank 0 alone writes."""
-    from tgplug._distributed import is_mine
+    from tgplug._common import is_mine
 
     if is_mine(0):
         Store(path).commit(kind, meta, tensors, action="save")

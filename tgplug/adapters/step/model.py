@@ -15,11 +15,9 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 from torch_geometric.data import TemporalData
 
-from tgplug._common import making_state
-from tgplug._random import other_generators_seeded, seeded
-from tgplug.adapters.step.journal import ABSENT, Journal, Path, Version, kind_of
+from tgplug._common import making_state, other_generators_seeded, seeded
+from tgplug.adapters.step.journal import ABSENT, Journal, Path, Reader, Version, Writer, kind_of
 from tgplug.adapters.step.recording import Recording
-from tgplug.adapters.step.storing import Reader, Writer
 from tgplug.core import HistoryModel, State, TemporalModel
 from tgplug.core.history_model import float_like
 from tgplug.errors import CheckpointError, ModelError

@@ -16,9 +16,9 @@ from tgplug.continual.strategies.finetune import Batch, Penalty, Student
 from tgplug.continual.strategies.nforgot import ERGNN
 from tgplug.continual.strategy import Count, NonNegative, Task
 from tgplug.core import HistoryModel, State
+from tgplug.graph.dedup import Subgraph
 from tgplug.graph.history import History
 from tgplug.graph.ragged import find, pair_key, reduce_by, where_set
-from tgplug.graph.subgraph import Subgraph
 from tgplug.storage import prefixed, section
 
 CANDIDATES = 500

@@ -12,8 +12,7 @@ from tgplug.deployment.folder import compared
 from tgplug.evaluation.online import CUTOFFS, rank_sources
 from tgplug.graph import Events
 from tgplug.graph.events import split_periods
-from tgplug.graph.grid import Grid
-from tgplug.graph.ragged import find, pair_key, reduce_by
+from tgplug.graph.ragged import Grid, find, pair_key, reduce_by
 from tgplug.models.heuristics import DECAY_PER_PERIOD, last_links
 from tgplug.online import OnlineMetaWrapper
 from tgplug.online.serving import Ranker

@@ -12,8 +12,7 @@ from torch import Tensor, nn
 
 from tgplug.core.history_model import Ranking
 from tgplug.graph import History
-from tgplug.graph.grid import Grid
-from tgplug.graph.ragged import find, pair_key, reduce_by, split_key
+from tgplug.graph.ragged import Grid, find, pair_key, reduce_by, split_key
 from tgplug.models.prior.layers import mlp
 from tgplug.models.prior.partners import HABIT_DIM, HALF_LIVES, Partners
 from tgplug.models.prior.second import EarlierMoment

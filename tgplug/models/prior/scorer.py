@@ -11,9 +11,8 @@ from torch.nn.functional import linear, silu
 from tgplug._common import full_precision
 from tgplug.core.history_model import Ranking, kept
 from tgplug.graph import History
-from tgplug.graph.grid import Grid
 from tgplug.graph.history import as_kinds
-from tgplug.graph.ragged import gather, where_each
+from tgplug.graph.ragged import Grid, gather, where_each
 from tgplug.models.attributes import NodeAttributes
 from tgplug.models.prior.factors import Affinity, Factors
 from tgplug.models.prior.habits import CHANNELS, VISITS_DIM, Habits

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from tgplug._common import full_precision
 from tgplug.core.history_model import Ranking
 from tgplug.graph import History
-from tgplug.graph.grid import Grid
+from tgplug.graph.ragged import Grid
 from tgplug.models.attributes import NodeAttributes
 from tgplug.models.prior.overlap import Overlap
 from tgplug.models.prior.partners import HABIT_DIM, PAIR_DIM, Partners

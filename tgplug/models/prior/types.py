@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from tgplug.graph.grid import Grid
 from tgplug.graph.history import SOURCE
-from tgplug.graph.ragged import gather, rank_in_group, where_set
+from tgplug.graph.ragged import Grid, gather, rank_in_group, where_set
 from tgplug.models.prior.habits import CHANNELS
 from tgplug.models.prior.layers import PowerLaws
 from tgplug.models.prior.partners import Partners

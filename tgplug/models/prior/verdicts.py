@@ -4,8 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
-from tgplug.graph.grid import Grid
-from tgplug.graph.ragged import find, pair_key, reduce_by, split_key, where_set
+from tgplug.graph.ragged import Grid, find, pair_key, reduce_by, split_key, where_set
 from tgplug.models.prior.partners import WINDOW, Partners
 from tgplug.models.prior.signals import Moment, approval
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tgplug.graph.grid import Grid
 from tgplug.graph.ragged import (
+    Grid,
     gather,
     pair_key,
     reduce_by,

@@ -14,7 +14,7 @@ from tgplug.core.contract import FAST
 from tgplug.core.history_model import Ranking, shared_row
 from tgplug.errors import SettingError
 from tgplug.graph import Events
-from tgplug.graph.grid import Grid
+from tgplug.graph.ragged import Grid
 from tgplug.models.attributes import NodeAttributes
 from tgplug.models.prior.first import FirstScorer
 from tgplug.models.prior.scorer import Scorer

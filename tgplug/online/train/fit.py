@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import InitVar, dataclass
 from functools import partial
-from numbers import Real
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,8 +18,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 from torch.utils._pytree import tree_map_only
 
-from tgplug._common import Progress, describe, seeded
-from tgplug._distributed import rank_and_size, summed
+from tgplug._common import Progress, describe, rank_and_size, seeded, summed
 from tgplug.core import EpochReport, HistoryModel, State, StepReport, TemporalModel
 from tgplug.core.freezing import frozen
 from tgplug.errors import CheckpointError, EventError, SettingError
@@ -130,7 +128,7 @@ class Plan:
     share: InitVar[float]
 
     def __post_init__(self, cut: int | str, share: float) -> None:
-        if not (isinstance(share, Real) and 0 < share <= 1):
+        if not (isinstance(share, int | float) and 0 < share <= 1):
             raise SettingError(f"share must be above 0 and at most 1, not {share!r}.")
         first = self.events.t[int((1 - share) * len(self.events)) :][:1]
         end = int(torch.searchsorted(self.events.t.contiguous(), first).sum())

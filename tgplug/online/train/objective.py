@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -22,10 +22,10 @@ from tgplug.online.train.loop import (
     MaskedEvents,
     Queries,
     even_shares,
+    sampler_for,
     visit_batches,
     visit_replayed,
 )
-from tgplug.online.train.negatives import sampler_for
 from tgplug.online.weights.parameters import trainable
 
 _NEVER = -1e9
@@ -312,13 +312,10 @@ class Objective:
     def _columns(self, dst: Tensor, drawn: Tensor) -> tuple[Tensor, Tensor]:
         """The distinct ids [K] among `dst` [P] and `drawn`, sorted, and where each `dst` is."""
         if drawn is self.destinations:
-            return self._sorted, torch.searchsorted(self._sorted, dst)
+            every = drawn.sort().values  # Unlike `unique`, this does not wait for a GPU.
+            return every, torch.searchsorted(every, dst)
         candidates, column = torch.cat([dst, drawn]).unique(return_inverse=True)
         return candidates, column[: len(dst)]
-
-    @cached_property
-    def _sorted(self) -> Tensor:
-        return self.destinations.sort().values
 
 
 def _link_by_link(score: Scorer, batch: Batch, src: Tensor | None, dst: Tensor) -> Scores:

@@ -1,1 +1,1 @@
-"""The parts of an update: what arrives, the periods it sees, the weights to serve, rehearsals."""
+"""The parts of an update: its periods, the choice of weights to serve, and its rehearsal."""

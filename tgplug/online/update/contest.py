@@ -41,7 +41,9 @@ _BRISK = 3e-3
 _FASTEST = 1e-2
 _NUDGE = 1.5
 _SLOWDOWN = 3.0
-_SHARE, _MOST = 20, 128
+
+_HELD_OUT_ONE_IN = 20
+_MOST_HELD_OUT = 128
 _LEAST_QUERIES = 3
 GROSS = 3.0
 """A loss this many times larger needs no statistics, so it counts even for one source."""
@@ -353,4 +355,4 @@ class Guard:
 def held_out(events: int) -> int:
     """How many of a period's `events`, the newest, are kept from training."""
     least = min(max(events // 4, events > 1), 16)
-    return min(max(events // _SHARE, least), _MOST)
+    return min(max(events // _HELD_OUT_ONE_IN, least), _MOST_HELD_OUT)

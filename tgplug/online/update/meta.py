@@ -16,7 +16,7 @@ from tgplug.graph import Events
 from tgplug.online.train.fit import Adam, Plan, Processes
 from tgplug.online.train.loop import MaskedEvents, reduced
 from tgplug.online.train.objective import Objective
-from tgplug.online.update.window import LOOKBACK
+from tgplug.online.update.arrival import LOOKBACK
 from tgplug.online.weights.descent import Descent, adaptation, gradients
 from tgplug.online.weights.parameters import (
     Trial,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import reduce
@@ -230,25 +230,19 @@ class FixedWeights:
         self._encoders: dict[tuple[str, ...], list[str]] = {}
 
     def in_updates(self, settings: Settings, coming: Events) -> list[Tensor]:
-        encoders = [] if settings.freeze == () else self._time_encoders(coming)
-        return self._weights([*(settings.freeze or ()), *encoders])
+        weights = {} if settings.freeze == () else trainable(self.model)
+        if weights and tuple(weights) not in self._encoders:
+            found = time_encoder_weights(self.model, coming[:_SAMPLE])
+            self._encoders[tuple(weights)] = [name for name, w in weights.items() if w in found]
+        names = [*(settings.freeze or ()), *self._encoders.get(tuple(weights), ())]
+        return [self.model.get_parameter(name) for name in names]
 
     def in_fit(self, settings: Settings, events: Events) -> list[Tensor]:
         """Time encoders learn only where no step of Adam can turn a wave half way round."""
         span = float(self.model.clock.gap(events.t[-1], events.t[0]))
         if settings.fit_lr * span > math.pi:
             return self.in_updates(settings, events)
-        return self._weights(settings.freeze or ())
-
-    def _time_encoders(self, coming: Events) -> list[str]:
-        model, weights = self.model, trainable(self.model)
-        if weights and tuple(weights) not in self._encoders:
-            found = time_encoder_weights(model, coming[:_SAMPLE])
-            self._encoders[tuple(weights)] = [name for name, w in weights.items() if w in found]
-        return self._encoders.get(tuple(weights), [])
-
-    def _weights(self, names: Iterable[str]) -> list[Tensor]:
-        return [self.model.get_parameter(name) for name in names]
+        return [self.model.get_parameter(name) for name in settings.freeze or ()]
 
 
 @dataclass(frozen=True, kw_only=True)
