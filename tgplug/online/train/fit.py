@@ -280,14 +280,12 @@ class Processes:
     def __init__(self, model: HistoryModel, job: Callable[[], object]) -> None:
         self.model = model
         self.rank, self.size = rank_and_size()
-        if self.size > 1 and not self._agree(job()):
-            self.rank = 0
-            self.size = 1
-
-    def _agree(self, job: object) -> bool:
-        sums = [float(weight.detach().double().sum()) for weight in self.model.parameters()]
-        digest = list(hashlib.sha256(repr((job, sums)).encode()).digest())
-        return self.totals(*digest) == [byte * self.size for byte in digest]
+        if self.size > 1:
+            sums = [float(weight.detach().double().sum()) for weight in model.parameters()]
+            digest = list(hashlib.sha256(repr((job(), sums)).encode()).digest())
+            if self.totals(*digest) != [byte * self.size for byte in digest]:
+                self.rank = 0
+                self.size = 1
 
     def summed(self, tensor: Tensor) -> Tensor:
         return summed(tensor) if self.size > 1 else tensor

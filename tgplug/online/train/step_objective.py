@@ -53,10 +53,6 @@ class _Chunk(NamedTuple):
     kept: Tensor
     targets: int
 
-    @property
-    def is_whole(self) -> bool:
-        return self.targets == len(self.events)
-
     def only_targets(self) -> Events:
         rows = where_set(self.kept, self.targets)
         # Many steps `squeeze`, which fails on one row. Twice that row has the same mean loss.
@@ -158,7 +154,8 @@ class StepObjective(Objective):
         plan = [(chunk, next(shares) if chunk.targets else 0) for chunk in chunks]
         while plan and not finish and not plan[-1][1]:
             plan.pop()
-        for is_plain, group in groupby(plan, lambda item: item[1] == 1 and item[0].is_whole):
+        runs = groupby(plan, lambda item: item[1] == 1 and item[0].targets == len(item[0].events))
+        for is_plain, group in runs:
             if is_plain:
                 model.run([chunk.events for chunk, _ in group], use)
                 continue

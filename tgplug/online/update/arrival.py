@@ -302,11 +302,11 @@ class Merge:
                 f"from repeats. {_INSTEAD}"
             )
         self.cuts = window.cuts(model) + [len(history)] * bool(window.waiting)
+        self._first_rewindable = len(self.cuts) - 1 - len(window.snapshots) - bool(window.waiting)
         self.period_of_late = self._periods_of(self.late.t)
         changed = self.period_of_late[:1].tolist()
-        changed += [
-            bisect_right(self.cuts, e_id) - 1 for e_id in self.replaced.sort()[0][:1].tolist()
-        ]
+        if len(self.replaced):
+            changed.append(bisect_right(self.cuts, int(self.replaced.min())) - 1)
         self.first = self._reachable(min(changed))
         self.depth = len(history) - self.cuts[self.first]
 
@@ -339,14 +339,11 @@ class Merge:
 
     def _reachable(self, period: int) -> int:
         """The newest period up to `period` to whose start the model can go back."""
-        if period >= self._first_with_snapshot or history_alone(self.model):
+        if period >= self._first_rewindable or history_alone(self.model):
             return period
-        if (
-            self.model.history.forgotten
-            or self.window.follows_unlogged_past
-            or not self.model.can_reset
-        ):
-            reach = len(self.model.history) - self.cuts[self._first_with_snapshot]
+        model = self.model
+        if model.history.forgotten or self.window.follows_unlogged_past or not model.can_reset:
+            reach = len(model.history) - self.cuts[self._first_rewindable]
             raise LateEventError(
                 f"The model's state can go back {reach:,} events, and some of these are older. It "
                 f"cannot be built anew, since the history lacks its oldest events. {_INSTEAD}"
@@ -358,7 +355,7 @@ class Merge:
         model = self.model
         window = self.window
         end = model.history.total - self.depth
-        if self.first >= self._first_with_snapshot:
+        if self.first >= self._first_rewindable:
             window.rewind_waiting(model)
             window.rewind(model, periods)
         elif state := history_alone(model):
@@ -377,10 +374,6 @@ class Merge:
         staying = self.model.history.events[e_id[~torch.isin(e_id, self.replaced)]]
         joining = self.late[self.period_of_late == period]
         return in_time_order(Events.cat([staying, joining])) if len(self.late) else staying
-
-    @property
-    def _first_with_snapshot(self) -> int:
-        return len(self.cuts) - 1 - len(self.window.snapshots) - bool(self.window.waiting)
 
 
 class LateLabels:

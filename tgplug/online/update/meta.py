@@ -55,7 +55,7 @@ class Task:
         with Trial(self.model).attempt() as rehearsal, learning(self.model, statistics=False):
             with frozen(self._fixed.values()):
                 inner = adaptation(self.model, self.objective.settings, self._events, {}, rehearsal)
-                self._adapt(lambda loss: inner.follow(gradients(loss, inner.parameters)))
+                self._adapt(inner.step)
             # One batch at a time, since a user's `observe` may overwrite what a graph holds.
             weights = trainable(self.model)
             self._query(lambda loss: found.append(gradients(loss, weights)))
