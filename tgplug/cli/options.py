@@ -214,8 +214,7 @@ def is_table(data: str) -> bool:
 
 def load_links(data: str, options: Given) -> "tgplug.datasets.LinkDataset":
     """The link data set that DATA stands for: a table, a name, or a folder in TGB's layout."""
-    from tgplug.datasets import LinkDataset, load, load_tgb
-    from tgplug.datasets.tgb import EDGE_LISTS
+    from tgplug.datasets import LinkDataset, load, load_tgb, tgb
 
     path = Path(data).expanduser()
     if is_table(data):
@@ -225,5 +224,5 @@ def load_links(data: str, options: Given) -> "tgplug.datasets.LinkDataset":
     # The encoding is also that of the tables of attributes.
     if flags := ", ".join(f"--{one.replace('_', '-')}" for one in options if one != "encoding"):
         raise SettingError(f"{data} has a fixed layout, so leave out {flags}.")
-    dataset: Any = load_tgb(path) if any(path.glob(EDGE_LISTS)) else load(data.lower())
+    dataset: Any = load_tgb(path) if any(path.glob(tgb.EDGE_LISTS)) else load(data.lower())
     return replace(dataset, read_options={**dataset.read_options, **options})

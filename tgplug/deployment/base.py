@@ -227,7 +227,7 @@ class Versioned(Folder, ABC, Generic[State]):
             subjects.require_known(maps)
             if not all(map(subjects.are_gone_from, maps)):
                 self._store.rewrite(without_subjects)
-            self._drop_unfinished_fit()
+            shutil.rmtree(self.folder / UNFINISHED_FIT, ignore_errors=True)
             self._served = None
             now = self._newest()
         return now | {"removed": before - now["events"]}
@@ -386,7 +386,4 @@ class Versioned(Folder, ABC, Generic[State]):
             )
             self._served = _Served(self._store.stamp(), number, state, maps) if serve else None
         if fresh:
-            self._drop_unfinished_fit()
-
-    def _drop_unfinished_fit(self) -> None:
-        shutil.rmtree(self.folder / UNFINISHED_FIT, ignore_errors=True)
+            shutil.rmtree(self.folder / UNFINISHED_FIT, ignore_errors=True)

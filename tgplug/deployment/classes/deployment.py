@@ -38,6 +38,8 @@ from tgplug.storage import StrPath
 
 _NODES_AT_ONCE = 1 << 14
 _CHANGES = ("new_events", "replaced", "new_labels")
+_WHOSE = "Say whether these attributes are of sources or of destinations."
+_NO_PLACE = "The classifier was fitted without such attributes. Fit it again with them."
 AttributeTables = Source | Mapping[Role | None, Source] | None
 
 
@@ -251,8 +253,12 @@ class ClassifierDeployment(Versioned[ClassifierState]):
                 state.add_events(arrival)
                 entry |= tables.counts(arrival) | {"forgotten": reading.forgotten}
             changed = False
-            for role, source in _by_role(attributes).items():
-                table = _later_attributes(source, state.ids, role, schemas, layout)
+            for asked, source in _by_role(attributes).items():
+                role: Any = asked or (next(iter(schemas)) if len(schemas) == 1 else None)
+                if role not in schemas:
+                    raise DataError(_WHOSE if schemas and role is None else _NO_PLACE)
+                schema = schemas[role]["columns"]
+                table = beside(layout, read_attributes, source, state.ids, role=role, schema=schema)
                 state.add_nodes(table.ids)
                 changed |= _write_rows(state.x, table, schemas)
                 entry["forgotten"] += table.forgotten
@@ -357,20 +363,6 @@ def first_attributes(
             x = pad(x, (0, table.x.size(1), 0, len(ids) - len(x)))
             _write_rows(x, table, schemas)
     return x if schemas else None, schemas, ids
-
-
-def _later_attributes(
-    source: Source, ids: IdMap, role: Any, schemas: Schemas, layout: Layout
-) -> Attributes:
-    """Encoded as the first table of their `role` was."""
-    role = role or (next(iter(schemas)) if len(schemas) == 1 else None)
-    if role not in schemas:
-        raise DataError(
-            "Say whether these attributes are of sources or of destinations."
-            if schemas and role is None
-            else "The classifier was fitted without such attributes. Fit it again with them."
-        )
-    return beside(layout, read_attributes, source, ids, role=role, schema=schemas[role]["columns"])
 
 
 def _without_needless_times(labels: Labels, events: Events) -> Labels:
