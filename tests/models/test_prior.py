@@ -81,10 +81,12 @@ def test_the_indexes_pick_what_their_definitions_say(seed, cut, late_weights):
     prior.observe(whole[cut:])
     met, picked = {}, {"fresh": set(), "debut": set(), "early": set(), "wanted incoming": set()}
     for e_id, (u, v) in enumerate(zip(src.tolist(), dst.tolist(), strict=True)):
+        if weight[e_id] <= 0:
+            continue
         past = met.setdefault(u, [])
         rules = v not in past[-32:], not past, len(past) < 16, True
         for chosen, holds in zip(picked.values(), rules, strict=True):
-            chosen.update([e_id] if holds and weight[e_id] > 0 else [])
+            chosen.update([e_id] if holds else [])
         past.append(v)
         met.setdefault(v, []).append(u)
     for name, expected in picked.items():
@@ -241,6 +243,42 @@ def test_a_dislike_raises_its_item_for_nobody_whatever_the_weights(name):
     change = after(prior, crowd, 15, -1.0) - elsewhere
     assert (change[:, 15] < 0).all()
     assert change[crowd, 15].max() < change[4:, 15].min()
+
+
+@pytest.mark.parametrize("name", ["attentive", "tgat", "tgn"])
+def test_being_shown_an_item_first_changes_nothing_about_a_later_like(name):
+    prior = with_prior(built_in(name)).eval()
+    prior.observe(stream(80))
+    crowd = torch.tensor([0, 1, 2, 3, NODES - 1])
+    scores = []
+    for shown in (15, 17):
+        copied = copy.deepcopy(prior)
+        t = prior.history.now().expand(5)
+        msg = torch.zeros(5, 2)
+        copied.observe(TemporalData(crowd, crowd * 0 + shown, t, msg, weight=crowd * 0.0))
+        scores.append(after(copied, crowd, 15, 1.0))
+    torch.testing.assert_close(*scores)
+
+
+@pytest.mark.parametrize("types", [(-1, 1), (0, 0.5), (1 << 16, 1 << 17)])
+def test_types_of_any_numbering_are_told_apart(types):
+    events = stream(80)
+    events.edge_type = torch.tensor(types).repeat(40)
+    prior = with_prior(built_in("attentive")).eval()
+    prior.observe(events)
+    queries = {}, *({"edge_type": kind} for kind in types)
+    assert len({prior.score(events.src[:1], events.dst[:1], **one).item() for one in queries}) == 3
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_weights_and_types_work_in_any_precision(dtype):
+    events = stream(80)
+    events.weight = torch.arange(80.0) % 4 - 1
+    events.edge_type = torch.arange(80) % 3
+    prior = with_prior(built_in("attentive")).eval()
+    prior.observe(events)
+    expected = all_scores(prior)
+    torch.testing.assert_close(all_scores(prior.to(dtype)).float(), expected, atol=0.3, rtol=0.1)
 
 
 def test_a_later_like_lifts_a_dislike_and_heavier_ones_add_less_and_less():

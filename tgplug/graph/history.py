@@ -473,8 +473,9 @@ class History:
 
 
 def as_kinds(edge_type: Tensor) -> Tensor:
-    """Types as numbers below 65,536, by which events can be listed."""
-    return edge_type.long() & 0xFFFF
+    """Types as numbers to list events by. A prime keeps bit flags and negative codes apart."""
+    fraction = (edge_type.frac() * 4096).long() if edge_type.is_floating_point() else 0
+    return (edge_type.long() + fraction) % 65521
 
 
 def both_ends(history: History, first: int) -> Tensor:

@@ -26,8 +26,8 @@ WINDOW = 256
 _NTH = {
     "all": (1, 2, 4, 16, 64),
     "incoming": (1, 4, 16),
-    "fresh": (1, 2, 4, 8, 16, 32, 64),
-    "debut": (1, 2, 4, 8, 16, 32),
+    "earlier fresh": (1, 2, 4, 8, 16, 32, 64),
+    "earlier debut": (1, 2, 4, 8, 16, 32),
 }
 # How many of a node's newest partners a walk follows, at each of its three hops.
 _FAN_OUT = (16, 32, 4)
@@ -114,7 +114,7 @@ def walk_features(partners: Partners, bound: Tensor) -> tuple[Tensor, Tensor, Te
     mass = torch.ones_like(src, dtype=torch.float32)
     hops = []
     for fan_out in _FAN_OUT:
-        walker, entries = history.index("fresh").newest(node, bound[row], fan_out)
+        walker, entries = history.index("earlier fresh").newest(node, bound[row], fan_out)
         mass = mass * torch.bincount(walker, minlength=len(node)).float().rsqrt()
         step = history.other_end(entries)
         onward = (step != previous[walker]) & (step != src[row[walker]])

@@ -11,7 +11,6 @@ from torch.nn.functional import linear, silu
 from tgplug._common import full_precision
 from tgplug.core.history_model import Ranking, kept
 from tgplug.graph import History
-from tgplug.graph.history import as_kinds
 from tgplug.graph.ragged import Grid, gather, where_each
 from tgplug.models.attributes import NodeAttributes
 from tgplug.models.prior.factors import Affinity, Factors
@@ -150,7 +149,7 @@ class Networks(nn.Module):
         is_source = cells == gather(own_cells, row)
         others = [logit, match, is_source, *(signal(row, target) for signal in of_cells)]
         others = [signal.to(source.dtype) for signal in others]
-        signals = torch.cat([torch.cat(masses).log1p(), torch.stack(others)]).T
+        signals = torch.cat([torch.cat(masses).log1p(), torch.stack(others)]).T.to(source.dtype)
 
         hidden = dst.hidden.flatten(0, 1).index_select(0, target)
         hidden += self.reached_source(source).index_select(0, row)
@@ -216,10 +215,10 @@ class Scorer(Networks):
         standing: Tensor | None,
         own: Tensor,
         src: Tensor,
-        edge_type: Tensor | None = None,
+        kind: Tensor | None = None,
     ) -> Tensor:
         with full_precision(src.device):
-            found = self._evidence(dst, affinity, src, edge_type)
+            found = self._evidence(dst, affinity, src, kind)
             logits = self.logits(dst, found, own)
             if standing is None:
                 return logits
@@ -229,11 +228,7 @@ class Scorer(Networks):
         return super().tastes(found).where(found.partners.length.unsqueeze(1) > 0, self.stranger)
 
     def _evidence(
-        self,
-        dst: Candidates,
-        affinity: Affinity,
-        src: Tensor,
-        edge_type: Tensor | None,
+        self, dst: Candidates, affinity: Affinity, src: Tensor, kind: Tensor | None
     ) -> Evidence:
         moment = dst.moment
         partners = Partners(moment, src)
@@ -242,7 +237,7 @@ class Scorer(Networks):
             relevance = None
             trend = Arrivals(src[:0], asked.new_zeros(TREND_DIM, 0))
         else:
-            kind = torch.full_like(src, ANY) if edge_type is None else as_kinds(edge_type)
+            kind = torch.full_like(src, ANY) if kind is None else kind
             asked = self.types.asked(kind)
             relevance = self.types.relevance(partners, kind, asked)
             trend = self.types.trend(moment, kind, dst.grid)

@@ -11,23 +11,30 @@ from torch import Tensor, nn
 from tgplug._common import full_precision
 from tgplug.core.history_model import Ranking
 from tgplug.graph import History
+from tgplug.graph.history import NodeIndex
 from tgplug.graph.ragged import Grid
 from tgplug.models.attributes import NodeAttributes
 from tgplug.models.prior.overlap import Overlap
 from tgplug.models.prior.partners import HABIT_DIM, PAIR_DIM, Partners
 from tgplug.models.prior.scorer import Candidates, Evidence, Networks
-from tgplug.models.prior.signals import NTH, Moment, approval, node_signals
+from tgplug.models.prior.signals import INDEXES, NTH, Moment, approval, node_signals
 from tgplug.models.prior.walks import WALK_DIM
 
 _NTH = {name: nth for name, nth in NTH.items() if name != "repeat"}
 _NODE_DIM = 37
 _WINDOW = 1024
+EARLIER_INDEXES = {
+    f"earlier {name}": partial(INDEXES[name], past="all") for name in ("fresh", "debut", "early")
+}
 
 
 class EarlierMoment(Moment):
     """Earlier priors counted a dislike as a meeting, and weights in proportion up to a limit."""
 
     past_index = "all"
+
+    def wanted(self, name: str) -> NodeIndex:
+        return super().wanted(f"earlier {name}" if f"earlier {name}" in EARLIER_INDEXES else name)
 
     def _tempered(self, multiple: Tensor) -> Tensor:
         return multiple.clamp(0, 4)

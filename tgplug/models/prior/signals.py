@@ -16,6 +16,7 @@ from tgplug.graph import History
 from tgplug.graph.history import DESTINATION, SOURCE, NodeIndex, Selector, both_ends, incoming
 from tgplug.graph.ragged import sort_by
 
+_WANTED = "wanted all"
 _FRESH_WINDOW = 32
 _REPEAT_WINDOW = 1024
 _SAMPLED_WEIGHTS = 64
@@ -35,24 +36,28 @@ IS_COLD = len(NTH["all"]) + 4
 """The place of the signal that says whether a node has no events."""
 
 
-def fresh(history: History, first: int) -> Tensor:
+def fresh(history: History, first: int, past: str = _WANTED) -> Tensor:
     """Both ends of each wanted event whose ends had not met in the source's last 32 events."""
-    is_fresh = ~_has_met(history, first, _FRESH_WINDOW)
+    is_fresh = ~_has_met(history, first, _FRESH_WINDOW, past)
     return _wanted(history, first, is_fresh.unsqueeze(1).expand(-1, 2))
 
 
 def repeat(history: History, first: int) -> Tensor:
     """The destinations that their source came back to."""
-    is_repeat = _has_met(history, first, _REPEAT_WINDOW)
+    is_repeat = _has_met(history, first, _REPEAT_WINDOW, _WANTED)
     return _wanted(history, first, incoming(history, first) & is_repeat.unsqueeze(1))
 
 
-def _has_met(history: History, first: int, window: int) -> Tensor:
+def _has_met(history: History, first: int, window: int, past: str) -> Tensor:
     """[E] whether an event's ends had met in the `window` events of its source before it."""
     src = history["src"][first:]
     dst = history["dst"][first:]
+    index = history.index("all" if history.weight is None else past)
+    if history.weight is not None and past == _WANTED:  # The others move to a node that none has.
+        nobody = len(history.index().counts)
+        src, dst = (end.where(history.weight[first:] > 0, nobody) for end in (src, dst))
     sources = src.unique() if first else src[:0]
-    row, earlier = history.index().newest(sources, src.new_full((1,), first), window)
+    row, earlier = index.newest(sources, src.new_full((1,), first), window)
     node = torch.cat([sources[row], torch.stack([src, dst], dim=1).flatten()])
     other = torch.cat([history.other_end(earlier), torch.stack([dst, src], dim=1).flatten()])
     # Stable sorts keep time order: the first numbers each node's events, the second each pair's.
@@ -65,12 +70,13 @@ def _has_met(history: History, first: int, window: int) -> Tensor:
     return met[len(earlier) :: 2]
 
 
-def among_first(count: int, history: History, first: int) -> Tensor:
-    """The destinations of the wanted ones among each source's first `count` events."""
-    index = history.index()
+def among_first(count: int, history: History, first: int, past: str = _WANTED) -> Tensor:
+    """The destinations of the wanted ones among each source's first `count` events in `past`."""
+    index = history.index("all" if history.weight is None else past)
+    nodes = len(history.index().counts)
     src = history["src"][first:]
-    by_node = len(index.counts) < len(src)  # As in loading: one look-up a node is then cheaper.
-    asked = torch.arange(len(index.counts), device=src.device) if by_node else src
+    by_node = nodes < len(src)  # As in loading: one look-up a node is then cheaper.
+    asked = torch.arange(nodes, device=src.device) if by_node else src
     start, length = index.before(asked, None)
     last = index.at(start + (length - 1).clamp(0, count - 1)) >> 1
     last = last.index_select(0, src) if by_node else last
@@ -99,6 +105,7 @@ def by_type(history: History, first: int) -> Tensor | None:
 
 
 INDEXES: dict[str, Selector] = {
+    _WANTED: partial(with_weight, both_ends),  # First, since others read it.
     "incoming": incoming,
     "fresh": fresh,
     "debut": partial(among_first, 1),
@@ -107,7 +114,6 @@ INDEXES: dict[str, Selector] = {
     "by type": by_type,
     "disliking": partial(disliked, SOURCE),
     "disliked": partial(disliked, DESTINATION),
-    "wanted all": partial(with_weight, both_ends),
     "wanted incoming": partial(with_weight, incoming),
 }
 
@@ -130,7 +136,7 @@ class Moment:
         pace: [R] events per unit of time, so that no signal depends on that unit.
     """
 
-    past_index = "wanted all"
+    past_index = _WANTED
 
     def __init__(self, history: History, t: Tensor) -> None:
         self.history = history

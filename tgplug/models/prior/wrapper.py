@@ -14,11 +14,12 @@ from tgplug.core.contract import FAST
 from tgplug.core.history_model import Ranking, shared_row
 from tgplug.errors import SettingError
 from tgplug.graph import Events
+from tgplug.graph.history import as_kinds
 from tgplug.graph.ragged import Grid
 from tgplug.models.attributes import NodeAttributes
 from tgplug.models.prior.first import FirstScorer
 from tgplug.models.prior.scorer import Scorer
-from tgplug.models.prior.second import SecondScorer
+from tgplug.models.prior.second import EARLIER_INDEXES, SecondScorer
 from tgplug.models.prior.signals import INDEXES
 from tgplug.models.prior.types import ANY
 
@@ -70,8 +71,6 @@ class RecencyPrior(ModelWrapper):
             if self.node_attributes is not None:
                 raise SettingError("The model has its own attributes. Leave out `attributes`.")
             attributes.attach(self)
-        for name, selector in INDEXES.items():
-            self.history.add_index(name, selector)
         self._build_scorer(Scorer)
 
     @property
@@ -126,6 +125,8 @@ class RecencyPrior(ModelWrapper):
                 self._build_scorer(stored)
 
     def _build_scorer(self, kind: type[Scorer | SecondScorer | FirstScorer]) -> None:
+        for name, selector in (INDEXES if kind is Scorer else EARLIER_INDEXES).items():
+            self.history.add_index(name, selector)
         with seeded(torch.device("cpu"), "prior"), torch.device("cpu"):
             scorer = kind(with_attributes=self.node_attributes is not None)
         if isinstance(scorer, Scorer) and self.is_built_in and list(self.model.parameters()):
@@ -140,9 +141,10 @@ class RecencyPrior(ModelWrapper):
         return ask(*ends, **{name: values for name, values in query.items() if name in wanted})
 
     def _typed(self, query: Mapping[str, Tensor]) -> list[Tensor]:
-        """The types [B] that `query` asks for, if the scorer takes them."""
+        """The kinds [B] that `query` asks for, if the scorer takes them."""
         asked = query.get("edge_type")
-        return [asked] if asked is not None and asked.dim() == 1 and self.version > 2 else []
+        is_taken = asked is not None and asked.dim() == 1 and self.version > 2
+        return [as_kinds(query["edge_type"])] if is_taken else []
 
     def _prepare(self, grid: Grid, t: Tensor) -> Ranking:
         return self.scorer.prepare(self.history, grid, t, self.node_attributes)
@@ -156,8 +158,8 @@ class RecencyPrior(ModelWrapper):
             own = self._ask_model(self.model.score_rows, src, dst, t, **query)
         # Some queries lose their type, so that the prior also learns to answer without one.
         typed = [
-            asked.long().where(torch.rand(len(src), device=src.device) > _UNTYPED, ANY)
-            for asked in self._typed(query)
+            kind.where(torch.rand(len(src), device=src.device) > _UNTYPED, ANY)
+            for kind in self._typed(query)
         ]
         return self._prepare(Grid(dst, self.num_nodes), t)(own, src, *typed)
 
