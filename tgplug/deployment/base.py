@@ -212,7 +212,8 @@ class Versioned(Folder, ABC, Generic[State]):
 
         def without_subjects(checkpoint: Checkpoint) -> Checkpoint:
             state = self._state_of(checkpoint)
-            if len(nodes := subjects.nodes(ids_of(state))):
+            # Earlier releases may have kept two spellings of one id, which are found in turn.
+            while len(nodes := subjects.nodes(ids_of(state))):
                 self._forget(state, nodes)
             state.ids = subjects.barred_from(ids_of(state))
             meta, tensors = self._checkpoint_of(state)
