@@ -186,3 +186,40 @@ def test_types_are_asked_for_and_monitored_by_name(tmp_path):
     assert [one["scored"] for one in logged["by_type"].values()] == [buyers, buyers]
     assert logged["scored"] == 2 * buyers
     assert run.status()["lead_by_type"]["purchase"]["popularity"]["mean"] > 0
+
+
+def test_a_visitor_gets_the_middle_of_weights_and_features_that_never_repeat(tmp_path):
+    past = genres(301).assign(seconds=np.random.default_rng(0).permutation(301) + 0.5)
+    run = Deployment.fit(past, tmp_path, weight="seconds", periods=3, epochs=1)
+    visitor = run.recommend_for(["i1", "i2"])
+    with pytest.raises(SettingError, match="as lists"):
+        run.recommend_for(["i1"], exclude={"me": ["i1"]})
+    run.observe(pd.DataFrame({"user": "me", "item": ["i1", "i2"], "time": 301, "seconds": 150.5}))
+    source = run.recommend(["me"])
+    assert items(visitor) == items(source)
+    np.testing.assert_allclose(visitor["score"], source["score"], atol=1e-4)
+
+
+def test_a_column_of_weights_that_comes_after_the_fit_is_read_from_then_on(tmp_path):
+    table = genres(300)
+    run = Deployment.fit(table[:200], tmp_path, model="recency")
+    run.update(table[200:250].assign(liked=1), weight="liked")
+    Deployment.open(tmp_path).update(table[250:].assign(item="awful", liked=-1))
+    assert "awful" not in items(run.recommend(k=100))
+
+
+def test_those_who_disliked_an_item_do_not_crowd_out_its_audience(tmp_path, monkeypatch):
+    monkeypatch.setattr(answers, "_SOURCES_SCORED", 10)
+    users = [f"u{n}" for n in range(300)]
+    table = pd.DataFrame({"user": users, "item": "i", "time": range(300), "liked": -1})
+    table.loc[:2, "liked"] = 1
+    run = Deployment.fit(table, tmp_path, model="recency", weight="liked", src="user", dst="item")
+    assert set(run.audience("i", 3)["source"]) == set(users[:3])
+
+
+def test_the_times_of_reasons_stay_exact_beside_an_item_without_events(tmp_path):
+    past = genres(300).assign(time=10**18 + 1 + np.arange(300) * 10**9)
+    described = pd.DataFrame({"item": ["i1", "cold"], "genre": "a"})
+    run = Deployment.fit(past, tmp_path, destination_features=described, periods=3, epochs=1)
+    times = run.explain("u7", "cold", 50)["last_time"].dropna().tolist()
+    assert times and set(times) <= set(past["time"].tolist())

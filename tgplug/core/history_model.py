@@ -190,7 +190,7 @@ class HistoryModel(TemporalModel):
     def read_attributes(self, given: Mapping[str, Any], rows: int) -> dict[str, Tensor]:
         """Checked `query_attributes` [rows, ...]. Others are left out, with a warning."""
         for name in given.keys() - self.query_attributes:
-            cure = f"Give link_pred an argument named `{name}`."
+            cure = f"Give link_pred an argument named `{name}`, or fit anew with the prior."
             warnings.warn(f"This model's scores do not depend on `{name}`. {cure}", stacklevel=3)
         wanted = (name for name in self.query_attributes if name in given)
         return {name: _query_attribute(given[name], name, rows, self.device) for name in wanted}

@@ -124,6 +124,8 @@ def admit(
         if not ids.bipartite and {**earlier, **options}.get("bipartite", False) is None:
             _refuse_change_of_sides(reading.ids, table, past)
     # These answers hold for the tables to come.
+    if earlier.get("weight") is None:
+        earlier["weight"] = reading.options["weight"]
     for name, answer in (("timezone", STATED), ("placeholders", "keep"), ("split", [])):
         if earlier.get(name) is None and reading.options[name] == answer:
             earlier[name] = answer

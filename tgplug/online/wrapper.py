@@ -23,7 +23,7 @@ from tgplug.core.freezing import Freezable, weight_names
 from tgplug.core.history_model import query_nodes
 from tgplug.errors import CheckpointError, ModelError, SettingError
 from tgplug.graph import Events
-from tgplug.graph.history import incoming
+from tgplug.models.prior.signals import INDEXES
 from tgplug.online import checkpoint as checkpoints
 from tgplug.online import node_updates
 from tgplug.online.learner import Learner, UpdateReport
@@ -151,7 +151,8 @@ class OnlineMetaWrapper:
         self.history_model = with_history(model)
         self._options: dict[str, Any] = {}
         self._configure(options)
-        self.history_model.history.add_index("incoming", incoming)
+        for name in ("incoming", "wanted all"):
+            self.history_model.history.add_index(name, INDEXES[name])
         self.ranker = Ranker(self.history_model)
         self._learner = Learner(self.history_model)
 

@@ -79,6 +79,8 @@ class Answers:
         self, copy: Callable[..., OnlineMetaWrapper], given: Ids, asked: Question
     ) -> pd.DataFrame:
         """Visitors join and leave the history of one `copy` of the served version, in turns."""
+        if isinstance(asked.among, Mapping) or isinstance(asked.exclude, Mapping):
+            raise SettingError("A visitor has no id, so give among and exclude as lists.")
         dst, unknown = self._encoded(as_names(given, "destinations"), "destination")
         twin, turn = self.ranker.remembered("twin", lambda: (copy(self.online), threading.Lock()))
         model = twin.history_model
@@ -181,6 +183,7 @@ class Answers:
         rows.append(("popularity", *self.ids.decode(dst), int(visits), when, appeal))
         rows.sort(key=lambda row: row[-1], reverse=True)
         table = pd.DataFrame(rows[:k], columns=["reason", "id", "events", "last_time", "effect"])
+        table["last_time"] = np.array([row[3] for row in rows[:k]], dtype=object)  # Stays exact.
         table.attrs["score"] = float(scores[-2, 0])
         return table
 
@@ -326,11 +329,12 @@ def _list_of_each(
 
 def _close_to(history: History, node: Tensor, count: int) -> Tensor:
     """The nodes that walks of up to three steps from `node` [1] reach most, then recent sources."""
+    index = history.index("all" if history.weight is None else "wanted all")
     ends = history["src"][-4 * count :]
     masses = torch.zeros(len(ends), device=node.device)
     mass = torch.ones(1, device=node.device)
     for width in (4 * count, _WALK_WIDTH, _WALK_WIDTH):
-        row, entries = history.index().newest(node[:_WALK_WIDTH], None, width)
+        row, entries = index.newest(node[:_WALK_WIDTH], None, width)
         node, mass = _heaviest(history.other_end(entries), mass[row] / row.bincount()[row])
         ends = torch.cat([ends, node])
         masses = torch.cat([masses, mass])
@@ -344,11 +348,15 @@ def _heaviest(nodes: Tensor, mass: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _visit(model: HistoryModel, visitor: int, dst: Tensor) -> Events:
-    """Events just after the history's, with the weight and the type that are usual of late."""
+    """Events just after the history's, with the weight, type and features usual of late."""
     recent = model.history.events[-_RECENT:]
     wanted = recent if recent.weight is None else recent[recent.weight > 0]
-    usual = {name: rows.mode(0).values for name, rows in wanted.attributes.items() if len(rows)}
-    attributes = {name: value.expand(len(dst), *value.shape) for name, value in usual.items()}
-    msg = recent.msg.new_zeros(len(dst), recent.msg.size(1))
+
+    def usual(rows: Tensor) -> Tensor:
+        middle = torch.median if rows.is_floating_point() else torch.mode
+        value = middle(rows.cpu(), 0).values if len(rows) else rows.new_zeros(rows.shape[1:])
+        return value.to(dst.device).expand(len(dst), *value.shape)
+
+    attributes = {name: usual(rows) for name, rows in wanted.attributes.items() if len(rows)}
     t = model.read_times(None, 1).expand(len(dst))
-    return Events(torch.full_like(dst, visitor), dst, t, msg, attributes)
+    return Events(torch.full_like(dst, visitor), dst, t, usual(wanted.msg), attributes)
