@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tgplug.graph import History
-from tgplug.graph.history import DESTINATION, SOURCE, NodeIndex, Selector, both_ends, incoming
+from tgplug.graph.history import DESTINATION, SOURCE, NodeIndex, both_ends, incoming
 from tgplug.graph.ragged import sort_by
 
 _WANTED = "wanted all"
@@ -104,7 +104,7 @@ def by_type(history: History, first: int) -> Tensor | None:
     return kinds.unsqueeze(1).where(_wanted(history, first, incoming(history, first)), -1)
 
 
-INDEXES: dict[str, Selector] = {
+INDEXES: dict[str, Callable[..., Tensor | None]] = {
     _WANTED: partial(with_weight, both_ends),  # First, since others read it.
     "incoming": incoming,
     "fresh": fresh,
