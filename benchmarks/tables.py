@@ -94,11 +94,6 @@ def updates(rows: Rows) -> Rows:
     return list(lines.values())
 
 
-def rivals_headline(rows: Rows) -> Rows:
-    ours = default_model("frozen") + default_model("default")
-    return recalls("model", "boosted", "frozen", "default")(rows + ours)
-
-
 def groups(rows: Rows) -> Rows:
     return [
         {"model": row["model"]} | {title: f"{row[key][0]:.3f}" for key, title in _GROUPS.items()}
@@ -219,7 +214,7 @@ def front_page() -> Rows:
     """The README's table, which draws on several benchmarks."""
 
     def recall(data: str, model: str) -> str:
-        rows = load("rivals")["rows"] + default_model("default")
+        rows = load("rivals")["rows"] + load("baskets")["rows"] + default_model("default")
         (row,) = (row for row in rows if (row["data"], row["model"]) == (data, model))
         return with_spread(*row["recall@20"])
 
@@ -245,6 +240,7 @@ def front_page() -> Rows:
             f"{best['AP']} for {name}, with the same labels",
         )
 
+    counts = find("typed_rivals", data="ICEWS14", model="blend of typed counts")
     beauty = "Beauty with its item table"
     rows = [
         (
@@ -266,7 +262,17 @@ def front_page() -> Rows:
         (
             "Links on Amazon Beauty with item attributes, Recall@20",
             recall(beauty, "default"),
-            f"{recall(beauty, 'boosted')} for a boosted ranker, which is a tie",
+            f"{recall(beauty, 'boosted')} for a boosted ranker",
+        ),
+        (
+            "Typed events on ICEWS14, filtered MRR with frozen weights",
+            with_spread(*find("typed", data="ICEWS14", model="frozen")["mrr"]),
+            f"{with_spread(*counts['mrr'])} for a {counts['model']}",
+        ),
+        (
+            "Baskets of groceries, Recall@20",
+            recall("Groceries", "default"),
+            f"{recall('Groceries', 'boosted')} for a boosted ranker, which is ahead",
         ),
         (
             "Wikipedia under TGB's protocol with batches of 1, test MRR",
@@ -299,7 +305,6 @@ LAYOUTS: dict[str, tuple[str, Layout]] = {
     "links_headline": ("links_all", without("AUC")),
     "update_cost_headline": ("update_cost", default_updates),
     "acceleration_headline": ("acceleration", without("Accuracy", "Speed-up")),
-    "rivals_headline": ("rivals", rivals_headline),
     "updates": ("updates", updates),
     **{
         name: (name, spread_cells)
