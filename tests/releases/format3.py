@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import pandas as pd
 import torch
 
 from tests.releases.links import EVENTS, ORDERS, answers, blank, scores
@@ -17,6 +18,11 @@ LABELLED = labelled()
 def classes(run):
     found = run.predict([f"p{n}" for n in range(1, 6)])
     return dict(zip(found["label"] + " " + found["node"], found["probability"], strict=True))
+
+
+def purchases(run):
+    table = run.recommend(["user-1", "user-4", "stranger"], k=40, edge_type="buy")
+    return {f"{row.source} {row.destination}": row.score for row in table.itertuples()}
 
 
 def standing(report):
@@ -61,6 +67,19 @@ def _deployment():
     return [*versions, answers(run)]
 
 
+def _typed():
+    """With types, dislikes and attributes, and an item that has no events."""
+    orders = ORDERS.assign(
+        action=["view", "buy", "view", "view", "buy"] * 52, stars=ORDERS["stars"] - 1
+    )
+    items = pd.DataFrame({"item": [f"item-{n}" for n in range(10, 40)], "shelf": [*"abc"] * 10})
+    columns = {"edge_type": "action", "weight": "stars", "features": []}
+    options = {"destination_features": items, "periods": 4, "epochs": 1, "steps": 2}
+    run = Deployment.fit(orders[:200], STORED / "typed", **columns, **options)
+    run.update(orders[200:])
+    return purchases(run)
+
+
 def _classifier():
     tables = TABLES / "shop.csv", TABLES / "shelves.csv"
     run = ClassifierDeployment.fit(*tables, STORED / "classifier", label="shelf")
@@ -70,7 +89,7 @@ def _classifier():
 
 if __name__ == "__main__":
     STORED.mkdir()
-    writers = _wrapper, _step, _deployment, _classifier
+    writers = _wrapper, _step, _deployment, _typed, _classifier
     expected = {write.__name__[1:]: write() for write in writers}
     (STORED / "expected.json").write_text(json.dumps(expected))
     for lock in STORED.rglob("*.lock"):

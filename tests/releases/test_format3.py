@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from tests.releases.format3 import LABELLED, STORED, TABLES, classes, standing
+from tests.releases.format3 import LABELLED, STORED, TABLES, classes, purchases, standing
 from tests.releases.links import EVENTS, ORDERS, answers, blank, scores
 from tests.step_models import MailboxLoop
 from tgplug import ClassifierDeployment, Deployment, OnlineMetaWrapper, from_step
@@ -38,6 +38,13 @@ def test_a_deployment_keeps_its_versions_and_its_forgotten_and_retired_ids(tmp_p
     assert answers(run) == pytest.approx(before_refit, abs=1e-4)
     assert run.update(ORDERS[200:])["forgotten"] == (ORDERS[200:]["user"] == "user-7").sum() > 0
     assert not any(pair.endswith("item-12") for pair in answers(run))
+
+
+def test_a_deployment_keeps_its_types_and_dislikes_with_or_without_its_catalogue(tmp_path):
+    run = Deployment.open(shutil.copytree(STORED / "typed", tmp_path / "run"))
+    assert purchases(run) == pytest.approx(EXPECTED["typed"], abs=1e-4)
+    run.configure(lr=0.002)  # The next version prepares its catalogue anew.
+    assert purchases(run) == pytest.approx(EXPECTED["typed"], abs=1e-4)
 
 
 def test_a_classifier_keeps_its_answers_and_its_forgotten_ids(tmp_path):
