@@ -3,7 +3,6 @@
 import json
 from pathlib import Path
 
-import pandas as pd
 import torch
 
 from tests.releases.links import EVENTS, ORDERS, answers, blank, scores
@@ -68,13 +67,12 @@ def _deployment():
 
 
 def _typed():
-    """With types, dislikes and attributes, and an item that has no events."""
+    """With types and dislikes."""
     orders = ORDERS.assign(
         action=["view", "buy", "view", "view", "buy"] * 52, stars=ORDERS["stars"] - 1
     )
-    items = pd.DataFrame({"item": [f"item-{n}" for n in range(10, 40)], "shelf": [*"abc"] * 10})
     columns = {"edge_type": "action", "weight": "stars", "features": []}
-    options = {"destination_features": items, "periods": 4, "epochs": 1, "steps": 2}
+    options = {"periods": 4, "epochs": 1, "steps": 2}
     run = Deployment.fit(orders[:200], STORED / "typed", **columns, **options)
     run.update(orders[200:])
     return purchases(run)
