@@ -18,6 +18,7 @@ SOURCE = 0
 DESTINATION = 1
 _EXACT_IN_FLOAT64 = 2**53
 _ATTRIBUTE = "attributes/"
+_TYPES = _ATTRIBUTE + "edge_type"
 _INDEX = "indexes/"
 _PARTS = ("start", "count", "room", "pool", "sizes")
 _MOVED_AT_ONCE = 1 << 22
@@ -277,10 +278,14 @@ class History:
     def weight(self) -> Tensor | None:
         return self[_ATTRIBUTE + WEIGHT] if _ATTRIBUTE + WEIGHT in self._columns else None
 
+    @property
+    def has_types(self) -> bool:
+        """Whether each event has one `edge_type`. Rows, such as one-hot ones, are no type."""
+        return _TYPES in self._columns and self[_TYPES].dim() == 1
+
     def kinds(self, e_id: Tensor | slice) -> Tensor | None:
-        """`as_kinds` of the types of the events `e_id`. Rows, such as one-hot ones, are no type."""
-        types = self._columns.get(_ATTRIBUTE + "edge_type")
-        return None if types is None or types.data.dim() > 1 else as_kinds(types.data[e_id])
+        """`as_kinds` of the types of the events `e_id`."""
+        return as_kinds(self[_TYPES][e_id]) if self.has_types else None
 
     @property
     def total(self) -> int:
@@ -301,14 +306,25 @@ class History:
     def index(self, name: str = "all") -> NodeIndex:
         return self._indexes[name]
 
+    def wanted(self, name: str = "all") -> NodeIndex:
+        """The index "all" or "incoming", without the events whose weight is 0 or less."""
+        return self._indexes[name if self.weight is None else f"wanted {name}"]
+
     def add_index(self, name: str, selector: Selector) -> None:
         """Keep one more index, of the ends that `selector` picks.
 
         Deployments store their indexes by name, so a selector that changes needs a new one.
         """
-        if name not in self._selectors:
-            self._selectors[name] = selector
+        if name in self._selectors:
+            return
+        self._selectors[name] = selector
+        if not self._indexes_whole:
             self._rebuild_indexes()
+            return
+        self._indexes_whole = False
+        self._undone = None  # The new index lacks those events.
+        self._indexes[name] = NodeIndex(self.device)
+        self._index_from(0, {name: selector})
 
     def stored_indexes(self) -> dict[str, Tensor]:
         """Beside a whole `snapshot`, these views save `restore` the indexing."""

@@ -90,7 +90,7 @@ class Popularity(HistoryModel):
         return {"popularity": level, "period": torch.full_like(rows, period)}
 
     def _last_visit(self, dst: Tensor, bound: Tensor | None) -> Tensor:
-        index = self.history.index("incoming" if self.history.weight is None else "wanted incoming")
+        index = self.history.wanted("incoming")
         return index.nth_newest(dst, bound, dst.new_ones(1))[0].squeeze(-1) >> 1
 
     def _log_popularity(self, e_id: Tensor) -> Tensor:

@@ -329,7 +329,7 @@ def _list_of_each(
 
 def _close_to(history: History, node: Tensor, count: int) -> Tensor:
     """The nodes that walks of up to three steps from `node` [1] reach most, then recent sources."""
-    index = history.index("all" if history.weight is None else "wanted all")
+    index = history.wanted()
     ends = history["src"][-4 * count :]
     masses = torch.zeros(len(ends), device=node.device)
     mass = torch.ones(1, device=node.device)

@@ -62,13 +62,17 @@ class Factors:
         bounds = [len(moment.history)] if moment.cut is None else moment.bound.tolist()
         ends = list(map(_rounded, bounds))
         dst = dst.expand(max(len(dst), len(moment.bound)), -1)
-        parts = [self._prepare(moment.history, end, dst) for end in sorted(set(ends))]
+        distinct = sorted(set(ends))
+        parts = [self._prepare(moment.history, end, dst) for end in distinct]
         if len(parts) == 1:
             return parts[0]
-        part = torch.searchsorted(dst.new_tensor(sorted(set(ends))), dst.new_tensor(ends))
-        return lambda partners, row, at: torch.stack(
-            [one(partners, row, at) for one in parts]
-        ).gather(0, part[row][None])[0]
+        part_of_row = torch.searchsorted(dst.new_tensor(distinct), dst.new_tensor(ends))
+
+        def by_row(partners: Partners, row: Tensor, at: Tensor) -> Tensor:
+            each = torch.stack([part(partners, row, at) for part in parts])
+            return each.gather(0, part_of_row[row][None])[0]
+
+        return by_row
 
     def _prepare(self, history: History, end: int, dst: Tensor) -> Affinity:
         vectors = Vectors(*kept_each("factors", 3, partial(self._vectors, history, end)))

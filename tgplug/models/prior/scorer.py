@@ -232,7 +232,7 @@ class Scorer(Networks):
     ) -> Evidence:
         moment = dst.moment
         partners = Partners(moment, src)
-        if moment.history.kinds(slice(0)) is None:
+        if not moment.history.has_types:
             asked = self.trust.new_zeros(len(src), TYPE_DIM)
             relevance = None
             trend = Arrivals(src[:0], asked.new_zeros(TREND_DIM, 0))

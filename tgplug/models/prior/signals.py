@@ -164,8 +164,8 @@ class Moment:
 
     def wanted(self, name: str) -> NodeIndex:
         """The index `name`, without the events whose weight is 0 or less."""
-        needs_own = self.usual_weight is not None and name in ("all", "incoming")
-        return self.history.index(f"wanted {name}" if needs_own else name)
+        history = self.history
+        return history.wanted(name) if name in ("all", "incoming") else history.index(name)
 
     def past(self) -> NodeIndex:
         """The events that count as a node's own past."""

@@ -90,7 +90,7 @@ class RecencyPrior(ModelWrapper):
         return lambda src, **query: added(own(src, **query), src, *self._typed(query))
 
     def read_attributes(self, given: Mapping[str, Any], rows: int) -> dict[str, Tensor]:
-        if self.history.kinds(slice(0)) is None:
+        if not self.history.has_types:
             return self.model.read_attributes(given, rows)
         return super().read_attributes(given, rows)
 
@@ -104,7 +104,7 @@ class RecencyPrior(ModelWrapper):
         The model then learns on its own scores, so that it cannot lean on the prior.
         """
         pace = {**self.scorer.pace, "batch_size": None} if self.scores_pairs else self.scorer.pace
-        if self.version > 2 and self.history.kinds(slice(0)) is not None:
+        if self.version > 2 and self.history.has_types:
             pace = {**pace, "fit_steps": _TYPED_FIT_STEPS}
         own = TrainingStage(self.scorer, self._score_over_fixed_model, select=self._known, **pace)
         others = self.model.training_stages()
