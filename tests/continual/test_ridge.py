@@ -45,11 +45,11 @@ def test_constant_features_get_no_weight():
     assert not weight[:2].any() and weight[2:].all()
 
 
-def test_mapped_sums_are_the_sums_of_mapped_rows():
+def test_sums_follow_an_affine_drift_that_some_rows_show():
     x, y = rows_and_labels()
-    weight, bias = x[:4], x[5]
-    mapped = RunningSums.of(x, y, 3).mapped(weight, bias, torch.zeros(4, 4))
-    torch.testing.assert_close(mapped, RunningSums.of(x @ weight + bias, y, 3))
+    moved = x @ x[:4] + x[5]
+    drifted = RunningSums.of(x, y, 3).drifted(x[:12], moved[:12], ridge=1e-12)
+    torch.testing.assert_close(drifted, RunningSums.of(moved, y, 3))
 
 
 @pytest.mark.parametrize("make", MODELS.values(), ids=MODELS)

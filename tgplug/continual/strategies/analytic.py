@@ -188,13 +188,23 @@ class RunningSums(NamedTuple):
             self.gram + later.gram,
         )
 
-    def mapped(self, weight: Tensor, bias: Tensor, noise: Tensor) -> "RunningSums":
-        """The sums of `rows @ weight + bias`, plus independent noise of covariance `noise`."""
+    def drifted(self, before: Tensor, after: Tensor, ridge: float) -> "RunningSums":
+        """The sums once all rows have moved as some did from `before` to `after` [N, F].
+
+        The move is taken to be an affine map, plus independent noise like that map's residuals.
+        """
+        centre = before.mean(dim=0)
+        move = after - before
+        x = before - centre
+        y = move - move.mean(dim=0)
+        change = _solve_standardised(x.T @ x / len(x), x.T @ y / len(x), centre, ridge)
+        residual = y - x @ change
+        weight = change + torch.eye(len(change), dtype=change.dtype, device=change.device)
+        bias = move.mean(dim=0) - centre @ change
         sums = self.sums @ weight
-        size = self.counts.sum()
         cross = torch.outer(sums.sum(dim=0), bias)
         gram = weight.T @ self.gram @ weight + cross + cross.T
-        gram = gram + size * (torch.outer(bias, bias) + noise)
+        gram = gram + self.counts.sum() * (torch.outer(bias, bias) + residual.T @ residual / len(x))
         return RunningSums(self.counts, sums + torch.outer(self.counts, bias), gram)
 
     def solve(self, ridge: float, *, balance: bool) -> tuple[Tensor, Tensor]:
@@ -211,11 +221,11 @@ class RunningSums(NamedTuple):
         centre = share @ means
         cross = (means - centre).T * share
         covariance = (self.gram - self.sums.T @ means) / size + cross @ (means - centre)
-        weight = solve_standardised(covariance, cross, centre, ridge)
+        weight = _solve_standardised(covariance, cross, centre, ridge)
         return weight, share - centre @ weight
 
 
-def solve_standardised(covariance: Tensor, cross: Tensor, centre: Tensor, ridge: float) -> Tensor:
+def _solve_standardised(covariance: Tensor, cross: Tensor, centre: Tensor, ridge: float) -> Tensor:
     """`(covariance + ridge * its diagonal)⁻¹ cross`, with no weight on a constant feature."""
     variance = covariance.diagonal()
     # What rounding leaves of a constant's variance follows the constant's size.

@@ -16,13 +16,7 @@ from torch.overrides import TorchFunctionMode
 from tgplug._common import mode, without_cudnn
 from tgplug.continual.inference import When, embed, reading
 from tgplug.continual.labels import KnownLabels
-from tgplug.continual.losses.ltdo import (
-    CACHE_SIZE,
-    NEIGHBORS,
-    LTDOLoss,
-    evenly_spaced,
-    subtree_features,
-)
+from tgplug.continual.losses.ltdo import CACHE_SIZE, LTDOLoss, evenly_spaced, subtree_features
 from tgplug.continual.losses.ticr import (
     CONNECTIVITY,
     TEMPERATURE,
@@ -30,12 +24,7 @@ from tgplug.continual.losses.ticr import (
     connectivity_loss,
     merge_prototypes,
 )
-from tgplug.continual.strategies.analytic import (
-    Analytic,
-    RunningSums,
-    ridge_logits,
-    solve_standardised,
-)
+from tgplug.continual.strategies.analytic import Analytic, RunningSums, ridge_logits
 from tgplug.continual.strategies.finetune import Batch, Finetune, Penalty, Student, teacher_outputs
 from tgplug.continual.strategy import Count, CountOrZero, NonNegative, Positive, Task
 from tgplug.core import HistoryModel, State
@@ -46,6 +35,7 @@ DRIFT_ROWS = 8192
 
 FISHER_BATCHES = 32
 FISHER_BATCH_SIZE = 16
+STAND_IN_NEIGHBORS = 5
 _DIVISIONS = ("div", "divide", "true_divide", "__truediv__")
 
 
@@ -170,8 +160,8 @@ class Rebalanced(NForgot):
             task = replace(task, nodes=new.known.nodes, y=new.known.y, t=new.known.t)
             sums = {}
         elif earlier:
-            drift = _drift(before, new.read(probes, features), self.ridge)
-            sums = RunningSums(**sums).mapped(*drift)._asdict()
+            after = new.read(probes, features)
+            sums = RunningSums(**sums).drifted(before, after, self.ridge)._asdict()
         return state | prefixed("training", trained) | analytic.solved(model, features, sums, task)
 
     def logits(self, model: HistoryModel, state: State, nodes: Tensor, t: When = None) -> Tensor:
@@ -185,19 +175,6 @@ class Rebalanced(NForgot):
         return Analytic(
             ridge=self.ridge, hops=self.hops, num_neighbors=self.num_neighbors, structure=False
         )
-
-
-def _drift(before: Tensor, after: Tensor, ridge: float) -> tuple[Tensor, Tensor, Tensor]:
-    """`weight`, `bias` and the residual covariance of `after ≈ before @ weight + bias`."""
-    centre = before.mean(dim=0)
-    move = after - before
-    x = before - centre
-    y = move - move.mean(dim=0)
-    size = len(before)
-    change = solve_standardised(x.T @ x / size, x.T @ y / size, centre, ridge)
-    residual = y - x @ change
-    weight = change + torch.eye(len(change), dtype=change.dtype, device=change.device)
-    return weight, move.mean(dim=0) - centre @ change, residual.T @ residual / size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -330,9 +307,9 @@ class TWP(EWC):
 
 
 def _stand_in(student: Student, labels: KnownLabels) -> Tensor:
-    found = student.model.history.neighbors(labels.nodes, labels.t, NEIGHBORS)
+    found = student.model.history.neighbors(labels.nodes, labels.t, STAND_IN_NEIGHBORS)
     nodes = torch.cat([labels.nodes.unsqueeze(1), found.n_id * found.mask], dim=1)
-    t = None if labels.t is None else labels.t.repeat_interleave(1 + NEIGHBORS)
+    t = None if labels.t is None else labels.t.repeat_interleave(nodes.size(1))
     z = student.embed(nodes.flatten(), t).unflatten(0, nodes.shape)
     scores = (z[:, :1] * z[:, 1:].tanh()).sum(dim=2)
     return scores.masked_fill(~found.mask, torch.finfo(z.dtype).min).softmax(dim=1) * found.mask
