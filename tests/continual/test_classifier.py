@@ -226,8 +226,8 @@ def test_events_that_were_observed_before_are_refused():
     learner = learn(ContinualClassifier(tgat()), 0)
     before, nodes = everything(learner), nodes_of(1)
     for events, message in (
-        (GRAPH.task_events(0), "already observed all"),
-        (GRAPH.task_events(0)[:5], "already observed all 5"),
+        (GRAPH.task_events(0), r"already observed (\d+) of these \1 events"),
+        (GRAPH.task_events(0)[:5], "already observed 5 of these 5"),
         (GRAPH.events, f"already observed {len(GRAPH.task_events(0))} of these"),
         (
             Events.cat([as_events(GRAPH.task_events(n)[:5]) for n in (0, 1)]).to_pyg(),

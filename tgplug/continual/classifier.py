@@ -412,16 +412,13 @@ def _refuse_observed(model: HistoryModel, new: Events) -> None:
     """Since older events are welcome here, nothing else would stop the history from doubling."""
     known = already_in(new, model.history.events)
     count = int(known.sum())
-    if count and count == len(new):
-        raise EventError(
-            f"The model has already observed all {count:,} of these events, through `history=` or "
-            "an earlier call. Leave the events out, or pass only new ones."
-        )
+    if not count:
+        return
     # Twins at the newest time may be two events that a cut between tasks has parted.
-    if count and (count == len(model.history) or (new.t[known] < model.history["t"][-1]).any()):
+    if count in (len(new), len(model.history)) or (new.t[known] < model.history["t"][-1]).any():
         raise EventError(
-            f"The model has already observed {count:,} of these {len(new):,} events. "
-            "Pass only the new ones."
+            f"The model has already observed {count:,} of these {len(new):,} events, through "
+            "`history=` or an earlier call. Leave those out."
         )
 
 
