@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import Annotated, Literal, get_args, get_origin
 
+import numpy as np
 from torch import Tensor
 
 from tgplug._common import Progress, require_choice, require_count, require_number, silent
@@ -139,6 +140,8 @@ class BuiltInStrategy(Strategy):
     def __post_init__(self) -> None:
         for setting in fields(self):
             value = getattr(self, setting.name)
+            if isinstance(value, np.generic):  # As a sweep makes them. JSON could not hold it.
+                object.__setattr__(self, setting.name, value.item())
             if setting.type in _RANGED:
                 get_args(setting.type)[1](setting.name, value)
             elif setting.type in _SWITCHES:

@@ -6,7 +6,6 @@ from inspect import signature
 from itertools import takewhile
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from tgplug._common import require_choice
@@ -59,12 +58,12 @@ def build_strategy(strategy: str | Strategy, settings: Mapping[str, Any]) -> Str
             f"The strategy {name_of(strategy)!r} has no setting `{unknown[0]}`. "
             f"It has: {', '.join(known) or 'none'}."
         )
-    return replace(strategy, **_plain(settings)) if settings else strategy
+    return replace(strategy, **settings) if settings else strategy
 
 
 def _settings_of(strategy: Strategy) -> dict[str, Any]:
     named = fields(strategy) if is_dataclass(strategy) else ()
-    return _plain({field.name: getattr(strategy, field.name) for field in named})
+    return {field.name: getattr(strategy, field.name) for field in named}
 
 
 def pack_strategy(strategy: Strategy) -> dict[str, Any]:
@@ -110,8 +109,3 @@ def without_nodes(strategy: Any, nodes: Tensor, state: State) -> Any:
 def name_of(strategy: Strategy) -> str:
     names = {kind: name for name, kind in STRATEGIES.items()}
     return names.get(type(strategy), type(strategy).__name__)
-
-
-def _plain(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """NumPy's numbers, as a parameter sweep makes them, could not be saved as JSON."""
-    return {k: v.item() if isinstance(v, np.generic) else v for k, v in settings.items()}

@@ -63,8 +63,6 @@ PAIRS_A_STEP = 8192
 LINEAR_VARIANCE = 1.0
 HIDDEN_VARIANCE = 0.1
 
-Inputs = dict[str, list[Tensor]]
-
 
 class Signals(NamedTuple):
     """What the combiner weighs, for B nodes."""
@@ -169,7 +167,10 @@ class Evidence(BuiltInStrategy):
         for rows in batches(nodes, t, min(ROWS_AT_ONCE, PAIRS_AT_ONCE // len(counts) + 1)):
             around = Neighborhood(model.history, *rows, hops=self.hops, width=self.num_neighbors)
             tallies = VoteCounter(around, known, len(counts)).all_tallies()
-            found = inputs(model, around, state, embeds=self._embeds(model, known))
+            found = {
+                name: [_narrowed(x, state.get(f"head/directions/{name}")) for x in blocks]
+                for name, blocks in self._inputs(model, around, known).items()
+            }
             nothing = counts.new_zeros(len(around.roots), 0, dtype=torch.float32)
             parts = [*found["features"], *found["embedding"]] or [nothing]
             features = {"own": parts[0], "nearby": torch.cat(parts, 1) if parts[1:] else nothing}
@@ -185,15 +186,24 @@ class Evidence(BuiltInStrategy):
 
         def wide(some: KnownLabels) -> State:
             around = Neighborhood(model.history, some.nodes, some.t, hops=hops, width=8)
-            found = inputs(model, around, {}, embeds=self._embeds(model, labels))
+            found = self._inputs(model, around, labels)
             return {name: x[0] for name, x in found.items() if x and x[0].size(1) > WIDEST}
 
         samples = wide(labels[:1]) and wide(labels[:ROWS_TO_NARROW])
         return {f"head/directions/{k}": main_directions(x.nan_to_num()) for k, x in samples.items()}
 
-    def _embeds(self, model: HistoryModel, labels: KnownLabels) -> bool:
+    def _inputs(
+        self, model: HistoryModel, around: Neighborhood, labels: KnownLabels
+    ) -> dict[str, list[Tensor]]:
+        """The blocks of columns [B, F] whose width is the user's choice."""
+        table = node_features(model)
         # A memory holds only the present, which would tell a label of the past its future.
-        return self.encoder and (labels.t is None or model.looks_back)
+        embeds = self.encoder and (labels.t is None or model.looks_back)
+        return {
+            "features": [] if table is None else _neighbor_means(around, table),
+            "embedding": [embeddings(model, around.roots, around.t).float()] if embeds else [],
+            "events": [_event_features(around)] if self.hops else [],
+        }
 
     def _prior(self, counts: Tensor) -> Tensor:
         return ((1 - self.balance) * counts.log()).where(counts > 0, -torch.inf)
@@ -237,22 +247,8 @@ def _held_out(y: Tensor, sampled: Tensor) -> Tensor:
     return rows[: min(len(y) // 5, HELD_OUT)]
 
 
-def inputs(model: HistoryModel, around: Neighborhood, state: State, *, embeds: bool) -> Inputs:
-    """The blocks of columns [B, F] whose width is the user's choice, narrowed as `state` says."""
-    table = node_features(model)
-    found = {
-        "features": [] if table is None else _neighbor_means(around, table),
-        "embedding": [embeddings(model, around.roots, around.t)] if embeds else [],
-        "events": [_event_features(around)] if len(around.hops) > 1 else [],
-    }
-
-    def narrowed(rows: Tensor, directions: Tensor | None) -> Tensor:
-        return rows if directions is None or len(directions) != rows.size(1) else rows @ directions
-
-    return {
-        name: [narrowed(rows.float(), state.get(f"head/directions/{name}")) for rows in blocks]
-        for name, blocks in found.items()
-    }
+def _narrowed(rows: Tensor, directions: Tensor | None) -> Tensor:
+    return rows if directions is None or len(directions) != rows.size(1) else rows @ directions
 
 
 def vote_columns(tallies: dict[str, Tally], counts: Tensor, *, timed: bool) -> Tensor:
@@ -307,7 +303,7 @@ def _neighbor_means(around: Neighborhood, table: NodeFeatures) -> list[Tensor]:
     for walks in around.hops[1:3]:
         reached = around.total(walks.row, walks.weight).unsqueeze(1) > 0
         means.append(around.mean(walks, table.weight, walks.node).where(reached, means[-1]))
-    return means
+    return [mean.float() for mean in means]
 
 
 def fit_expert(

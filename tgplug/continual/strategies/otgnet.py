@@ -1,7 +1,7 @@
 """OTGNet (Feng et al. 2023): a replay of triads, and an information bottleneck on messages."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -33,7 +33,6 @@ MOST_STEPS = 300
 ROWS = 128
 MOST_NODES = 4096
 HIDDEN = 64
-Network = Mapping[str, Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,7 +168,7 @@ def _message_passing(model: nn.Module) -> MessagePassingModel | None:
     return next((part for part in model.modules() if isinstance(part, MessagePassingModel)), None)
 
 
-def fit_encoder(x: Tensor, y: Tensor, earlier: Network) -> State:
+def fit_encoder(x: Tensor, y: Tensor, earlier: State) -> State:
     """Train z = `run_mlp(encoder, x)` to lower I(z; y) − β I(z; x), going on from `earlier` if any.
 
     CLUB bounds the first term from above and MINE the second from below. Each has a network of
@@ -203,13 +202,13 @@ def fit_encoder(x: Tensor, y: Tensor, earlier: Network) -> State:
     return {name: weight.detach() for name, weight in encoder.items()}
 
 
-def run_mlp(network: Network, x: Tensor) -> Tensor:
+def run_mlp(network: State, x: Tensor) -> Tensor:
     hidden = linear(x, network["first_weight"], network["first_bias"]).relu()
     return linear(hidden, network["last_weight"], network["last_bias"])
 
 
 @contextmanager
-def class_free_messages(model: nn.Module, encoder: Network, known: KnownLabels) -> Iterator[None]:
+def class_free_messages(model: nn.Module, encoder: State, known: KnownLabels) -> Iterator[None]:
     """Within the block, the neighbours of another class send `model` their encoded inputs."""
     part = _message_passing(model)
     if part is None or not encoder:

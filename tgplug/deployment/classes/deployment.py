@@ -22,7 +22,7 @@ from tgplug.continual.labels import KnownLabels
 from tgplug.continual.strategies import DEFAULT_STRATEGY, build_strategy, unpack_strategy
 from tgplug.deployment import tables
 from tgplug.deployment.base import Ids, Versioned, as_names, known
-from tgplug.deployment.classes.state import ClassifierState, Schemas, untrained
+from tgplug.deployment.classes.state import ClassifierState, untrained
 from tgplug.deployment.tables import Layout, Rules
 from tgplug.errors import DataError, SettingError
 from tgplug.graph import Events, as_events
@@ -41,6 +41,8 @@ _CHANGES = ("new_events", "replaced", "new_labels")
 _WHOSE = "Say whether these attributes are of sources or of destinations."
 _NO_PLACE = "The classifier was fitted without such attributes. Fit it again with them."
 AttributeTables = Source | Mapping[Role | None, Source] | None
+Schemas = dict[str, Any]
+"""By role: how its attributes are encoded (`columns`), and where in `x` they start (`first`)."""
 
 
 class ClassifierDeployment(Versioned[ClassifierState]):

@@ -34,8 +34,6 @@ from tgplug.online.update.arrival import Arrival
 from tgplug.storage import prefixed, section
 from tgplug.storage.store import Checkpoint
 
-Schemas = dict[str, Any]
-"""By role: how its attributes are encoded (`columns`), and where in `x` they start (`first`)."""
 # N-ForGOT's backbone.
 DIM = 100
 NEIGHBORS = 5
@@ -193,10 +191,19 @@ class ClassifierState:
         self.learner.forget(nodes)
 
     def _gaps(self) -> list[Gap]:
-        if not self.notes["attributes"]:
+        """Compare the labelled nodes with the unlabelled ones, attribute by attribute."""
+        schemas = self.notes["attributes"]
+        if not schemas or not len(self.labels) or not len(others := self.unlabelled()):
             return []
-        unlabelled = self.unlabelled().to(self.model.device)
-        return _find_gaps(self.x, self.notes["attributes"], self.labels.nodes.unique(), unlabelled)
+        groups = self.labels.nodes.unique(), others.to(self.model.device)
+        gaps = []
+        for schema in schemas.values():
+            columns = slice(schema["first"])
+            for part in schema["columns"]:
+                columns = slice(columns.stop, columns.stop + encoded_width(part))
+                blank, rate = _excess(*(self.x[nodes, columns] for nodes in groups))
+                gaps.append(Gap(str(part["column"]), columns, blank, rate))
+        return [gap for gap in gaps if gap.rate >= _SMALLEST_RATE]
 
     def _untrained(self) -> ContinualClassifier:
         events = self.model.history.events
@@ -250,19 +257,6 @@ class Gap(NamedTuple):
     """Its features when it is empty, or holds a placeholder such as "to do"."""
     rate: float
     """The share of labelled nodes that must lose it to be like the unlabelled ones."""
-
-
-def _find_gaps(x: Tensor, schemas: Schemas, labelled: Tensor, unlabelled: Tensor) -> list[Gap]:
-    """Compare the rows of `x` [N, F] of two lists of distinct nodes, attribute by attribute."""
-    gaps = []
-    for schema in schemas.values() if len(labelled) and len(unlabelled) else ():
-        columns = slice(schema["first"])
-        for part in schema["columns"]:
-            columns = slice(columns.stop, columns.stop + encoded_width(part))
-            blank, rate = _excess(x[labelled, columns], x[unlabelled, columns])
-            if rate >= _SMALLEST_RATE:
-                gaps.append(Gap(str(part["column"]), columns, blank, rate))
-    return gaps
 
 
 @contextmanager
