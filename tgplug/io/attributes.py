@@ -225,7 +225,7 @@ def _numbers(values: pa.Array, part: ColumnSchema, options: ReadOptions) -> np.n
             spelling = ReadOptions(time_format="date", dayfirst=dayfirst)
             times = cells.parse_times(pa.chunked_array([text]), spelling, None)
             numbers[times.valid, 0] = times.values[times.valid]
-            part["dayfirst"] = times.dayfirst
+            part["dayfirst"] = times.options.dayfirst
         elif not cells.is_text(values):
             numbers[:, 0] = cells.as_floats(values, None)
         else:

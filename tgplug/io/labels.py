@@ -117,7 +117,7 @@ def read_labels(
     if time_at is not None:
         found = _times(table, time_at, labelled, options)
         rows["t"] = found.values
-        options = replace(options, dayfirst=found.dayfirst)
+        options = found.options
     rows = rows[labelled].drop_duplicates()
     kinds = sorted({*classes, *rows["label"]})
     require_within("classes", len(kinds))

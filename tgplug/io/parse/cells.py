@@ -194,30 +194,29 @@ class Times:
     values: np.ndarray
     """int64 when every valid time is whole, else float64."""
     valid: np.ndarray
-    time_format: str | None
-    dayfirst: bool | None
-    timezone: str | None
+    options: ReadOptions
+    """Those that were given, with the spellings that these times have shown."""
 
 
 def parse_times(column: pa.ChunkedArray, options: ReadOptions, decimal: str | None) -> Times:
-    dayfirst = options.dayfirst
     if pa.types.is_duration(column.type):
         ticks = column.cast(pa.duration("ns")).cast(pa.int64()).fill_null(_NO_DATE).to_numpy()
-        return Times(*_seconds(ticks), "number", None, options.timezone)
+        return Times(*_seconds(ticks), replace(options, time_format="number", dayfirst=None))
     is_parsed = pa.types.is_timestamp(column.type) or pa.types.is_date(column.type)
     time_format = options.time_format or ("date" if is_parsed else _kind_of(column))
+    options = replace(options, time_format=time_format)
     if is_parsed:
-        ticks = _nanoseconds(column.to_pandas())
-    elif time_format in (None, "number"):
-        return Times(*_numbers(column, decimal), time_format, dayfirst, options.timezone)
-    else:
-        text = column.cast(pa.large_string()).fill_null("")
-        ticks, dayfirst = _dates(text, str(time_format), dayfirst)
-    return _in_zone(Times(*_seconds(ticks), time_format, dayfirst, None), column, options)
+        return _in_zone(_nanoseconds(column.to_pandas()), column, options)
+    if time_format in (None, "number"):
+        return Times(*_numbers(column, decimal), options)
+    text = column.cast(pa.large_string()).fill_null("")
+    ticks, dayfirst = _dates(text, str(time_format), options.dayfirst)
+    return _in_zone(ticks, column, replace(options, dayfirst=dayfirst))
 
 
-def _in_zone(times: Times, column: pa.ChunkedArray, options: ReadOptions) -> Times:
-    """`times`, of which those that `column` gives without a zone are in `options.timezone`."""
+def _in_zone(nanoseconds: np.ndarray, column: pa.ChunkedArray, options: ReadOptions) -> Times:
+    """These times, of which those that `column` gives without a zone are in `options.timezone`."""
+    times = Times(*_seconds(nanoseconds), options)
     zone = options.timezone
     if zone is None:
         is_stated = _have_zones(column[:1000]).all()
@@ -228,14 +227,14 @@ def _in_zone(times: Times, column: pa.ChunkedArray, options: ReadOptions) -> Tim
                 'they were, pass timezone="stated" (--timezone stated). If they were local, fit '
                 f"again with their {option('timezone')}."
             )
-        return replace(times, timezone=STATED if is_stated else None)
+        return replace(times, options=replace(options, timezone=STATED)) if is_stated else times
     local = times.valid & ~_have_zones(column)
     if zone == STATED and local.any():
         cause = f"The time {str(column[int(local.argmax())])!r} has no zone, but earlier ones had"
         raise Question(f"{cause}. Give {option('timezone')}, {_ZONES}.", timezone="UTC")
     if local.any():
         times.values[local] -= _offsets(times.values[local], zone)
-    return replace(times, timezone=zone)
+    return times
 
 
 def _have_zones(column: pa.ChunkedArray) -> np.ndarray:

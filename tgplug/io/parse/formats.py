@@ -30,7 +30,7 @@ from tgplug.errors import DataError
 from tgplug.io.parse import cells
 from tgplug.io.parse.column_names import key
 from tgplug.io.parse.table import Block, Question, ReadOptions, Table, option, require_within
-from tgplug.io.parse.text import LayoutFinder, find_layout, first_lines, read_text_table
+from tgplug.io.parse.text import first_lines, read_text_table
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -56,9 +56,7 @@ _SMALL_BYTES = 32_000_000
 
 
 @contextmanager
-def open_table(
-    source: Any, options: ReadOptions, layout_of: LayoutFinder = find_layout
-) -> Iterator[Table]:
+def open_table(source: Any, options: ReadOptions) -> Iterator[Table]:
     """The table in a `Source`. Errors name its file."""
     try:
         if isinstance(source, pd.DataFrame):
@@ -67,7 +65,7 @@ def open_table(
             reader = pa.RecordBatchReader.from_stream(source)
             yield _arrow_table(reader.schema, reader, "Arrow")
         elif isinstance(source, list | tuple) and all(isinstance(one, _PATH) for one in source):
-            yield _joined(list(map(Path, source)), options, layout_of)
+            yield _joined(list(map(Path, source)), options)
         elif not isinstance(source, _PATH):
             kinds = "a path, a list of paths, a DataFrame or an Arrow stream"
             raise DataError(f"A table comes from {kinds}, not {type(source).__name__}.")
@@ -75,18 +73,16 @@ def open_table(
             inside = (file.relative_to(path).as_posix() for file in sorted(path.rglob("*")))
             named = (path / name for name in inside if not _NO_TABLE.search(name))
             files = [file for file in named if file.is_file() and file.stat().st_size]
-            yield _joined(files, options, layout_of)
+            yield _joined(files, options)
         else:
             name, mark, sheet = str(path).partition(".xlsx#")
             with open_bytes(Path(name + mark[:-1]), checked=not options.rehearsal) as raw:
-                yield from _file_table(raw, sheet, options, layout_of)
+                yield from _file_table(raw, sheet, options)
     except MemoryError:
         raise DataError("The table does not fit in memory. Split it into several.") from None
 
 
-def _file_table(
-    raw: BinaryIO, sheet: str, options: ReadOptions, layout_of: LayoutFinder
-) -> Iterator[Table]:
+def _file_table(raw: BinaryIO, sheet: str, options: ReadOptions) -> Iterator[Table]:
     magic = raw.read(4)
     raw.seek(0)
     # JSON's rule suits any text: what a byte-order mark says, or else UTF-8.
@@ -101,11 +97,11 @@ def _file_table(
             yield _arrow_table(file.schema_arrow, file.iter_batches(_BLOCK_ROWS), "Parquet")
         elif magic == _WORKBOOK:
             text = io.StringIO(_sheet_as_csv(raw, sheet), newline=None)
-            table = _text_table(text, replace(options, separator=","), layout_of)
+            table = _text_table(text, replace(options, separator=","))
             yield replace(table, description="workbook")
         else:
             with io.TextIOWrapper(raw, encoding) as stream:
-                yield _text_table(stream, options, layout_of)
+                yield _text_table(stream, options)
     except pa.ArrowInvalid as error:
         raise DataError(f"The file is damaged ({error}). Copy it again.") from error
     except UnicodeError:
@@ -116,16 +112,16 @@ def _file_table(
         ) from None
 
 
-def _joined(files: list[Path], options: ReadOptions, layout_of: LayoutFinder) -> Table:
+def _joined(files: list[Path], options: ReadOptions) -> Table:
     """The rows of all `files`, in the columns of the first. A folder `day=3` adds a column."""
     if not files:
         raise DataError("The folder or list holds no file. Give one that has a table.")
-    with open_table(files[0], options, layout_of) as first:
+    with open_table(files[0], options) as first:
         names = first.names or list(map(str, range(len(next(first.blocks).columns))))
     added = [name for name in _partitions(files[0]) if first.names and name not in names]
 
     def blocks(file: Path) -> Iterator[Block]:
-        with open_table(file, options, layout_of) as table:
+        with open_table(file, options) as table:
             for block in table.blocks:
                 own = table.names or list(map(str, range(len(block.columns))))
                 named = dict(zip([*map(key, own), *own], 2 * block.columns, strict=True))
@@ -170,7 +166,7 @@ def _sheet_as_csv(raw: BinaryIO, name: str) -> str:
     return str(frame.loc[:, (frame != "").any()].map(spelled).to_csv(header=False, index=False))
 
 
-def _text_table(stream: TextIO, options: ReadOptions, layout_of: LayoutFinder) -> Table:
+def _text_table(stream: TextIO, options: ReadOptions) -> Table:
     head = first_lines(stream)
     content = (line for line in head if line.strip() and not line.startswith(("# ", "//", "```")))
     first = next(content, "").replace(" ", "").strip()
@@ -180,7 +176,7 @@ def _text_table(stream: TextIO, options: ReadOptions, layout_of: LayoutFinder) -
         raise DataError("This is one JSON document. Write one object a line (JSON lines).")
     if first.startswith('{"'):
         return _json_table(chain(head, stream))
-    return read_text_table(stream, head, options, layout_of)
+    return read_text_table(stream, head, options)
 
 
 def _frame_table(frame: pd.DataFrame) -> Table:

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -57,7 +57,7 @@ def read_keyed(
     if not isinstance(ids, IdMap):
         raise SettingError(f"ids must be the IdMap of the events, not {type(ids).__name__}.")
     require_choice("role", role, (None, *ROLES))
-    with open_table(source, options, partial(_find_layout, ids=ids)) as table:
+    with open_table(source, replace(options, layout_of=partial(_find_layout, ids=ids))) as table:
         columns, places = _all_rows(table)
         finder = ColumnFinder(table.names, Block(columns, ()))
         keys = tidy_ids(cells.as_ids(columns[0], str(finder.label(0))), ids)

@@ -116,8 +116,7 @@ class Rows:
             return  # A later date may tell days from months.
         self._times.append(times.values)
         self._time_cells = []
-        shown = {name: getattr(times, name) for name in ("time_format", "dayfirst", "timezone")}
-        self.options = replace(self.options, **shown)
+        self.options = times.options
         if len(rows := np.flatnonzero(~times.valid)):
             cure = f"Correct it, give its {option('time_format')}, or choose with {option('time')}"
             cause = f"{_quoted(column[rows[0]])} is not a time. {cure}"

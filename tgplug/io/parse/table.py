@@ -1,7 +1,7 @@
 """What the reader is asked to do, and the form in which every file format hands over its rows."""
 
 import shlex
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -59,6 +59,8 @@ class ReadOptions:
     """The options that come from earlier events, and so cannot be blamed on the user."""
     rehearsal: bool = False
     """Read only the first rows, to find what else must be asked."""
+    layout_of: Callable[..., Any] | None = None
+    """In place of `find_layout`, for text that holds no events."""
 
     def __post_init__(self) -> None:
         for name in ("bipartite", "dayfirst", "header"):
@@ -76,7 +78,7 @@ class ReadOptions:
             raise SettingError(f"There is no encoding {self.encoding!r}. Try cp1252.") from None
 
 
-READ_OPTIONS = {option.name for option in fields(ReadOptions)} - {"inherited", "rehearsal"}
+READ_OPTIONS = {one.name for one in fields(ReadOptions)} - {"inherited", "rehearsal", "layout_of"}
 
 
 @dataclass

@@ -42,9 +42,6 @@ class Layout:
     width: int
 
 
-LayoutFinder = Callable[[list[str], ReadOptions], Layout]
-
-
 def first_lines(stream: TextIO) -> list[str]:
     head = []
     content = size = 0
@@ -234,11 +231,9 @@ def _names(rows: list[list[str]], header: int, separator: str) -> list[str]:
     return names
 
 
-def read_text_table(
-    stream: TextIO, head: list[str], options: ReadOptions, layout_of: LayoutFinder
-) -> Table:
+def read_text_table(stream: TextIO, head: list[str], options: ReadOptions) -> Table:
     """The table whose first lines, `head`, were already taken from `stream`."""
-    layout = layout_of(head, options)
+    layout = (options.layout_of or find_layout)(head, options)
     description = f"text separated by {layout.separator!r}, {stream.encoding}"
     blocks = _blocks(stream, "".join(head[layout.start :]), layout)
     # KONECT's files begin with their kind of graph.
