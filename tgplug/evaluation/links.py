@@ -5,8 +5,8 @@ from __future__ import annotations
 import random
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -34,8 +34,6 @@ from tgplug.online.weights.parameters import trainable
 Candidate = TemporalModel | OnlineMetaWrapper
 # Train as the protocol tests: each link at its own time, by itself against a false one.
 _TRAINING = {"loss": "bce", "advance": "event"}
-PairScorer = Callable[[Tensor, Tensor, Events], Tensor]
-"""Scores [B, M] from M scorers for `src` and `dst` [B], asked at the times of B true links."""
 
 _PAIRS_AT_ONCE = 2048
 _EDGEBANK_WINDOW = 0.15
@@ -265,24 +263,21 @@ def _figures(
     """AP and AUC [trials, 2]. Without `update_every`, the wrapper stays as it is."""
     model = online.history_model
     stream = model.validate(split.stream)
-
-    def chunks() -> Iterator[Events]:
-        for period in split_chunks(stream, update_every or len(stream)):
-            with model.transaction(period.nodes, commit=False):
-                for chunk in split_chunks(period, split.batch_size):
-                    # A model that looks back hides each link's future by itself.
-                    if model.looks_back:
-                        model.append(chunk)
-                    yield chunk
-                    if not model.looks_back:
-                        model.append(chunk)
-            if update_every:
-                online.update(period)
-
-    def score(src: Tensor, dst: Tensor, links: Events) -> Tensor:
-        return online.score(src, dst, links.t, **links.picked(model.query_attributes)).unsqueeze(1)
-
-    return split.measure(chunks(), score, progress).squeeze(2)
+    scores = []
+    for period in split_chunks(stream, update_every or len(stream)):
+        with model.transaction(period.nodes, commit=False):
+            for chunk in split_chunks(period, split.batch_size):
+                # A model that looks back hides each link's future by itself.
+                if model.looks_back:
+                    model.append(chunk)
+                for pairs in split.to_score(chunk, progress):
+                    query = pairs.picked(model.query_attributes)
+                    scores.append(online.score(pairs.src, pairs.dst, pairs.t, **query))
+                if not model.looks_back:
+                    model.append(chunk)
+        if update_every:
+            online.update(period)
+    return split.figures(torch.cat(scores).unsqueeze(1)).squeeze(2)
 
 
 def _edgebank_figures(split: LinkSplit, progress: Progress) -> Tensor:
@@ -294,31 +289,25 @@ def _edgebank_figures(split: LinkSplit, progress: Progress) -> Tensor:
     first = reduce_by(pair, t, len(pairs), "amin")
     count, last = t.new_zeros(2, len(pairs))
     seen = 0
-
-    def chunks() -> Iterator[Events]:
-        nonlocal seen
-        parts = [split.train, *split_chunks(split.stream, split.batch_size)]
-        for past, chunk in pairwise(parts):
-            new = slice(seen, seen + len(past))
-            seen = new.stop
-            count.index_add_(0, pair[new], torch.ones_like(t[new]))
-            last.scatter_reduce_(0, pair[new], t[new], "amax")
-            yield chunk
-
-    def score(src: Tensor, dst: Tensor, links: Events) -> Tensor:
-        """[B, 4]: 1 where a memory holds the pair from `src` [B] to `dst` [B], else 0."""
-        place, found = find(pairs, pair_key(src, dst))
+    scores = []
+    for past, chunk in pairwise([split.train, *split_chunks(split.stream, split.batch_size)]):
+        new = slice(seen, seen + len(past))
+        seen = new.stop
+        count.index_add_(0, pair[new], torch.ones_like(t[new]))
+        last.scatter_reduce_(0, pair[new], t[new], "amax")
         distinct = (count > 0).sum()
         mean_gap = ((last - first) / (count - 1)).where(count > 1, 0).sum() / distinct
-        memories = [
-            count[place] > 0,  # Every pair.
-            last[place] >= t[int((1 - _EDGEBANK_WINDOW) * (seen - 1))],  # The newest events' pairs.
-            last[place] >= t[seen - 1] - mean_gap,  # Those within the mean time between repeats.
-            count[place] >= seen / distinct,  # Those that are more frequent than the mean.
-        ]
-        return (torch.stack(memories, dim=1) & (found & memories[0]).unsqueeze(1)).double()
-
-    figures = split.measure(chunks(), score, progress)
+        window_start = t[int((1 - _EDGEBANK_WINDOW) * (seen - 1))]
+        for asked in split.to_score(chunk, progress):
+            place, found = find(pairs, pair_key(asked.src, asked.dst))
+            memories = [
+                count[place] > 0,  # Every pair.
+                last[place] >= window_start,  # The newest events' pairs.
+                last[place] >= t[seen - 1] - mean_gap,  # Within the mean time between repeats.
+                count[place] >= seen / distinct,  # Those that are more frequent than the mean.
+            ]
+            scores.append(torch.stack(memories, dim=1) & (found & memories[0]).unsqueeze(1))
+    figures = split.figures(torch.cat(scores))
     return figures.take_along_dim(figures[:, :1].argmax(2, keepdim=True), dim=2).squeeze(2)
 
 
@@ -388,25 +377,26 @@ class LinkSplit:
                     self.trials.append(Trial(split, setting, kind, rows, rivals))
         if not any(trial.split == "test" for trial in self.trials):
             raise EventError("No test event has a weight above 0, so there is no link to predict.")
-
-    def measure(self, chunks: Iterable[Events], score: PairScorer, progress: Progress) -> Tensor:
-        """AP and AUC [trials, 2, M], as means over batches.
-
-        `chunks` are the parts of the stream. Each is scored before the next is asked for.
-        """
-        stream = self.stream
-        rows = [torch.arange(len(stream)), *(trial.rows for trial in self.trials)]
+        # All that is scored: the true pairs and each trial's rivals, in the order of their links.
+        links = torch.cat([torch.arange(len(stream)), *(trial.rows for trial in self.trials)])
         pairs = torch.cat([pair_key(stream.src, stream.dst), *(t.rivals for t in self.trials)])
-        row, order = torch.cat(rows).sort(stable=True)
-        found = []
-        done = 0
-        for chunk in chunks:
-            first, end = torch.searchsorted(row, torch.tensor([done, done + len(chunk)])).tolist()
-            for block in torch.arange(first, end).split(_PAIRS_AT_ONCE):
-                found.append(score(*split_key(pairs[order[block]]), stream[row[block]]))
-            done += len(chunk)
-            progress("scoring", done, len(stream))
-        true, *false = torch.cat(found).cpu().double()[order.argsort()].split(list(map(len, rows)))
+        self._links, self._order = links.sort(stable=True)
+        self._pairs = pairs[self._order]
+        self._times = stream.t[self._links]
+
+    def to_score(self, chunk: Events, progress: Progress) -> Iterator[Events]:
+        """In blocks, the links of a `chunk` of the stream, and each again with its rivals' ends."""
+        first = int(torch.searchsorted(self._times, chunk.t[0].cpu()))
+        end = int(torch.searchsorted(self._times, chunk.t[-1].cpu(), right=True))
+        for block in torch.arange(first, end).split(_PAIRS_AT_ONCE):
+            src, dst = split_key(self._pairs[block])
+            yield replace(self.stream[self._links[block]], src=src, dst=dst)
+        progress("scoring", int(self._links[end - 1]) + 1, len(self.stream))
+
+    def figures(self, scores: Tensor) -> Tensor:
+        """AP and AUC [trials, 2, M], as means over batches, from M `scores` of all `to_score`."""
+        sizes = [len(self.stream), *(len(trial.rows) for trial in self.trials)]
+        true, *false = scores.cpu().double()[self._order.argsort()].split(sizes)
         figures = []
         for trial, rivals in zip(self.trials, false, strict=True):
             batches = true[trial.rows].split(self.batch_size), rivals.split(self.batch_size)
