@@ -10,7 +10,7 @@ import sys
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -49,14 +49,8 @@ def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
     label = TextColumn("{task.description}", markup=False)
     columns = label, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bars:
-        tasks: dict[str, Any] = {}
-
-        def report(stage: str, done: int, total: int) -> None:
-            if stage not in tasks:
-                tasks[stage] = bars.add_task(printable(stage))
-            bars.update(tasks[stage], completed=done, total=total)
-
-        yield report
+        bar = cache(lambda stage: bars.add_task(printable(stage)))
+        yield lambda stage, done, total: bars.update(bar(stage), completed=done, total=total)
 
 
 def within(name: str, progress: Callable[[str, int, int], None]) -> Callable[[str, int, int], None]:

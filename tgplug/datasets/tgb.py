@@ -4,8 +4,6 @@ TGB's own parsers are used, since its files of negatives need their numbering. I
 are bypassed, because they unpickle cache files that may be stale and write beside the data.
 """
 
-from __future__ import annotations
-
 import csv
 import io
 import json
@@ -92,13 +90,17 @@ def load_tgb(folder: str | os.PathLike[str]) -> LinkDataset:
         True
     """
     files = TgbFolder(folder)
+    if files.name not in PARSERS and not (files.path / MANIFEST).is_file():
+        raise DataError(
+            f"{files.edge_list} belongs to none of TGB's data sets ({', '.join(PARSERS)}), and "
+            f"there is no {MANIFEST} from export_tgb beside it. Give the file itself to read it as "
+            "a table."
+        )
     if files.node_file and not files.node_file.is_file():
         raise DataError(f"{files.node_file} is missing. Take it from the same download.")
     try:
         sources = [file for file in (files.edge_list, files.node_file) if file]
         arrays = cached(sources, RECIPE, partial(_parse, files))
-    except DataError:
-        raise
     except (ValueError, LookupError, TypeError, csv.Error) as error:
         raise DataError(
             f"{files.edge_list} is not in the layout of {files.name}: {error}. "
@@ -262,12 +264,6 @@ def _labels(file: str, nodes: dict[str, int], classes: dict[str, int]) -> pd.Dat
 
 
 def _export(folder: TgbFolder) -> _Parsed:
-    if not (folder.path / MANIFEST).is_file():
-        raise DataError(
-            f"{folder.edge_list} belongs to none of TGB's data sets ({', '.join(PARSERS)}), and "
-            f"there is no {MANIFEST} from export_tgb beside it. Give the file itself to read it as "
-            "a table."
-        )
     manifest = json.loads((folder.path / MANIFEST).read_text("utf-8"))
     table = pd.read_csv(folder.edge_list)
     arrays = {"x": np.load(folder.node_file, allow_pickle=False)} if folder.node_file else {}
@@ -351,11 +347,10 @@ class _Dtype:
     def __init__(self, code: str, *flags: object) -> None:
         if not re.fullmatch(r"[iuf][1248]", code):
             raise pickle.UnpicklingError(f"it holds an array of type {code!r}, not of numbers")
-        self._code = code
         self._type = np.dtype(code)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._type = np.dtype((">" if state[1] == ">" else "<") + self._code)
+        self._type = self._type.newbyteorder(">" if state[1] == ">" else "<")
 
     def read(self, data: bytes) -> np.ndarray:
         return np.frombuffer(data, self._type)

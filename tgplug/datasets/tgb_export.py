@@ -17,7 +17,7 @@ from tgb.linkproppred.negative_generator import NegativeEdgeGenerator
 from tgb.utils import info
 from torch_geometric.data import TemporalData
 
-from tgplug._common import require_choice, require_count
+from tgplug._common import other_generators_seeded, require_choice, require_count, seeded
 from tgplug.datasets.files import drafted
 from tgplug.datasets.kinds import LinkDataset, OpenTemporalGraph
 from tgplug.datasets.tgb import MANIFEST, NODE_FEATURES, PARSERS, TgbFolder, load_tgb, split_masks
@@ -150,14 +150,10 @@ def _write_negatives(folder: Path, name: str, events: TemporalData, **how: Any) 
     masks = split_masks(events.t)
     how |= {"first_dst_id": int(events.dst.min()), "last_dst_id": int(events.dst.max())}
     # The generator reseeds NumPy's global stream and draws progress bars.
-    state = np.random.get_state()
-    try:
-        with redirect_stderr(io.StringIO()):
-            generator = NegativeEdgeGenerator(name, historical_data=events[masks["train"]], **how)
-            for split in ("val", "test"):
-                generator.generate_negative_samples(events[masks[split]], split, str(folder))
-    finally:
-        np.random.set_state(state)
+    with seeded(events.t.device), other_generators_seeded(), redirect_stderr(io.StringIO()):
+        generator = NegativeEdgeGenerator(name, historical_data=events[masks["train"]], **how)
+        for split in ("val", "test"):
+            generator.generate_negative_samples(events[masks[split]], split, str(folder))
 
 
 def tgb_arguments(folder: str | os.PathLike[str]) -> dict[str, str]:
