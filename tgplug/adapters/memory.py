@@ -1,9 +1,9 @@
-"""A TGN's memory: a table of the nodes' states that rewinds, and the weights that move it."""
+"""A TGN's memory: the states of some nodes, and the weights that move them."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from tgplug.adapters.gnn import MessagePassingModel
 from tgplug.errors import ModelError
 from tgplug.graph.history import DESTINATION, SOURCE, History
-from tgplug.graph.ragged import Column, find, reduce_by, where_each
+from tgplug.graph.ragged import reduce_by, where_each
 
 _PARTS = ("msg_s_module", "msg_d_module", "aggr_module", "time_enc")
 _SIZES = ("num_nodes", "raw_msg_dim", "memory_dim")
@@ -29,6 +29,7 @@ _STATE_LOGIC = (
 class Rows(NamedTuple):
     """The state of n nodes."""
 
+    nodes: Tensor
     memory: Tensor
     """[n, D], before the pending messages."""
     last_update: Tensor
@@ -48,62 +49,6 @@ class Rows(NamedTuple):
         return Rows(*(a.where(condition.view(-1, *[1] * (a.dim() - 1)), b) for a, b in pairs))
 
 
-class Patch(NamedTuple):
-    """Rows of some sorted, distinct nodes."""
-
-    nodes: Tensor
-    rows: Rows
-
-    def to_state(self) -> dict[str, Tensor]:
-        return {"nodes": self.nodes, **self.rows._asdict()}
-
-    @staticmethod
-    def from_state(state: Mapping[str, Tensor], like: Tensor) -> Patch:
-        memory, *others = (state[name].to(like.device) for name in Rows._fields)
-        return Patch(state["nodes"].to(like.device), Rows(memory.to(like.dtype), *others))
-
-
-class MemoryTable:
-    """The rows of all nodes, and how they would be without the newest timestamp's events."""
-
-    def __init__(self, num_nodes: int, dim: int, like: Tensor) -> None:
-        # The last row stays blank, and answers for every node beyond it.
-        whole = torch.zeros(num_nodes + 1, dtype=torch.long, device=like.device)
-        rows = Rows(like.new_zeros(num_nodes + 1, dim), whole, whole.new_zeros(len(whole), 2, 2))
-        self._columns = [Column(field) for field in rows]
-        self.before_newest = self.patch(whole[:0])
-
-    @property
-    def rows(self) -> Rows:
-        return Rows(*(column.data for column in self._columns))
-
-    def read(self, nodes: Tensor, *, hide_newest: bool = False) -> Rows:
-        rows = self.rows.select(nodes.clamp(max=len(self._columns[0]) - 1))
-        if not hide_newest or not len(self.before_newest.nodes):
-            return rows
-        place, found = find(self.before_newest.nodes, nodes)
-        return self.before_newest.rows.select(place).where(found, rows)
-
-    def patch(self, nodes: Tensor) -> Patch:
-        return Patch(nodes, self.read(nodes))
-
-    def write(self, patch: Patch) -> None:
-        for field, values in zip(self.rows, patch.rows, strict=True):
-            field[patch.nodes] = values.to(field.dtype)
-
-    def resize(self, num_nodes: int) -> None:
-        for column in self._columns:
-            column.resize(num_nodes + 1)
-            column.data[-1] = 0
-
-    def follow_time_type(self, t: Tensor) -> None:
-        """Keep times in the type of `t`, which changes if fractions join a stream of integers."""
-        if self._columns[1].data.dtype != t.dtype:
-            self._columns[1] = Column(self._columns[1].data.to(t.dtype))
-        nodes, rows = self.before_newest
-        self.before_newest = Patch(nodes, rows._replace(last_update=rows.last_update.to(t.dtype)))
-
-
 class MemoryUpdater(nn.Module):
     """Borrows the weighted parts of `memory`, and not `memory` itself, whose `eval()` mutates."""
 
@@ -120,21 +65,16 @@ class MemoryUpdater(nn.Module):
         forward = getattr(self.aggr_module, "forward", None)
         self.keeps_last = getattr(forward, "__qualname__", "") == "LastAggregator.forward"
 
-    def forward(
-        self, nodes: Tensor, table: MemoryTable, model: MessagePassingModel, hide: bool
-    ) -> Rows:
-        """The rows of `nodes` [n] once their pending messages are applied.
-
-        With `hide`, the events at the newest observed time are left out.
-        """
+    def forward(self, nodes: Tensor, read: Callable[..., Rows], model: MessagePassingModel) -> Rows:
+        """The rows that `read` gives for `nodes` [n], once their pending messages are applied."""
         history = model.history
-        rows = table.read(nodes, hide_newest=hide)
+        rows = read(nodes)
         ranges = (rows.pending - history.forgotten).clamp(min=0)
         waiting = _last_waiting(ranges, history) if self.keeps_last else None
         sent = []
         for role, module in ((SOURCE, self.msg_s_module), (DESTINATION, self.msg_d_module)):
             row, e_id = waiting[role] if waiting else _waiting(nodes, ranges, role, history)
-            sender = table.read(history.other_end(2 * e_id + role), hide_newest=hide).memory
+            sender = read(history.other_end(2 * e_id + role)).memory
             t = history["t"][e_id]
             age = self.time_enc(model.clock.gap(t, rows.last_update[row]).to(sender.dtype))
             raw = model.edge_features(e_id)
@@ -145,7 +85,7 @@ class MemoryUpdater(nn.Module):
         else:
             merged = self.aggr_module(message, row, model.clock.elapsed(t), len(nodes))
         last_update = reduce_by(row, t, len(nodes), "amax", empty=model.clock.origin_like(t))
-        updated = Rows(self.cell(merged, rows.memory), last_update, rows.pending)
+        updated = Rows(nodes, self.cell(merged, rows.memory), last_update, rows.pending)
         # These nodes' last messages are in their memory already: the events were forgotten, or
         # the memory was taken over from a trained TGN (-1).
         newest = rows.pending[:, :, 1].amax(1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,15 +12,15 @@ from torch_geometric.data import TemporalData
 from tgplug._common import mode
 from tgplug.adapters.encoder_model import LinkPredictor
 from tgplug.adapters.gnn import Call, MessagePassingModel
-from tgplug.adapters.memory import MemoryTable, MemoryUpdater, Patch, Rows
+from tgplug.adapters.memory import MemoryUpdater, Rows
 from tgplug.core import State, TemporalModel, TemporalState
 from tgplug.core.history_model import float_like
 from tgplug.errors import EventError, ModelError, SettingError
 from tgplug.graph.dedup import sample_subgraph
 from tgplug.graph.events import Clock, Events, split_chunks
 from tgplug.graph.history import History
-from tgplug.graph.ragged import pair_key, reduce_by, where_set
-from tgplug.storage import prefixed, section
+from tgplug.graph.ragged import Column, find, pair_key, reduce_by, where_set
+from tgplug.storage import prefixed
 
 DROPPED = "dropped_by_loader"
 """A column [E, 2] of the history: the ends of each event whose own loader no longer listed it."""
@@ -138,12 +139,10 @@ class TGNModel(MessagePassingModel):
 
     def _canonical_times(self, t: Tensor) -> Tensor:
         now = self.history.now()
-        if not len(self.history):
+        newest = self.newest()
+        if newest is None or (len(t) > 1 and (t > newest).all()):
             return now
-        at_newest = t <= self.history["t"][-1]
-        if len(t) > 1 and not at_newest.any():
-            return now
-        return torch.where(at_newest, self.history["t"][-1], now)
+        return torch.where(t <= newest, newest, now)
 
     def encode(self, nodes: Tensor, t: Tensor) -> list[Tensor]:
         hidden = t < self.history.now()
@@ -161,7 +160,7 @@ class TGNModel(MessagePassingModel):
         index = "listed" if DROPPED in self.history else self.neighbor_index
         graph = sample_subgraph(self.history, nodes, t, hops=1, size=size, index=index)
         n_id, row = graph.n_id.unique(return_inverse=True)
-        z, last_update, _ = self.state.updated(n_id, hide=hide)
+        _, z, last_update, _ = self.state.updated(n_id, hide=hide)
         if self.features is not None:
             x = self.features(n_id).to(z.dtype)
             z = z + x if self._adds_features else torch.cat([z, x], dim=1)
@@ -184,81 +183,114 @@ class TGNModel(MessagePassingModel):
 class TGNState(TemporalState):
     """The memory and the pending messages of all nodes, which follow `model`'s history."""
 
+    before_newest: Rows
+    """Sorted nodes, as they would be without the newest timestamp's events."""
+
     def __init__(self, model: TGNModel) -> None:
         self.model = model
         self.reset()
 
+    def read(self, nodes: Tensor, *, hide: bool = False) -> Rows:
+        """With `hide`, the events at the newest observed time are left out."""
+        place = nodes.clamp(max=len(self._columns["memory"]) - 1)
+        rows = Rows(nodes, **{k: c.data.index_select(0, place) for k, c in self._columns.items()})
+        if not hide or not len(self.before_newest.nodes):
+            return rows
+        place, found = find(self.before_newest.nodes, nodes)
+        return self.before_newest.select(place).where(found, rows)
+
     def updated(self, nodes: Tensor, *, hide: bool = False) -> Rows:
-        """The rows of `nodes` with their pending messages applied; see `MemoryUpdater`."""
-        return self.model.updater(nodes, self.table, self.model, hide)
+        """As `read`, with the pending messages applied."""
+        return self.model.updater(nodes, partial(self.read, hide=hide), self.model)
+
+    def write(self, rows: Rows) -> None:
+        self._follow_time_type()
+        for name, column in self._columns.items():
+            column.data[rows.nodes] = getattr(rows, name).to(column.data.dtype)
 
     def append(self, events: Events) -> None:
         history = self.model.history
         first = history.total - len(events)
         old = len(history) - len(events)
-        self.table.follow_time_type(events.t)
+        self._follow_time_type()
         *earlier, last = split_chunks(events, self.model.chunk_size)
         with mode(self.model.updater, training=False):
             for chunk in earlier:
-                self.table.write(self._commit(chunk, first))
+                self.write(self._commit(chunk, first))
                 first += len(chunk)
             after = self._commit(last, first)
-            tie_goes_on = not earlier and old > 0 and bool(history["t"][old - 1] == last.t[-1])
-            self.table.before_newest = self._without_newest(last, first, after, tie_goes_on)
-            self.table.write(after)
+        if not earlier and old > 0 and history["t"][old - 1] == last.t[-1]:  # The tie goes on.
+            nodes = torch.cat([self.before_newest.nodes, after.nodes]).unique()
+            self.before_newest = self.read(nodes, hide=True)
+        else:
+            self.before_newest = self._without_newest(last, first, after)
+        self.write(after)
 
     def snapshot(self, nodes: Tensor | None = None) -> State:
         if nodes is None:
-            nodes = where_set(self.table.rows.pending.flatten(1).any(1))
-        hidden = prefixed("before_newest", self.table.before_newest.to_state())
-        return hidden | prefixed("rows", self.table.patch(nodes.unique()).to_state())
+            nodes = where_set(self._columns["pending"].data.flatten(1).any(1))
+        hidden = prefixed("before_newest", self.before_newest._asdict())
+        return hidden | prefixed("rows", self.read(nodes.unique())._asdict())
 
     def restore(self, state: State, *, partial: bool = False) -> None:
         if not partial:
             self.reset()
             if DROPPED in self.model.history:
                 self.model.history.add_index("listed", _still_listed)
-        like = self.table.rows.memory
-        patch = Patch.from_state(section("rows", state), like)
-        self.model.grow(int(patch.nodes[-1]) + 1 if len(patch.nodes) else 0)
-        self.table.before_newest = Patch.from_state(section("before_newest", state), like)
-        self.table.follow_time_type(self.model.history["t"])
-        self.table.write(patch)
+        rows = self._stored("rows", state)
+        self.model.grow(int(rows.nodes[-1]) + 1 if len(rows.nodes) else 0)
+        self.before_newest = self._stored("before_newest", state)
+        self.write(rows)
 
     def reset(self) -> None:
-        like = torch.empty(0, dtype=self.model.dtype, device=self.model.device)
-        self.table = MemoryTable(self.model.num_nodes, self.model.updater.dim, like)
+        model = self.model
+        # The last row stays blank, and answers for every node beyond it.
+        whole = torch.zeros(model.num_nodes + 1, dtype=torch.long, device=model.device)
+        self._columns = {
+            "memory": Column(whole.new_zeros(len(whole), model.updater.dim, dtype=model.dtype)),
+            "last_update": Column(whole),
+            "pending": Column(whole.new_zeros(len(whole), 2, 2)),
+        }
+        self.before_newest = self.read(whole[:0])
 
     def resize(self, num_nodes: int) -> None:
-        self.table.resize(num_nodes)
+        for column in self._columns.values():
+            column.resize(num_nodes + 1)
+            column.data[-1] = 0
 
     def truncate(self, count: int) -> None:
         # Messages that are about to lose their events go into the memory first.
         history = self.model.history
         nodes = history.events[:count].nodes.unique()
-        newest = self.table.read(nodes).pending[:, :, 1].amax(1)
-        nodes = nodes[newest <= history.forgotten + count]
+        newest = self.read(nodes).pending[:, :, 1].amax(1)
         with mode(self.model.updater, training=False):
-            self.table.write(Patch(nodes, self.updated(nodes)))
+            self.write(self.updated(nodes[newest <= history.forgotten + count]))
 
-    def _commit(self, chunk: Events, first: int) -> Patch:
+    def _stored(self, name: str, state: State) -> Rows:
+        rows = Rows(*(state[f"{name}/{field}"].to(self.model.device) for field in Rows._fields))
+        return rows._replace(memory=rows.memory.to(self.model.dtype))
+
+    def _follow_time_type(self) -> None:
+        """Keep times in the history's type, which changes if fractions join integers."""
+        dtype = self.model.history["t"].dtype
+        if (times := self._columns["last_update"].data).dtype != dtype:
+            self._columns["last_update"] = Column(times.to(dtype))
+        hidden = self.before_newest
+        self.before_newest = hidden._replace(last_update=hidden.last_update.to(dtype))
+
+    def _commit(self, chunk: Events, first: int) -> Rows:
         """The chunk's nodes with their old messages applied, and the chunk's waiting instead."""
         chunk, numbers = self._senders(chunk, first)
-        nodes = chunk.nodes.unique()
-        rows = self.updated(nodes)
-        pending = _with_messages(rows.pending, nodes, chunk, numbers)
-        return Patch(nodes, Rows(rows.memory.to(self.model.dtype), rows.last_update, pending))
+        rows = self.updated(chunk.nodes.unique())
+        pending = _with_messages(rows, chunk, numbers)
+        return rows._replace(memory=rows.memory.to(self.model.dtype), pending=pending)
 
-    def _without_newest(self, chunk: Events, first: int, after: Patch, tie_goes_on: bool) -> Patch:
+    def _without_newest(self, chunk: Events, first: int, after: Rows) -> Rows:
         """What `_commit` would have left, had the chunk ended before its last timestamp."""
-        if tie_goes_on:
-            nodes = torch.cat([self.table.before_newest.nodes, after.nodes]).unique()
-            return Patch(nodes, self.table.read(nodes, hide_newest=True))
         early, numbers = self._senders(chunk[chunk.t < chunk.t[-1]], first)
-        before = self.table.read(after.nodes)
-        pending = _with_messages(before.pending, after.nodes, early, numbers)
+        before = self.read(after.nodes)
         touched = torch.isin(after.nodes, early.nodes)
-        return Patch(after.nodes, after.rows._replace(pending=pending).where(touched, before))
+        return after._replace(pending=_with_messages(before, early, numbers)).where(touched, before)
 
     def _senders(self, chunk: Events, first: int) -> tuple[Events, Tensor]:
         """The events of `chunk` that carry a message, and their numbers in the stream."""
@@ -268,15 +300,16 @@ class TGNState(TemporalState):
         return chunk[chunk.weight > 0], numbers[chunk.weight > 0]
 
 
-def _with_messages(pending: Tensor, nodes: Tensor, chunk: Events, numbers: Tensor) -> Tensor:
-    """`pending` [n, 2, 2] of the sorted `nodes`, replaced in each role that `chunk` gives them."""
+def _with_messages(rows: Rows, chunk: Events, numbers: Tensor) -> Tensor:
+    """`pending` [n, 2, 2] of the sorted `rows`, replaced in each role that `chunk` gives them."""
+    nodes = rows.nodes
     ends = torch.searchsorted(nodes, torch.stack([chunk.src, chunk.dst], dim=1))
     slot = (2 * ends + torch.arange(2, device=nodes.device)).flatten()
     number = numbers.repeat_interleave(2)
     start = reduce_by(slot, number, 2 * len(nodes), "amin")
     stop = reduce_by(slot, number + 1, 2 * len(nodes), "amax")
     fresh = torch.stack([start, stop], dim=1).view(-1, 2, 2)
-    return torch.where(fresh[:, :, 1:] > 0, fresh, pending)
+    return torch.where(fresh[:, :, 1:] > 0, fresh, rows.pending)
 
 
 @torch.no_grad()
@@ -296,8 +329,7 @@ def _take_over(model: TGNModel, memory: Any, loader: Any, history: TemporalData 
     # In train mode this applies the stored messages, as the loop's next batch would.
     z, last_update = memory(nodes)
     pending = nodes.new_full((len(nodes), 2, 2), _APPLIED)
-    model.state.table.follow_time_type(events.t)
-    model.state.table.write(Patch(nodes, Rows(z, last_update, pending)))
+    model.state.write(Rows(nodes, z, last_update, pending))
 
 
 def _still_listed(history: History, first: int) -> Tensor | None:
