@@ -6,7 +6,7 @@ import math
 import os
 import random
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import is_dataclass
@@ -61,11 +61,6 @@ def require_number(name: str, value: object, *, zero: bool = False) -> None:
         raise SettingError(f"{name} must be a finite number, {bound}, not {value!r}.")
 
 
-def refuse_class(option: str, value: object) -> None:
-    if isinstance(value, type):
-        raise SettingError(f"{option} must be an object, not a class. Pass {value.__name__}().")
-
-
 def describe(value: object) -> str:
     """A name for an object that is the same in every process."""
     if is_dataclass(value) and " at 0x" not in repr(value):
@@ -96,6 +91,19 @@ def update_device_attributes(model: nn.Module, device: torch.device) -> None:
 
 
 @contextmanager
+def overridden(owners: Iterable[Any], name: str, value: Any) -> Iterator[None]:
+    """Set the attribute `name` of all `owners` to `value`, then give each its own back."""
+    before = [(owner, own) for owner in owners if (own := getattr(owner, name)) != value]
+    try:
+        for owner, _ in before:
+            setattr(owner, name, value)
+        yield
+    finally:
+        for owner, own in before:
+            setattr(owner, name, own)
+
+
+@contextmanager
 def mode(module: nn.Module, *, training: bool) -> Iterator[None]:
     """Put `module` in train or eval mode, then give each submodule its own mode back.
 
@@ -103,14 +111,8 @@ def mode(module: nn.Module, *, training: bool) -> Iterator[None]:
     """
     parts = list(module.modules())
     kept = {other for part in parts for other in vars(part).get("keep_modes", ())}
-    flipped = [part for part in parts if part.training != training and part not in kept]
-    try:
-        for part in flipped:
-            part.training = training
+    with overridden(set(parts) - kept, "training", training):
         yield
-    finally:
-        for part in flipped:
-            part.training = not training
 
 
 @contextmanager
@@ -120,16 +122,10 @@ def making_state() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def without_cudnn() -> Iterator[None]:
+def without_cudnn() -> AbstractContextManager[None]:
     """cuDNN cannot differentiate a recurrent layer in eval mode, or twice."""
     # `cudnn.flags` would also set the precision flags, which raises once a user has chosen those.
-    was_enabled = torch.backends.cudnn.enabled
-    try:
-        torch.backends.cudnn.enabled = False
-        yield
-    finally:
-        torch.backends.cudnn.enabled = was_enabled
+    return overridden([torch.backends.cudnn], "enabled", False)
 
 
 def full_precision(device: torch.device) -> AbstractContextManager[object]:
@@ -179,13 +175,11 @@ def is_mine(index: int) -> bool:
 
 
 def summed(tensor: Tensor) -> Tensor:
-    """`tensor`, dense or sparse, summed over all processes. NCCL needs it on the GPU."""
-    if rank_and_size()[1] == 1:
-        return tensor
-    # NCCL cannot reduce sparse tensors.
-    total = tensor.to_dense().contiguous()
-    dist.all_reduce(total)
-    return total
+    """`tensor` summed over all processes. NCCL needs it on the GPU."""
+    if rank_and_size()[1] > 1:
+        tensor = tensor.contiguous()
+        dist.all_reduce(tensor)
+    return tensor
 
 
 @contextmanager
@@ -199,10 +193,11 @@ def seeded(device: torch.device, *key: float | str, wait: bool = True) -> Iterat
     while another trains has its draws handed a generator of its own instead. That is slower, and
     gives the same numbers.
     """
+    seed = int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:7], "big")
     if _has_own_generator.get() or not _turn.acquire(blocking=wait):
         token = _has_own_generator.set(True)
         try:
-            with _OwnGenerator(_seed_of(key)):
+            with _OwnGenerator(seed):
                 yield
         finally:
             _has_own_generator.reset(token)
@@ -210,7 +205,7 @@ def seeded(device: torch.device, *key: float | str, wait: bool = True) -> Iterat
     try:
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
             for place in {torch.device("cpu"), device}:
-                global_generator(place).manual_seed(_seed_of(key))
+                global_generator(place).manual_seed(seed)
             yield
     finally:
         _turn.release()
@@ -231,10 +226,6 @@ def other_generators_seeded() -> Iterator[None]:
         random.setstate(pythons)
 
 
-def _seed_of(key: object) -> int:
-    return int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:7], "big")
-
-
 class _OwnGenerator(TorchFunctionMode):
     """Keeps this thread's draws off the global generator."""
 
@@ -252,15 +243,12 @@ class _OwnGenerator(TorchFunctionMode):
             return func(*args, **kwargs)
         # Dropout and its like know only the global generator, so they have to wait after all.
         own = self._generator(args, kwargs)
-        with _turn:
+        with _turn, torch.random.fork_rng([own.device] if own.device.type == "cuda" else []):
             shared = global_generator(own.device)
-            before = shared.get_state()
-            try:
-                shared.set_state(own.get_state())
-                return func(*args, **kwargs)
-            finally:
-                own.set_state(shared.get_state())
-                shared.set_state(before)
+            shared.set_state(own.get_state())
+            result = func(*args, **kwargs)
+            own.set_state(shared.get_state())
+        return result
 
     def _generator(self, args: Any, kwargs: dict[str, Any]) -> torch.Generator:
         devices = (x.device for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor))

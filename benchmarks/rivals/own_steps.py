@@ -111,7 +111,7 @@ def frozen(start: Loop, periods: list[TemporalData]) -> tuple[float, bool]:
 
 
 def state_of(loop: Loop) -> dict[str, bytes]:
-    stored = Writer(only_read=()).tensors({"state": loop.state})
+    stored = Writer(only_read={}).tensors({"state": loop.state})
     return {name: values.numpy().tobytes() for name, values in stored.items()}
 
 

@@ -264,7 +264,7 @@ def _rehearse(model: StepModel, events: Events, outside: Journal) -> tuple[Tenso
 
     size = min(model.batch_size, -(-len(events) // 2))
     stream = seeded(model.device, "check")
-    recording = Recording(outside.roots, leaving=[model, *model.captured()], strict=False)
+    recording = Recording(outside.roots, {}, leaving=[model, *model.captured()], strict=False)
     try:
         with model.rehearsal(), recording.stepping(), stream, torch.enable_grad():
             model.run(batches_of(events, size), note)

@@ -5,13 +5,13 @@ weights are found by watching the model score a few events.
 """
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tgplug._common import mode, seeded
+from tgplug._common import mode, overridden, seeded
 from tgplug.core.history_model import HistoryModel
 from tgplug.errors import SettingError
 from tgplug.graph import Events
@@ -47,17 +47,9 @@ def weight_names(model: nn.Module, parts: Freezable | Iterable[Freezable]) -> tu
     return tuple(name for name, weight in model.named_parameters() if weight in chosen)
 
 
-@contextmanager
-def frozen(weights: Iterable[Tensor]) -> Iterator[None]:
+def frozen(weights: Iterable[Tensor]) -> AbstractContextManager[None]:
     """Keep `weights` out of the block's gradients."""
-    learning = [weight for weight in weights if weight.requires_grad]
-    try:
-        for weight in learning:
-            weight.requires_grad = False
-        yield
-    finally:
-        for weight in learning:
-            weight.requires_grad = True
+    return overridden(weights, "requires_grad", False)
 
 
 def time_encoder_weights(model: HistoryModel, sample: Events) -> set[Tensor]:

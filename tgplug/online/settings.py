@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tgplug._common import describe, refuse_class, require_choice, require_count, require_number
+from tgplug._common import describe, require_choice, require_count, require_number
 from tgplug.adapters.step.model import StepModel
 from tgplug.core import HistoryModel
 from tgplug.core.callbacks import Callbacks
@@ -18,6 +18,7 @@ _CHOICES: dict[str, tuple[tuple[Any, ...], str]] = {
     "restart": (("meta", "global", "previous", "average"), "a Restart"),
     "loss": (("softmax", "bce"), "a function (logits, target)"),
     "replay": ((None, "reservoir"), "a ReservoirReplay"),
+    "reducer": ((None,), "an object such as EdgeReducer()"),
     "guard": ((True, False, None), "a Guard"),
     "optimizer": (("rmsprop", "normalized", "sgd"), "torch.optim's"),
 }
@@ -68,13 +69,11 @@ class Settings:
             require_count(name, getattr(self, name), least=0)
         for name in ("support", "meta_tasks"):
             require_count(name, getattr(self, name))
-        if self.steps is not None:
-            require_count("steps", self.steps, least=0)
+        for name, least in (("steps", 0), ("batch_size", 1), ("max_history", 1)):
+            if getattr(self, name) is not None:
+                require_count(name, getattr(self, name), least=least)
         if self.sigma is not None:
             require_number("sigma", self.sigma)
-        for name in ("batch_size", "max_history"):
-            if getattr(self, name) is not None:
-                require_count(name, getattr(self, name))
         if isinstance(self.negatives, str):
             require_choice("negatives", self.negatives, ["historical"], "a count, or a sampler")
         elif self.negatives is not None and not callable(self.negatives):
@@ -83,12 +82,10 @@ class Settings:
         require_choice("serve", self.serve, ("leader", "newest"))
         require_choice("late", self.late, LATE_POLICIES)
         for name in ("restart", "loss", "negatives", "guard", "reducer", "replay"):
-            refuse_class(name, getattr(self, name))
+            if isinstance(cls := getattr(self, name), type):
+                raise SettingError(f"{name} must be an object, not a class. Pass {cls.__name__}().")
         for name, (names, what) in _CHOICES.items():
             require_choice(name, getattr(self, name), names, what)
-        if self.reducer is not None and not callable(self.reducer):
-            given = repr(self.reducer)
-            raise SettingError(f"reducer must be an object such as EdgeReducer(), not {given}.")
         if self.second_order and callable(self.optimizer):
             raise SettingError(
                 f"second_order cannot differentiate through {describe(self.optimizer)}. "

@@ -13,7 +13,7 @@ import logging
 import random
 import zlib
 from collections import Counter, defaultdict, deque
-from collections.abc import Container, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cache, reduce
@@ -245,7 +245,7 @@ class Journal:
 class Writer:
     """Of a large table that is `only_read`, and is no buffer or parameter, it keeps a digest."""
 
-    def __init__(self, only_read: Container[Path]) -> None:
+    def __init__(self, only_read: Mapping[Path, bool]) -> None:
         self.only_read = only_read
         self._pieces: dict[str, list[Tensor]] = defaultdict(list)
         self._lengths: Counter[str] = Counter()
@@ -267,7 +267,7 @@ class Writer:
         kind = kind_of(part)
         if kind == "fixed" or type(part) is str or part is ABSENT:
             return ["fixed", str(path) if isinstance(part, Tensor) else describe(part)]
-        if path in self.only_read and not set(path) & set(REGISTRIES):
+        if self.only_read.get(path) and not set(path) & set(REGISTRIES):
             return ["unstored", len(part), _digest(part)]
         if kind == "tensor":
             return [kind, self._place(part.detach(), path), part.shape]

@@ -223,7 +223,7 @@ class StepModel(HistoryModel):
             return saved
         modes = [part.training for part in self.parts.modules()]
         parts = self.journal.roots | {_OURS: (self.journal.stored(), self._only_read, modes)}
-        return saved | prefixed("step/stored", Writer(self._tables_only_read()).tensors(parts))
+        return saved | prefixed("step/stored", Writer(self._only_read).tensors(parts))
 
     @making_state()
     def restore(self, state: State) -> None:
@@ -268,7 +268,7 @@ class StepModel(HistoryModel):
 
     def captured(self) -> list[Any]:
         """The objects that `state` holds, apart from the entries of large dicts."""
-        recording = Recording(self.journal.roots, self._tables_only_read())
+        recording = Recording(self.journal.roots, self._only_read)
         found = list(recording.seen.values())
         recording.close()
         return found
@@ -278,7 +278,7 @@ class StepModel(HistoryModel):
         """For the user's code, which may draw from any generator, and may call `train()`."""
         modes = {part: part.training for part in self.parts.modules()}
         unlisted = self._unlisted_buffers()
-        recording = Recording(self.journal.roots, self._tables_only_read())
+        recording = Recording(self.journal.roots, self._only_read)
         try:
             with other_generators_seeded():
                 yield recording
@@ -300,9 +300,6 @@ class StepModel(HistoryModel):
         recording.require_complete()
         for name, _ in unlisted.items() - self._unlisted_buffers().items():
             raise ModelError(f"The step has changed `{name}`. Restore it, and add it to state=.")
-
-    def _tables_only_read(self) -> set[Path]:
-        return {path for path, is_only_read in self._only_read.items() if is_only_read}
 
     def _unlisted_buffers(self) -> dict[str, int]:
         """How often each was written to. A memory outside of `state` would see each rehearsal."""

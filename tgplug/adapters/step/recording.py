@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 import warnings
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from operator import is_, methodcaller
@@ -53,7 +53,7 @@ class Recording:
     def __init__(
         self,
         roots: dict[str, Any],
-        only_read: Container[Path] = (),
+        only_read: Mapping[Path, bool],
         *,
         leaving: Iterable[Any] = (),
         strict: bool = True,
@@ -178,7 +178,7 @@ class Recording:
                 self._tables.append(Table(data, path))
             else:
                 self._copies.append((path, data, data.clone()))
-        elif table.flags.writeable and is_large and path in self.only_read:
+        elif table.flags.writeable and is_large and self.only_read.get(path):
             table.flags.writeable = False
             self.locked[path] = table
         elif table.flags.writeable:
