@@ -86,8 +86,8 @@ class EdgeReducer:
         last_layout, _, rows, links = self._index
         if len(columns) == 3 and layout == last_layout and len(columns[0]) >= rows:
             added = checked_rows(TemporalData(*(column[rows:] for column in columns)))
-            self._index = layout, columns, rows + len(added), links
-            return _with_links(links, added)
+            self._index = layout, columns, rows + len(added), _with_links(links, added)
+            return links
         # To index it all pays only if the next call continues this one, so that waits for it.
         self._index = layout, columns, 0, defaultdict(dict)
         old = checked_rows(TemporalData(*given) if len(columns) == 3 else history).to(nodes.device)
