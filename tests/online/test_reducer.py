@@ -7,6 +7,7 @@ from torch_geometric.data import TemporalData
 from tests.user_models import stream
 from tgplug import EdgeReducer
 from tgplug.errors import SettingError
+from tgplug.online import reducer as module
 
 rows = st.lists(st.tuples(st.integers(0, 7), st.integers(0, 7), st.integers(0, 9)), max_size=14)
 
@@ -27,12 +28,14 @@ def test_equals_a_brute_force_search(new, old, hops, window):
     assert mask.tolist() == [(u, v) not in near for u, v, _ in new]
 
 
-def test_pairs_of_a_hub_are_found_without_listing_its_partners_for_each():
-    leaves = torch.arange(1, 50_001)  # To list them would take billions of steps.
+def test_a_hub_costs_no_more_walks_than_there_are_events(monkeypatch):
+    walks, spread = [], module.spread
+    monkeypatch.setattr(module, "spread", lambda a, n: walks.append(n.sum()) or spread(a, n))
+    leaves = torch.arange(1, 5001)
     hub = torch.zeros_like(leaves)
-    beyond = leaves + len(leaves)
-    old = TemporalData(torch.cat([hub, leaves]), torch.cat([leaves, beyond]), hub.repeat(2))
-    assert not EdgeReducer()(TemporalData(hub, beyond, hub + 1), old).any()
+    old = TemporalData(torch.cat([hub, leaves]), torch.cat([leaves, leaves + 5000]), hub.repeat(2))
+    assert not EdgeReducer()(TemporalData(hub, leaves + 5000, hub + 1), old).any()
+    assert sum(walks) == 5000
 
 
 def test_the_random_control_drops_as_many_but_others():
