@@ -160,6 +160,9 @@ class BorrowingModel(HistoryModel):
 class EncoderModel(BorrowingModel):
     """A model whose `gnn` embeds each node by itself."""
 
+    for_requests: Callable[..., Callable[[Tensor], Tensor]] | None = None
+    """Given the model, a time and what embeds nodes at it, gives something quicker for a few."""
+
     @abstractmethod
     def encode(self, nodes: Tensor, t: Tensor) -> list[Tensor]:
         """Distinct `nodes` [U] at `t` [U], at each depth [U, D_l]."""
@@ -213,7 +216,8 @@ class EncoderModel(BorrowingModel):
         is_dot = self.decoder.link_pred is None
         z_dst = kept("embeddings", embed_all)
         z_dst = (z_dst.T if is_dot else z_dst).unsqueeze(0)
-        return lambda src, **query: self.decoder(embed(src), z_dst, **query)
+        embed_src = embed if self.for_requests is None else self.for_requests(self, t, embed)
+        return lambda src, **query: self.decoder(embed_src(src), z_dst, **query)
 
     def parameter_groups(self) -> list[ParameterGroup]:
         (tables,) = super().parameter_groups()

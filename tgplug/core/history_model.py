@@ -172,6 +172,12 @@ class HistoryModel(TemporalModel):
         """
         return partial(_in_blocks, self, dst, t)
 
+    def suits_arrays(self, t: Tensor) -> bool:
+        """Whether NumPy can read the state at `t` [1], in the present modes. It must see all."""
+        is_plain = not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
+        is_on_host = t.is_cpu and self.dtype in (torch.float32, torch.float64)
+        return is_plain and is_on_host and 0 < len(self.history) == int(self.history.bound(t))
+
     def trial_output(self, sample: Events) -> Tensor:
         """Something that the weights compute on `sample`, which comes next. It changes nothing."""
         with self.transaction(sample.nodes, commit=False):

@@ -7,10 +7,12 @@ from contextvars import ContextVar
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tgplug.errors import EventError
+from tgplug.graph.arrays import library
 from tgplug.graph.events import WEIGHT, Events, blank, just_after, require_alike
 from tgplug.graph.ragged import Column, gather, numbers, sort_by, spread, where_set
 
@@ -116,7 +118,7 @@ class NodeIndex:
 
         `None` counts all, and unlike a tensor makes no GPU wait.
         """
-        nodes = nodes.clamp(max=len(self._start) - 1)
+        nodes = nodes.clip(max=len(self._start) - 1)
         if bound is None:
             return gather(self._start.data, nodes), gather(self._count.data, nodes)
         start, count, bound = torch.broadcast_tensors(
@@ -152,7 +154,7 @@ class NodeIndex:
             if hides:
                 count = self.search(start, count, bound)
                 size = None
-        taken = count.clamp(max=limit)
+        taken = count.clip(max=limit)
         row, places = spread(start + count - taken, taken, size)
         if hides_some := hiding.get():
             shown = ~hides_some(nodes, row, self.at(places))
@@ -184,12 +186,14 @@ class NodeIndex:
 
     def search(self, start: Tensor, count: Tensor, bound: Tensor | int) -> Tensor:
         """How many of each slab's `count` entries have `e_id < bound`, by bisection."""
+        xp = library(start)
         found = start - 1
         last = start + count - 1
         limit = 2 * bound
-        for bit in reversed(range(self._longest.bit_length())):
-            probe = torch.minimum(found + (1 << bit), last)
-            found = torch.where(self.at(probe.clamp(min=0)) < limit, probe, found)
+        longest = count.max(initial=0).item() if xp is np else self._longest  # A GPU would wait.
+        for bit in reversed(range(longest.bit_length())):
+            probe = xp.minimum(found + (1 << bit), last)
+            found = xp.where(self.at(probe.clip(min=0)) < limit, probe, found)
         return found + 1 - start
 
 
@@ -281,7 +285,7 @@ class History:
     @property
     def has_types(self) -> bool:
         """Whether each event has one `edge_type`. Rows, such as one-hot ones, are no type."""
-        return _TYPES in self._columns and self[_TYPES].dim() == 1
+        return _TYPES in self._columns and self[_TYPES].ndim == 1
 
     def kinds(self, e_id: Tensor | slice) -> Tensor | None:
         """`as_kinds` of the types of the events `e_id`."""
@@ -334,7 +338,8 @@ class History:
     def other_end(self, entries: Tensor) -> Tensor:
         """The node across the event from each index entry."""
         e_id = entries >> 1
-        return gather(self["src"], e_id).where((entries & 1).bool(), gather(self["dst"], e_id))
+        ends = gather(self["src"], e_id), gather(self["dst"], e_id)
+        return library(e_id).where(entries & 1 == DESTINATION, *ends)
 
     def neighbors(self, nodes: Tensor, t: Tensor | None, k: int) -> Neighbors:
         """The `k` newest events of `nodes` [B], in either direction, strictly before `t` [B]."""
@@ -490,6 +495,8 @@ class History:
 
 def as_kinds(edge_type: Tensor) -> Tensor:
     """Types as numbers to list events by. A prime keeps bit flags and negative codes apart."""
+    if isinstance(edge_type, np.ndarray):
+        return as_kinds(torch.from_numpy(edge_type)).numpy()
     fraction = (edge_type.frac() * 4096).long() if edge_type.is_floating_point() else 0
     return (edge_type.long() + fraction) % 65521
 

@@ -1,9 +1,23 @@
-"""Ragged ranges, joins, sums and look-ups without Python loops, and a tensor that grows by rows."""
+"""Ragged ranges, joins, sums and look-ups without Python loops, and a tensor that grows by rows.
 
+Those that reading needs also take arrays. See `arrays`.
+"""
+
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 
+from tgplug.graph.arrays import cast, library
+
 _MANY = 1 << 12
+_REDUCTIONS: dict[str, Any] = {"sum": np.add, "amax": np.maximum, "amin": np.minimum}
+
+
+def positions(values: Tensor) -> Tensor:
+    """0, 1, 2, ... for the rows of `values`."""
+    return library(values).arange(len(values), device=values.device)
 
 
 def spread(first: Tensor, count: Tensor, size: int | None = None) -> tuple[Tensor, Tensor]:
@@ -11,13 +25,18 @@ def spread(first: Tensor, count: Tensor, size: int | None = None) -> tuple[Tenso
 
     Given their number M as `size`, the host need not wait for a GPU to count them.
     """
-    row = torch.repeat_interleave(count, output_size=size)
+    if isinstance(count, np.ndarray):
+        row = positions(count).repeat(count)
+    else:
+        row = torch.repeat_interleave(count, output_size=size)
     shift = first - (count.cumsum(0) - count)
-    return row, torch.arange(len(row), device=row.device) + shift.index_select(0, row)
+    return row, positions(row) + gather(shift, row)
 
 
 def gather(values: Tensor, places: Tensor) -> Tensor:
-    """`values[places]` for `values` [N] and places from 0. On a CPU it is several times faster."""
+    """`values[places]` for places from 0, in flat `values` or flat themselves, but much faster."""
+    if isinstance(values, np.ndarray):
+        return values.take(places, 0)
     if places.dim() == 1:
         return values.index_select(0, places)
     return values.index_select(0, places.flatten()).view(places.shape)
@@ -28,6 +47,8 @@ def where_set(mask: Tensor, count: int | None = None) -> Tensor:
 
     Indexing by a mask waits for a GPU each time. This waits once, or never, given their `count`.
     """
+    if isinstance(mask, np.ndarray):
+        return mask.nonzero()[0]
     if count is None or mask.is_cpu:
         return mask.nonzero().squeeze(1)
     return torch.searchsorted(mask.cumsum(0), torch.arange(count, device=mask.device), right=True)
@@ -35,7 +56,7 @@ def where_set(mask: Tensor, count: int | None = None) -> Tensor:
 
 def where_each(*masks: Tensor) -> list[Tensor]:
     """`where_set` of several `masks`, for one wait in all."""
-    if masks[0].is_cpu:
+    if isinstance(masks[0], np.ndarray) or masks[0].is_cpu:
         return [where_set(mask) for mask in masks]
     counts = numbers(*(mask.sum() for mask in masks))
     return list(map(where_set, masks, counts))
@@ -48,9 +69,10 @@ def numbers(*scalars: Tensor) -> list[int]:
 
 def find(table: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
     """Where each of `keys` stands in the sorted `table` (anywhere if absent), and if it does."""
+    xp = library(keys)
     if not len(table):
-        return torch.zeros_like(keys), torch.zeros_like(keys, dtype=torch.bool)
-    place = torch.searchsorted(table, keys.contiguous()).clamp(max=len(table) - 1)
+        return xp.zeros_like(keys), xp.zeros_like(keys, dtype=xp.bool)
+    place = xp.searchsorted(table, keys.ravel()).reshape(keys.shape).clip(max=len(table) - 1)
     return place, table[place] == keys
 
 
@@ -67,6 +89,19 @@ def sort_by(keys: Tensor, rising: Tensor) -> tuple[Tensor, Tensor]:
     return keys, rising[order]
 
 
+def distinct(keys: Tensor) -> tuple[Tensor, Tensor]:
+    """The distinct `keys` [M], sorted, and the place of each key among them."""
+    if not isinstance(keys, np.ndarray):
+        return keys.unique(return_inverse=True)
+    order = keys.argsort()
+    keys = keys.take(order)
+    is_first = np.ones(len(keys), bool)
+    is_first[1:] = keys[1:] != keys[:-1]
+    place = np.empty_like(order)
+    place[order] = is_first.cumsum() - 1
+    return keys[is_first], place
+
+
 def pair_key(left: Tensor, right: Tensor) -> Tensor:
     """One int64 per pair, ordered by `left` and then `right`. Both must be under 2**31."""
     return (left << 32) | right
@@ -78,7 +113,36 @@ def split_key(key: Tensor) -> tuple[Tensor, Tensor]:
 
 def reduce_by(group: Tensor, values: Tensor, size: int, how: str, empty: float = 0) -> Tensor:
     """The `sum`, `amax` or `amin` of `values` [M] in each of `size` groups; `empty` where none."""
+    if isinstance(values, np.ndarray):
+        reduced = np.full(size, empty, values.dtype)
+        reduced[group] = 0 if how == "sum" else values
+        _REDUCTIONS[how].at(reduced, group, values)
+        return reduced
     return values.new_full((size,), empty).scatter_reduce(0, group, values, how, include_self=False)
+
+
+def count_by(group: Tensor, size: int) -> Tensor:
+    """As `bincount`, which would wait for a GPU."""
+    if isinstance(group, np.ndarray):
+        return np.bincount(group, minlength=size)
+    return group.new_zeros(size).scatter_add_(0, group, torch.ones_like(group))
+
+
+def sum_by(group: Tensor, values: Tensor, size: int) -> Tensor:
+    """The sums [C, size] of `values` [C, P] in each `group` [P]."""
+    if isinstance(values, np.ndarray):
+        sums = np.zeros((len(values), size), values.dtype)
+        for total, channel in zip(sums, values, strict=True):  # NumPy is fast only on flat ones.
+            np.add.at(total, group, channel)
+        return sums
+    return values.new_zeros(len(values), size).scatter_add(1, group.expand_as(values), values)
+
+
+def pick(values: Tensor, places: Tensor) -> Tensor:
+    """The columns `places` [P] of `values` [C, N]."""
+    if isinstance(values, np.ndarray):
+        return values.take(places, 1)
+    return values.index_select(1, places)
 
 
 def running_sum(values: Tensor) -> Tensor:
@@ -93,7 +157,7 @@ def running_sum(values: Tensor) -> Tensor:
 
 def rank_in_group(group: Tensor) -> Tensor:
     """0, 1, 2, ... within each run of the sorted `group` [M]."""
-    return torch.arange(len(group), device=group.device) - torch.searchsorted(group, group)
+    return positions(group) - library(group).searchsorted(group, group)
 
 
 class Column:
@@ -116,7 +180,7 @@ class Column:
         return column
 
     def __len__(self) -> int:
-        return self.data.size(0)
+        return self.data.shape[0]
 
     def share(self) -> Tensor:
         self._shared = max(self._shared, len(self))
@@ -171,15 +235,18 @@ class Grid:
     def cells(self, row: Tensor, node: Tensor) -> Tensor:
         """The cell of each pair, or -1 if the row does not list the node."""
         if len(self.dst) == 1:
-            column = gather(self._column, node.clamp(max=len(self._column) - 1))
-            return torch.where(column < 0, column, column + row * self.width)
+            column = gather(self._column, node.clip(max=len(self._column) - 1))
+            return library(row).where(column < 0, column, column + row * self.width)
         keys = pair_key(row, node)
         place = torch.searchsorted(self._keys, keys).clamp(max=len(self._keys) - 1)
         return gather(self._cells, place).where(gather(self._keys, place) == keys, -1)
 
     def add(self, scores: Tensor, cells: Tensor, values: Tensor) -> Tensor:
         """`scores` [B, K] plus `values` [P] at distinct `cells` [P]. It may change `scores`."""
-        values = values.to(scores.dtype)
+        values = cast(values, scores.dtype)
+        if isinstance(scores, np.ndarray):
+            np.add.at(scores.ravel(), cells, values)
+            return scores
         if self._distinct:
             return scores.view(-1).index_add_(0, cells, values).view_as(scores)
         return scores + self.filled(scores.new_zeros(scores.numel()).index_copy(0, cells, values))

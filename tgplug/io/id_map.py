@@ -22,6 +22,7 @@ ROLES: tuple[Role, Role] = ("source", "destination")
 OTHER_ROLE: dict[Role, Role] = {"source": "destination", "destination": "source"}
 # No table can hold an empty id.
 _ERASED = pa.scalar("", pa.large_string())
+_FEW = 128  # Arrow takes longer to start than to look up so many one by one.
 _UNSEEN = str.maketrans("\u00a0\u2007\u202f", "   ", "\u00ad\u200b\u200e\u200f\u2060\ufeff")
 
 
@@ -113,8 +114,8 @@ class IdMap:
         Raises:
             DataError: A node is not in the map.
         """
-        given = nodes.detach().cpu().numpy() if isinstance(nodes, Tensor) else list(nodes)
-        numbers = np.atleast_1d(given)
+        given = nodes.numpy(force=True) if isinstance(nodes, Tensor) else nodes
+        numbers = np.atleast_1d(given if isinstance(given, np.ndarray) else list(given))
         if numbers.dtype.kind not in "iuf":
             raise DataError("decode takes node numbers. For the other way, use encode.")
         wrong = (numbers < -1) | (numbers >= len(self)) | (numbers % 1 != 0)
@@ -124,6 +125,10 @@ class IdMap:
                 f"{len(self) - 1}. Use the map that came with these events."
             )
         flat = numbers.astype(np.int64).ravel()
+        if numbers.ndim == 1 and len(flat) < _FEW:
+            return [
+                None if node < 0 else self._names[node].as_py() or None for node in flat.tolist()
+            ]
         names = self._names.take(pa.array(flat, mask=flat < 0)).to_numpy(zero_copy_only=False)
         names[names == ""] = None
         nested: list[Any] = names.reshape(numbers.shape).tolist()

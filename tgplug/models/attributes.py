@@ -19,8 +19,9 @@ from tgplug.core import HistoryModel, State, TemporalModel, TemporalState
 from tgplug.core.features import NodeFeatures
 from tgplug.core.history_model import refuse_large_ids
 from tgplug.errors import EventError
+from tgplug.graph.arrays import cast, library
 from tgplug.graph.events import as_ids, refuse_rows
-from tgplug.graph.ragged import find, rank_in_group, where_set
+from tgplug.graph.ragged import find, gather, rank_in_group, where_set
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -119,11 +120,11 @@ class NodeAttributes(TemporalState):
 
     def tokens_of(self, nodes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The tokens of `nodes` [n]: the place [P] of each one's node, itself [P], offsets [n]."""
-        padded = self._table.tokens.index_select(0, self._rows(nodes))
+        padded = gather(self._table.tokens, self._rows(nodes))
         is_set = padded != _NONE
-        owner, place = is_set.nonzero().T
+        owner, place = library(nodes).argwhere(is_set).T
         count = is_set.sum(1)
-        return owner, padded[owner, place].long(), count.cumsum(0) - count
+        return owner, cast(padded[owner, place], owner.dtype), count.cumsum(0) - count
 
     def holders(self, tokens: Tensor) -> Tensor:
         """How many nodes have each of `tokens`, which some node has."""
@@ -164,7 +165,7 @@ class NodeAttributes(TemporalState):
         self.revision += 1
 
     def _rows(self, nodes: Tensor) -> Tensor:
-        return nodes.clamp(max=self.num_nodes)
+        return nodes.clip(max=self.num_nodes)
 
 
 class DescribedFeatures(NodeFeatures):
@@ -186,6 +187,8 @@ class DescribedFeatures(NodeFeatures):
 
 def sum_of_rows(table: Tensor, places: Tensor, owner: Tensor, offsets: Tensor) -> Tensor:
     """For each node of `tokens_of`, the sum [n, D] of the rows `places` [P] of `table`."""
+    if isinstance(table, np.ndarray):
+        return sum_of_rows(*map(torch.from_numpy, (table, places, owner, offsets))).numpy()
     if not table.requires_grad:  # This is faster, but has no second derivative.
         return embedding_bag(places, table, offsets, mode="sum")
     rows = table.index_select(0, places)

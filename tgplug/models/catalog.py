@@ -117,4 +117,5 @@ def build_model(
     if name == "attentive":
         # On validation periods this does as well as the usual 20 steps of 0.001, at half the cost.
         model.default_settings |= {"steps": 10, "lr": 3e-3}
+        model.for_requests = encoders.one_by_one
     return model

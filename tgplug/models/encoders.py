@@ -1,7 +1,9 @@
 """The networks of the built-in models. They use the adapters as a user's own would."""
 
 from collections.abc import Callable
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import leaky_relu
@@ -9,7 +11,11 @@ from torch_geometric.nn import TransformerConv
 from torch_geometric.nn.models.tgn import IdentityMessage, LastAggregator, TGNMemory
 from torch_geometric.utils import softmax
 
+from tgplug.graph.arrays import as_arrays
+
 TIME_DIM = 16
+_SLOPE = 0.2
+Embed = Callable[[Tensor], Tensor]
 Layer = Callable[[int, int], nn.Module]
 """Makes an attention layer from the widths of nodes and of edges."""
 
@@ -55,7 +61,7 @@ class AttentiveLayer(nn.Module):
         neighbor, centre = edge_index
         as_centre, as_neighbor = self.attend_nodes(h).unbind(1)
         q = as_centre.index_select(0, centre) + as_neighbor.index_select(0, neighbor)
-        q = leaky_relu(q + self.attend_edge(edge_attr).squeeze(1), 0.2)
+        q = leaky_relu(q + self.attend_edge(edge_attr).squeeze(1), _SLOPE)
         alpha = softmax(q, centre, num_nodes=len(h)).unsqueeze(1)
 
         def pooled(values: Tensor) -> Tensor:
@@ -91,6 +97,39 @@ class TemporalEncoder(nn.Module):
             rows = (num_roots,) if trims else ()
             h = conv(h.relu() if depth else h, edge_index, edge_attr, *rows)
         return h
+
+
+def one_by_one(model: Any, t: Tensor, batched: Embed) -> Embed:
+    """`batched`, the `attentive` model's embedding at `t` [1], with NumPy for a single node."""
+    if model.num_layers > 1 or model.relay is not None or not model.suits_arrays(t):
+        return batched
+    layer = as_arrays(model.gnn.convs[0])
+    frequency = model.gnn.gaps.frequency.numpy()
+    history = as_arrays(model.history)
+    now = t.item()
+
+    @np.errstate(all="ignore")
+    def embed(node: Tensor) -> Tensor:
+        if len(node) > 1:
+            return batched(node)
+        _, entries = history.index(model.neighbor_index).newest(
+            node.numpy(), None, model.num_neighbors
+        )
+        rows = torch.from_numpy(np.concatenate([node.numpy(), history.other_end(entries)]))
+        h = model.gnn.project(model.features(rows).to(model.dtype)).numpy()
+        gap = (now - history["t"][entries >> 1]) / model.clock.unit
+        angle = np.log1p(gap, dtype=h.dtype)[:, None] * frequency
+        msg = model.edge_features(torch.from_numpy(entries >> 1)).numpy()
+        edge_attr = np.concatenate([np.cos(angle), np.sin(angle), msg], axis=1)
+        attention = layer.attend_nodes(h)
+        q = attention[:1, 0] + attention[1:, 1] + layer.attend_edge(edge_attr).T
+        q = np.maximum(q, _SLOPE * q)
+        alpha = np.exp(q - q.max(initial=-np.inf))
+        alpha /= alpha.sum()
+        heard = layer.neighbor(alpha @ h[1:]) + layer.edge(alpha @ edge_attr)
+        return torch.from_numpy(layer.own(h[:1]) + heard)
+
+    return embed
 
 
 class MemoryEncoder(nn.Module):

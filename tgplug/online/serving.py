@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
@@ -20,7 +21,7 @@ from tgplug.graph.ragged import find, gather, pair_key, reduce_by, split_key, wh
 from tgplug.models import RecencyPrior
 
 Value = TypeVar("Value")
-_SCORES_AT_ONCE = 1 << 22
+_SCORES_AT_ONCE = 6_500_000  # From 32 MB on, the usual allocator asks the system anew each time.
 _SOURCES_AT_ONCE = 256
 _SAMPLED = 1024
 _GROUP = 32
@@ -60,10 +61,11 @@ class Ranker:
 
     def fix(self) -> "Ranker":
         """Promise that the model will never change again, so that no call has to look."""
-        with self.steady():
-            if self._remembered:
-                self._check()
-            self._is_checked = self._is_fixed = True
+        if not self._is_fixed:
+            with self.steady():
+                if self._remembered:
+                    self._check()
+                self._is_checked = self._is_fixed = True
         return self
 
     @contextmanager
@@ -92,7 +94,7 @@ class Ranker:
 
     def remembered(self, name: Hashable, compute: Callable[[], Value]) -> Value:
         """What `compute` gave when the model was last as it is now."""
-        with self.steady():
+        with nullcontext() if self._is_fixed else self.steady():
             self._check()
             if name not in self._remembered:
                 with self._computing:
@@ -241,21 +243,48 @@ class Recommender:
     def _among(
         self, candidates: Tensor, src: Tensor, t: Tensor, query: Mapping[str, Tensor]
     ) -> tuple[Tensor, Tensor]:
-        model = self.ranker.model
         k = min(self.k, len(candidates))
         if not len(src) or not k:
             return self._blank(src, k)
-        bound = model.history.bound(t).expand(len(src))
+        best_of = self._best_of_one if len(src) == 1 and src.is_cpu else self._best_of_each
+        use = partial(best_of, candidates, src, t, k)
+        ids, scores = zip(*self.ranker.each_block(use, src, candidates, t, query), strict=True)
+        return (ids[0], scores[0]) if len(ids) == 1 else (torch.cat(ids), torch.cat(scores))
 
-        def top(rows: slice, scores: Tensor) -> tuple[Tensor, Tensor]:
-            scores = scores.nan_to_num_(-torch.inf, torch.inf, -torch.inf)
-            self._leave_out(scores, candidates, src[rows], bound[rows])
-            best, picked = _top(model, scores, candidates, bound[rows], k)
-            best = best.to(torch.promote_types(best.dtype, model.dtype))
-            return candidates[picked].masked_fill(best == -torch.inf, -1), best
+    def _best_of_each(
+        self, candidates: Tensor, src: Tensor, t: Tensor, k: int, rows: slice, scores: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        model = self.ranker.model
+        bound = model.history.bound(t).expand(len(src))[rows]
+        scores = scores.nan_to_num_(-torch.inf, torch.inf, -torch.inf)
+        self._leave_out(scores, candidates, src[rows], bound)
+        best, picked = _top(model, scores, candidates, bound, k)
+        best = best.to(torch.promote_types(best.dtype, model.dtype))
+        return candidates[picked].masked_fill(best == -torch.inf, -1), best
 
-        ids, scores = zip(*self.ranker.each_block(top, src, candidates, t, query), strict=True)
-        return torch.cat(ids), torch.cat(scores)
+    def _best_of_one(
+        self, candidates: Tensor, src: Tensor, t: Tensor, k: int, _: slice, scores: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The same for one source on a CPU, in a tenth of the operations."""
+        model = self.ranker.model
+        if self.exclude_seen or self.only_seen or self.barred is not None:
+            self._leave_out(scores, candidates, src, model.history.bound(t))
+        ids = candidates.numpy()
+        row = scores.to(torch.promote_types(scores.dtype, model.dtype)).numpy()[0]
+        if not self.allow_self:
+            row[slice(*ids.searchsorted([src.item(), src.item() + 1]))] = -np.inf
+        # The k best are no worse than the k-th best of the maxima of some groups.
+        depth = max(min(len(row) // (_GROUP * k), _GROUP), 1)
+        maxima = np.fmax.reduce(
+            row[: len(row) // depth * depth].reshape(depth, -1), 0, initial=-np.inf
+        )
+        maxima.partition(-k)
+        (picked,) = (row >= max(maxima[-k], np.finfo(row.dtype).min)).nonzero()
+        picked = picked[(-row[picked]).argsort()]
+        best = row[picked[: k + 1]]
+        if len(picked) < k or (best[1:] == best[:-1]).any():
+            return self._best_of_each(candidates, src, t, k, slice(1), torch.from_numpy(row[None]))
+        return torch.from_numpy(ids[picked[None, :k]]), torch.from_numpy(best[None, :k])
 
     def _leave_out(self, scores: Tensor, candidates: Tensor, src: Tensor, bound: Tensor) -> None:
         history = self.ranker.model.history

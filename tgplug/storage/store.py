@@ -72,7 +72,7 @@ class Store:
     def stamp(self) -> bytes:
         """Differs after every change, and takes microseconds to get."""
         try:
-            with files.patiently(lambda: (self.folder / MANIFEST).open("rb")) as stream:
+            with files.patiently(lambda: (self.folder / MANIFEST).open("rb", 0)) as stream:
                 return stream.read(256)
         except OSError:
             return b""

@@ -4,6 +4,7 @@ import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +26,7 @@ from tgplug.online.serving import CATALOGUE, Ranker, Recommender
 Among = Ids | Iterable[Ids] | Mapping[Any, Ids]
 Kind = str | int | None
 """The name of a type of event."""
-Part = tuple[Tensor, Tensor, Tensor]
+Part = tuple[Tensor | np.ndarray, Tensor, Tensor]
 """Of some rows of an answer: the place of the id that was asked about, a node or -1, a score."""
 _COLUMNS = ("source", "destination", "score")
 _NODES_AT_ONCE = 1 << 12
@@ -70,7 +71,8 @@ class Answers:
         else:
             names = as_names(sources, "sources")
         src, unknown = self._encoded(names, "source")
-        src = src.masked_fill(src == self.stranger, max(self.stranger, self.model.num_nodes))
+        if unknown:
+            src[src == self.stranger] = max(self.stranger, self.model.num_nodes)
         table = self._ranked(self.ranker, names, src, question)
         table.attrs["unknown_sources"] = unknown
         return table
@@ -219,7 +221,7 @@ class Answers:
         if exclude_seen and only_seen:
             raise SettingError("exclude_seen and only_seen leave nothing. Give one of them.")
         model = ranker.model
-        now = model.read_times(None, 1)
+        now = ranker.remembered("now", lambda: model.read_times(None, 1))
         groups = defaultdict(list)
         lists = _list_of_each(among, names, "among"), _list_of_each(exclude, names, "exclude", ())
         for place, group in enumerate(zip(*lists, strict=True)):
@@ -237,17 +239,17 @@ class Answers:
                 nodes, missing = self._encoded([*listed], "destination")
                 pool = nodes[nodes < self.stranger].unique().to(model.device)
                 unknown += missing
-            row = torch.tensor(rows)
             best = Recommender(ranker, k, exclude_seen, only_seen=only_seen, barred=barred)
-            query = self._typed(edge_type, len(row))
-            found, scores = best(src[row].to(model.device), now, query, pool)
-            parts.append((row.repeat_interleave(found.size(1)), found.flatten(), scores.flatten()))
+            query = self._typed(edge_type, len(rows))
+            asking = src if len(groups) == 1 else src[rows]
+            found, scores = best(asking.to(model.device), now, query, pool)
+            parts.append((np.array(rows).repeat(found.size(1)), found, scores))
         return self._table(_COLUMNS, names, parts, unknown)
 
     def _encoded(self, names: Sequence[str], role: Role) -> tuple[Tensor, list[str]]:
         """The nodes of `names`, with `stranger` for each unknown one; and those unknown ones."""
         nodes = self.ids.encode(names, role, allow_unknown=True)
-        unknown = [names[place] for place in (nodes == self.stranger).nonzero().flatten().tolist()]
+        unknown = [names[at] for at, node in enumerate(nodes.tolist()) if node == self.stranger]
         other = OTHER_ROLE[role]
         if len(unknown) == len(names) > 1 and all(one in self.ids.numbers(other) for one in names):
             found = f"None of the {role}s given is a known {role}, but all are {other}s"
@@ -287,16 +289,31 @@ class Answers:
     def _table(
         self, columns: Sequence[str], names: list[str], parts: list[Part], unknown: list[str]
     ) -> pd.DataFrame:
-        parts = parts or [(torch.arange(0),) * 3]
-        row, found, scores = (torch.cat(part).cpu() for part in zip(*parts, strict=True))
-        order = row.numpy().argsort(kind="stable")
-        order = order[found.numpy()[order] >= 0]
-        asked = np.array(names, dtype=object)[row.numpy()[order]]
-        given = np.array(self.ids.decode(found[order]), dtype=object)
-        cells = asked, given, scores.double().numpy()[order]
-        table = pd.DataFrame(dict(zip(columns, cells, strict=True)), copy=False)
+        arrays = (
+            [
+                np.ravel(one if isinstance(one, np.ndarray) else one.numpy(force=True))
+                for one in part
+            ]
+            for part in parts
+        )
+        row, found, scores = map(np.concatenate, zip([np.arange(0)] * 3, *arrays, strict=True))
+        order = row.argsort(kind="stable")
+        order = order[found[order] >= 0]
+        asked = np.array(names, dtype=object)[row[order]]
+        cells = (
+            asked,
+            np.array(self.ids.decode(found[order]), dtype=object),
+            scores[order].astype(float),
+        )
+        table = pd.DataFrame(dict(enumerate(cells)), copy=False)
+        table.columns = _header(columns).view()
         table.attrs["unknown_ids"] = sorted(set(unknown))
         return table
+
+
+@cache  # It takes as long as the rest of a small table.
+def _header(columns: Sequence[str]) -> pd.Index:
+    return pd.Index(list(columns))
 
 
 def _list_of_each(

@@ -18,7 +18,8 @@ from torch import Tensor
 from tgplug._common import making_state
 from tgplug.core.history_model import kept, kept_each
 from tgplug.graph import History
-from tgplug.graph.ragged import find, gather, pair_key
+from tgplug.graph.arrays import library, linear
+from tgplug.graph.ragged import find, gather, pair_key, sum_by
 from tgplug.models.prior.partners import Partners
 from tgplug.models.prior.signals import Moment
 
@@ -32,8 +33,8 @@ _GAIN = 50.0
 _DAMPING = -0.25
 
 
-Affinity = Callable[[Partners, Tensor, Tensor], Tensor]
-"""How well M candidates go with their sources' past, given their rows [M] and places [M]."""
+OfCells = Callable[[Partners, Tensor, Tensor], Tensor]
+"""A signal [M] for M pairs, given their rows [M] and their candidates' places [M]."""
 
 
 class Vectors(NamedTuple):
@@ -48,7 +49,23 @@ class Vectors(NamedTuple):
 
     def places(self, nodes: Tensor) -> Tensor:
         place, is_common = find(self.items, nodes)
-        return place.where(is_common, len(self.items))
+        return library(nodes).where(is_common, place, len(self.items))
+
+
+class Affinity(NamedTuple):
+    """How well candidates, which have these `places` among the vectors, go with a source's past."""
+
+    vectors: Vectors
+    places: Tensor
+
+    def __call__(self, partners: Partners, row: Tensor, at: Tensor) -> Tensor:
+        xp = library(row)
+        had = gather(self.vectors.in_past, self.vectors.places(partners.node))
+        had *= (partners.sent > 0)[:, None]
+        taste = sum_by(partners.row, had.T, len(partners.src)).T
+        scores = linear(_GAIN * taste, self.vectors.as_candidate, None)
+        scores = gather(scores.ravel(), row * scores.shape[1] + gather(self.places, at))
+        return xp.copysign(xp.log1p(abs(scores)), scores)
 
 
 class Factors:
@@ -57,7 +74,7 @@ class Factors:
     def __init__(self) -> None:
         self._last: tuple[tuple[int, int], Vectors] | None = None
 
-    def prepare(self, moment: Moment, dst: Tensor) -> Affinity:
+    def prepare(self, moment: Moment, dst: Tensor) -> OfCells:
         """For the candidates `dst` [B or 1, K]."""
         bounds = [len(moment.history)] if moment.cut is None else moment.bound.tolist()
         ends = list(map(_rounded, bounds))
@@ -76,7 +93,7 @@ class Factors:
 
     def _prepare(self, history: History, end: int, dst: Tensor) -> Affinity:
         vectors = Vectors(*kept_each("factors", 3, partial(self._vectors, history, end)))
-        return partial(_affinity, vectors, kept("places", partial(vectors.places, dst.flatten())))
+        return Affinity(vectors, kept("places", partial(vectors.places, dst.flatten())))
 
     def _vectors(self, history: History, end: int) -> Vectors:
         last = self._last
@@ -89,17 +106,6 @@ class Factors:
                 vectors = Vectors(*(torch.tensor(one, device=history.device) for one in arrays))
             self._last = last = (history.revision, end), vectors
         return last[1]
-
-
-def _affinity(
-    vectors: Vectors, places: Tensor, partners: Partners, row: Tensor, at: Tensor
-) -> Tensor:
-    had = vectors.in_past.index_select(0, vectors.places(partners.node))
-    had *= (partners.sent > 0).unsqueeze(1)
-    taste = had.new_zeros(len(partners.src), _RANK).index_add_(0, partners.row, had)
-    scores = _GAIN * taste @ vectors.as_candidate.T
-    scores = gather(scores.flatten(), row * scores.size(1) + gather(places, at))
-    return scores.abs().log1p().copysign(scores)
 
 
 def _rounded(bound: int) -> int:

@@ -3,11 +3,11 @@
 Events that share a source and a time are one visit, such as a basket.
 """
 
-import torch
 from torch import Tensor, nn
 
-from tgplug.graph.ragged import gather, reduce_by
-from tgplug.models.prior.layers import PowerLaws, count_by, sum_by
+from tgplug.graph.arrays import cast, floats, library, stack
+from tgplug.graph.ragged import count_by, gather, positions, reduce_by, sum_by
+from tgplug.models.prior.layers import PowerLaws
 from tgplug.models.prior.partners import Partners
 from tgplug.models.prior.signals import log_count
 
@@ -39,26 +39,28 @@ class Habits(nn.Module):
             relevance: [CHANNELS, E] how much each event says about the type that is asked for.
         """
         row = partners.event_row
+        xp = library(row)
         e_id = partners.entries >> 1
         sources = len(partners.src)
         t = gather(partners.moment.times, e_id)
-        begins = (t != t.roll(1)) | (partners.back.roll(1) == 0)
+        before = positions(row) - 1
+        begins = (t != t[before]) | (partners.back[before] == 0)
         visit = begins.cumsum(0) - 1
-        newest = gather(visit, torch.arange(len(row), device=row.device) + partners.back)
+        newest = gather(visit, before + 1 + partners.back)
         now = partners.moment[row]
         log_share = now.elapsed(e_id) - log_count(now.bound)
         worth = self.worth(
             elapsed=log_share + 2,
-            squared=(log_share + 2).square() / 4,
-            share_of_history=log_share.exp(),
+            squared=xp.square(log_share + 2) / 4,
+            share_of_history=xp.exp(log_share),
             visits=log_count(newest - visit),
-            basket=gather(count_by(visit, len(row)), visit).float().log(),
+            basket=xp.log(floats(gather(count_by(visit, len(row)), visit))),
             received=partners.entries & 1,
         )
         worth = worth if relevance is None else worth * relevance
         of_pairs = sum_by(partners.pair, worth, len(partners.row))
         of_sources = sum_by(partners.row, of_pairs, sources)
-        visits = reduce_by(row, begins.long(), sources, "sum")
-        sizes = torch.stack([log_count(visits) - 2, log_count(partners.length) - log_count(visits)])
-        about_sources = torch.cat([(of_sources + 0.1).log(), sizes.to(worth.dtype)])
-        return (of_pairs + 1e-3).log().T / 2, about_sources.T / 2
+        visits = log_count(reduce_by(row, cast(begins, xp.int64), sources, "sum"))
+        sizes = stack([visits - 2, log_count(partners.length) - visits])
+        about_sources = xp.concatenate([xp.log(of_sources + 0.1), cast(sizes, worth.dtype)])
+        return xp.log(of_pairs + 1e-3).T / 2, about_sources.T / 2

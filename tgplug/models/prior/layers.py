@@ -2,8 +2,11 @@
 
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+
+from tgplug.graph.arrays import add_product, library
 
 _LARGEST_LOG = 8.0
 
@@ -35,22 +38,15 @@ class PowerLaws(nn.Module):
 
     def forward(self, **logs: Tensor) -> Tensor:
         """[C, P], from the logarithm [P] of each input."""
-        inputs = torch.stack([logs[name].to(self.exponents.dtype) for name in self.inputs])
+        xp = library(self.exponents)
         log_scale = self.exponents[:, :1]
         exponents = self.exponents[:, 1:]
-        return torch.addmm(log_scale, exponents, inputs).clamp(max=_LARGEST_LOG).exp()
-
-
-def count_by(group: Tensor, size: int) -> Tensor:
-    """As `bincount`, which would wait for a GPU."""
-    return group.new_zeros(size).scatter_add_(0, group, torch.ones_like(group))
-
-
-def sum_by(group: Tensor, values: Tensor, size: int) -> Tensor:
-    """The sums [C, size] of `values` [C, P] in each `group` [P]."""
-    return values.new_zeros(len(values), size).scatter_add(1, group.expand_as(values), values)
-
-
-def pick(values: Tensor, places: Tensor) -> Tensor:
-    """The columns `places` [P] of `values` [C, N]."""
-    return values.index_select(1, places)
+        if xp is np:
+            total = log_scale.repeat(len(logs[self.inputs[0]]), 1)
+            add_product(
+                total, exponents, np.array([logs[name] for name in self.inputs], total.dtype)
+            )
+        else:
+            inputs = torch.stack([logs[name].to(exponents.dtype) for name in self.inputs])
+            total = torch.addmm(log_scale, exponents, inputs)
+        return xp.exp(total.clip(max=_LARGEST_LOG))

@@ -5,9 +5,11 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from tgplug.core.history_model import kept_each
-from tgplug.graph.ragged import find, pair_key, split_key, where_set
+from tgplug.graph import ragged
+from tgplug.graph.arrays import cast, library, stack
+from tgplug.graph.ragged import count_by, find, gather, pair_key, pick, sum_by, where_set
 from tgplug.models.attributes import NodeAttributes, column_of, sum_of_rows
-from tgplug.models.prior.layers import PowerLaws, count_by, mlp, pick, sum_by
+from tgplug.models.prior.layers import PowerLaws, mlp
 from tgplug.models.prior.partners import Partners
 from tgplug.models.prior.signals import log_count
 
@@ -25,7 +27,7 @@ class Described:
             owner, tokens, offsets = attributes.tokens_of(nodes)
             return *tokens.unique(return_inverse=True), owner, offsets
 
-        self.tokens, *self.layout = kept_each("tokens", 4, parts)
+        self.tokens, self.places, self.owner, self.offsets = kept_each("tokens", 4, parts)
         self.holders = attributes.holders(self.tokens)
         """How many nodes have each of `tokens`."""
 
@@ -57,7 +59,8 @@ class Overlap(nn.Module):
         self, partners: Partners, source: Tensor, candidates: Described, is_cold: Tensor
     ) -> Tensor:
         """[B, K] for the candidates, which `is_cold` [B or 1, K] marks if they have no events."""
-        width = is_cold.size(1)
+        xp = library(source)
+        width = is_cold.shape[1]
         rows = len(source)
         chosen = where_set(partners.rank < self.partners)
         row = partners.row[chosen]
@@ -70,27 +73,30 @@ class Overlap(nn.Module):
         partner, tokens, _ = candidates.attributes.tokens_of(partners.node[chosen])
         place, is_asked = find(candidates.tokens, tokens)
         asked = where_set(is_asked)
-        keys, group = pair_key(row[partner[asked]], place[asked]).unique(return_inverse=True)
-        row, place = split_key(keys)
-        met = sum_by(group, pick(mass, partner[asked]), len(keys)).log1p()
+        keys, group = ragged.distinct(pair_key(row[partner[asked]], place[asked]))
+        row, place = ragged.split_key(keys)
+        met = xp.log1p(sum_by(group, pick(mass, partner[asked]), len(keys)))
         column = column_of(candidates.tokens[place]) % _COLUMNS
-        context = self.column.index_select(0, column) + self.source(source).index_select(0, row)
-        sizes = torch.stack([log_count(candidates.holders[place]) / 3, siblings[row]]) - 1.5
-        worth = self.worth(torch.cat([met.T, sizes.T, context], dim=1).to(source.dtype)).squeeze(1)
+        context = gather(self.column, column) + gather(self.source(source), row)
+        sizes = stack([log_count(candidates.holders[place]) / 3, siblings[row]]) - 1.5
+        worth = self.worth(cast(xp.concatenate([met.T, sizes.T, context], 1), source.dtype))[:, 0]
 
         def summed(of_value: Tensor) -> Tensor:
-            if len(candidates.layout[-1]) == width:
-                profile = of_value.new_zeros(len(candidates.tokens) + 1, rows)
+            if len(candidates.offsets) == width:
+                shape = len(candidates.tokens) + 1, rows
+                profile = xp.zeros(shape, dtype=of_value.dtype, device=of_value.device)
                 profile[place, row] = of_value
-                return sum_of_rows(profile, *candidates.layout).T
-            places, owner, _ = candidates.layout
-            at, found = find(keys, pair_key(owner // width, places))
+                return sum_of_rows(
+                    profile, candidates.places, candidates.owner, candidates.offsets
+                ).T
+            owner = candidates.owner
+            at, found = find(keys, pair_key(owner // width, candidates.places))
             matched = pad(of_value, (0, 1))[at.where(found, -1)]
             return of_value.new_zeros(rows * width).index_add(0, owner, matched).view(rows, -1)
 
         if self.chance is None or self.of_column is None:
             return summed(worth)
         # A source picks a value that it knows, and then any of that value's holders.
-        chance = self.chance(met=(met[0].expm1() + 1e-3).log(), holders=3 * sizes[0])[0]
-        chance = chance * (2 * self.of_column(context).squeeze(1)).clamp(max=4).exp()
-        return summed(worth).where(is_cold == 0, summed(chance).log1p())
+        chance = self.chance(met=xp.log(xp.expm1(met[0]) + 1e-3), holders=3 * sizes[0])[0]
+        chance = chance * xp.exp((2 * self.of_column(context)[:, 0]).clip(max=4))
+        return xp.where(is_cold == 0, summed(worth), xp.log1p(summed(chance)))

@@ -1,11 +1,11 @@
 """What a source has had to do with each of its partners, in either direction."""
 
-import torch
 from torch import Tensor
 
+from tgplug.graph import ragged
+from tgplug.graph.arrays import cast, floats, library, stack
 from tgplug.graph.history import SOURCE
-from tgplug.graph.ragged import gather, pair_key, rank_in_group, reduce_by, split_key
-from tgplug.models.prior.layers import count_by
+from tgplug.graph.ragged import count_by, gather, pair_key, reduce_by, split_key
 from tgplug.models.prior.signals import Moment, log_count, scaled
 
 WINDOW = 2048
@@ -29,36 +29,36 @@ class Partners:
     """
 
     def __init__(self, moment: Moment, src: Tensor, window: int = WINDOW) -> None:
+        xp = library(src)
         self.moment = moment
         self.src = src
         row, entries = moment.past().newest(src, moment.cut, window)
         self.event_row = row
         self.entries = entries
         self.length = length = count_by(row, len(src))
-        self.back = gather(length.cumsum(0) - 1, row) - torch.arange(len(row), device=row.device)
-        other = moment.history.other_end(entries)
-        keys, self.pair = pair_key(row, other).unique(return_inverse=True)
+        self.back = gather(length.cumsum(0) - 1, row) - ragged.positions(row)
+        keys, self.pair = ragged.distinct(pair_key(row, moment.history.other_end(entries)))
         self.row, self.node = split_key(keys)
         e_id = entries >> 1
         is_sent = entries & 1 == SOURCE
         self.events = count_by(self.pair, len(keys))
         self.share = self.events / length[self.row]
-        self.sent = self.per_pair(is_sent.long())
+        self.sent = self.per_pair(cast(is_sent, xp.int64))
         self.first = self.per_pair(e_id, "amin")
-        self.last_sent = self.per_pair(e_id.where(is_sent, -1), "amax")
-        self.last_received = self.per_pair(e_id.where(~is_sent, -1), "amax")
-        self.last = self.last_sent.maximum(self.last_received)
+        self.last_sent = self.per_pair(xp.where(is_sent, e_id, -1), "amax")
+        self.last_received = self.per_pair(xp.where(is_sent, -1, e_id), "amax")
+        self.last = xp.maximum(self.last_sent, self.last_received)
         last_back = self.per_pair(self.back, "amin")
-        self.rank = torch.empty_like(self.row)
-        self.rank[pair_key(self.row, last_back).argsort()] = rank_in_group(self.row)
+        self.rank = xp.empty_like(self.row)
+        self.rank[pair_key(self.row, last_back).argsort()] = ragged.rank_in_group(self.row)
         self.counts = self.sent, self.events - self.sent, self.rank, last_back
         weight = moment[row].weight(e_id)
         self.weight = None if weight is None else self.per_pair(weight) / self.events
         habits = [
-            reduce_by(self.row, values.float(), len(src), "sum") / length.clamp(1, most)
+            reduce_by(self.row, floats(values), len(src), "sum") / length.clip(1, most)
             for values, most in ((self.events > 0, window), (last_back < 8, 8), (self.sent, window))
         ]
-        self.habits = torch.stack(habits, dim=1)
+        self.habits = stack(habits).T
 
     def per_pair(self, values: Tensor, how: str = "sum") -> Tensor:
         """[P] from a value for each event in the windows."""
@@ -66,18 +66,15 @@ class Partners:
 
     def signals(self) -> Tensor:
         """[P, PAIR_DIM]"""
+        xp = library(self.row)
         now = self.moment[self.row]
-        moments = self.last_sent, self.last_received, self.first
+        moments = stack([self.last_sent, self.last_received, self.first])
         shares = [
             self.share,
-            (self.rank == 0).float(),
-            (self.last_received > self.last_sent).float(),
-            *(log_count(count) / 4 for count in self.counts),
-            *(self.per_pair((self.back / -life).exp2()) / life for life in HALF_LIVES),
+            floats(self.rank == 0),
+            floats(self.last_received > self.last_sent),
+            *log_count(stack(self.counts)) / 4,
+            *(self.per_pair(xp.exp2(self.back / -life)) / life for life in HALF_LIVES),
         ]
-        signals = [
-            *(scaled(now.age(e_id)).where(e_id >= 0, _NEVER) for e_id in moments),
-            scaled(now.elapsed(self.last)),
-            *(2 * torch.stack(shares) - 1),
-        ]
-        return torch.stack(signals, dim=1)
+        ages = xp.where(moments >= 0, scaled(now.age(moments)), _NEVER)
+        return xp.concatenate([ages, scaled(now.elapsed(self.last))[None], 2 * stack(shares) - 1]).T

@@ -1,21 +1,23 @@
 """The networks that turn the prior's signals into logits."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple, cast
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, silu
 
 from tgplug._common import full_precision
-from tgplug.core.history_model import Ranking, kept
+from tgplug.core.history_model import kept
 from tgplug.graph import History
-from tgplug.graph.ragged import Grid, gather, where_each
+from tgplug.graph.arrays import add_product, as_arrays, cast, library, linear, silu
+from tgplug.graph.ragged import Grid, gather, positions, sum_by, where_each
 from tgplug.models.attributes import NodeAttributes
-from tgplug.models.prior.factors import Affinity, Factors
+from tgplug.models.prior.factors import Factors, OfCells
 from tgplug.models.prior.habits import CHANNELS, VISITS_DIM, Habits
-from tgplug.models.prior.layers import mlp, sum_by
+from tgplug.models.prior.layers import mlp
 from tgplug.models.prior.overlap import Described, Overlap
 from tgplug.models.prior.partners import HABIT_DIM, PAIR_DIM, Partners
 from tgplug.models.prior.signals import IS_COLD, NODE_DIM, Moment, node_signals
@@ -29,6 +31,7 @@ _RANK = 16
 # Whether a pair has met moves its logit furthest, so that network's output is magnified.
 _PAIR_GAIN = 2.0
 _RANKS_OF_STRANGERS = 4
+_ROWS_IN_CACHE = 16
 
 
 class Candidates(NamedTuple):
@@ -92,7 +95,7 @@ class Networks(nn.Module):
 
     def about(self, moment: Moment, nodes: Tensor) -> Tensor:
         """Signals [..., R, node] of `nodes` [..., R or 1]."""
-        return node_signals(moment, nodes).to(self.trust.dtype)
+        return cast(node_signals(moment, nodes), self.trust.dtype)
 
     def tastes(self, found: Evidence) -> Tensor:
         """[B, _RANK + 1]: what each source likes in a destination, and its trust in the model."""
@@ -109,65 +112,81 @@ class Networks(nn.Module):
 
     def logits(self, dst: Candidates, found: Evidence, own: Tensor) -> Tensor:
         """The model's `own` logits [B, K] with the prior."""
-        own = own.to(self.trust.dtype)
-        taste, trust = self.tastes(found).split([_RANK, 1], dim=1)
-        logits = (self.trust * trust * own).contiguous()
-        if len(dst.appeal) == 1:
-            logits.addmm_(taste, dst.appeal[0])
-        else:
-            logits += (taste.unsqueeze(1) @ dst.appeal).squeeze(1)
+        own = cast(own, self.trust.dtype)
         match = None
         if self.overlap is not None and dst.described is not None:
             is_cold = dst.signals[..., IS_COLD]
             match = self.overlap(found.partners, found.source, dst.described, is_cold)
+        cells, values = self._connected(dst, found, own, match)
+        tastes = self.tastes(found)
+        trust = self.trust * tastes[:, _RANK:]
+        is_array = isinstance(own, np.ndarray)
+        logits = np.multiply(own, trust, out=own) if is_array else (trust * own).contiguous()
+        if len(dst.appeal) == 1:
+            add_product(logits, tastes[:, :_RANK], dst.appeal[0])
+        else:
+            logits += (tastes[:, None, :_RANK] @ dst.appeal).squeeze(1)
+        if match is not None:
             logits += match
-        return dst.grid.add(logits, *self._connected(dst, found, own, match))
+        return dst.grid.add(logits, cells, values)
 
     def _connected(
         self, dst: Candidates, found: Evidence, own: Tensor, match: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """The cells of partners, of reached nodes and of the sources, and what to add there."""
+        xp = library(own)
         partners, source, pairs, arrivals, of_cells = found
         grid = dst.grid
-        src = partners.src
-        size = own.numel()
         partner_cells = grid.cells(partners.row, partners.node)
-        own_cells = grid.cells(torch.arange(len(src), device=src.device), src)
-        is_connected = torch.zeros(size + 1, dtype=torch.bool, device=src.device)
-        for some in (own_cells, partner_cells, *(walk.cells for walk in arrivals)):
-            is_connected.index_fill_(0, some, True)  # The spare last place takes each -1.
-        listed, cells = where_each(partner_cells >= 0, is_connected[:size])
-        slot = cells.new_empty(size, dtype=torch.int32)
-        slot.index_copy_(0, cells, torch.arange(len(cells), dtype=slot.dtype, device=src.device))
+        own_cells = grid.cells(positions(partners.src), partners.src)
+        reached = own_cells, partner_cells, *(walk.cells for walk in arrivals)
+        listed, cells, slot = _numbered(reached, len(own) * grid.width, partner_cells >= 0)
 
         row = cells // grid.width
         column = cells - row * grid.width
         target = column if len(dst.signals) == 1 else cells
-        masses = [sum_by(gather(slot, at).long(), mass, len(cells)) for at, mass in arrivals]
-        logit = (gather(own.flatten(), cells) / 3).nan_to_num(0).clamp(-8, 8)
-        match = torch.zeros_like(logit) if match is None else match[row, column]
+        masses = [
+            sum_by(cast(gather(slot, at), at.dtype), mass, len(cells)) for at, mass in arrivals
+        ]
+        logit = gather(own.ravel(), cells) / 3
+        logit = xp.where(logit == logit, logit, 0).clip(-8, 8)
+        match = xp.zeros_like(logit) if match is None else match[row, column]
         is_source = cells == gather(own_cells, row)
         others = [logit, match, is_source, *(signal(row, target) for signal in of_cells)]
-        others = [signal.to(source.dtype) for signal in others]
-        signals = torch.cat([torch.cat(masses).log1p(), torch.stack(others)]).T.to(source.dtype)
+        others = [cast(signal, source.dtype)[None] for signal in others]
+        signals = cast(xp.concatenate([xp.log1p(xp.concatenate(masses)), *others]).T, source.dtype)
 
-        hidden = dst.hidden.flatten(0, 1).index_select(0, target)
-        hidden += self.reached_source(source).index_select(0, row)
-        hidden.addmm_(signals, self.reached_cell.weight.T)
+        hidden = gather(dst.hidden.reshape(-1, _NARROW), target)
+        hidden += gather(self.reached_source(source), row)
+        add_product(hidden, signals, self.reached_cell.weight.T)
         values = silu(hidden) @ self.reached[:_NARROW] + signals @ self.reached[_NARROW:]
 
-        at = gather(slot, gather(partner_cells, listed)).long()
-        first, *later = cast(list[nn.Linear], self.pair)
-        widths = [part.size(-1) for part in (pairs, dst.signals, source, signals)]
-        of_pair, of_target, of_source, of_cell = first.weight.split(widths, dim=1)
+        at = cast(gather(slot, gather(partner_cells, listed)), cells.dtype)
+        first, *later = self.pair
+        about = dst.signals.reshape(-1, dst.signals.shape[-1])
+        parts = gather(pairs, listed), gather(about, gather(target, at)), source, signals[at]
+        ends = list(accumulate(part.shape[1] for part in parts))
+        weights = [first.weight[:, start:end] for start, end in pairwise([0, *ends])]
         # The first layer in parts, so that a source's share is computed once and not for each pair.
-        hidden = linear(source, of_source, first.bias).index_select(0, gather(row, at))
-        hidden.addmm_(pairs.index_select(0, listed), of_pair.T)
-        hidden.addmm_(dst.signals.flatten(0, 1).index_select(0, gather(target, at)), of_target.T)
-        hidden.addmm_(signals.index_select(0, at), of_cell.T)
+        hidden = gather(linear(source, weights[2], first.bias), gather(row, at))
+        for place in (0, 1, 3):
+            add_product(hidden, parts[place], weights[place].T)
         for layer in later:
             hidden = layer(hidden)
-        return cells, values.index_copy(0, at, _PAIR_GAIN * hidden.squeeze(1))
+        values[at] = _PAIR_GAIN * hidden[:, 0]
+        return cells, values
+
+
+def _numbered(reached: Sequence[Tensor], size: int, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The places in `mask`, the distinct ones of the `reached` cells, and [size] their numbers."""
+    xp = library(mask)
+    is_connected = xp.zeros(size + 1, dtype=xp.bool, device=mask.device)
+    for some in reached:
+        is_connected[some] = True  # The spare last place takes each -1.
+    listed, cells = where_each(mask, is_connected[:size])
+    slot = xp.empty(size, dtype=xp.int32, device=mask.device)
+    slot[cells] = cast(positions(cells), xp.int32)
+    return listed, cells, slot
 
 
 class Scorer(Networks):
@@ -184,7 +203,7 @@ class Scorer(Networks):
             with_attributes=with_attributes,
         )
         # Not all alike, or the ranks would get one gradient and stay copies of each other.
-        taste = cast(nn.Linear, self.source[-1])
+        taste: Any = self.source[-1]
         nn.init.normal_(taste.weight[:_RANK], std=0.3)
         nn.init.normal_(taste.bias[:_RANK], mean=0.5, std=0.5)
         # Strangers all look alike and want other things, so they start with ranks of their own.
@@ -198,52 +217,73 @@ class Scorer(Networks):
 
     def prepare(
         self, history: History, grid: Grid, t: Tensor, attributes: NodeAttributes | None
-    ) -> Ranking:
-        """A function from the model's own logits [B, K] and `src` [B] to those with the prior."""
+    ) -> "Prepared":
         with full_precision(t.device):  # Masses and ages overflow half precision.
             moment = Moment(history, t)
             dst = self.candidates(moment, grid, attributes)
             standing = None
             if moment.usual_weight is not None:
                 standing = kept("standing", lambda: self.verdicts.for_anyone(moment, grid.dst.T).T)
-            return partial(self, dst, self._factors.prepare(moment, grid.dst), standing)
-
-    def forward(
-        self,
-        dst: Candidates,
-        affinity: Affinity,
-        standing: Tensor | None,
-        own: Tensor,
-        src: Tensor,
-        kind: Tensor | None = None,
-    ) -> Tensor:
-        with full_precision(src.device):
-            found = self._evidence(dst, affinity, src, kind)
-            logits = self.logits(dst, found, own)
-            if standing is None:
-                return logits
-            return self.verdicts.add_own(logits.add_(standing), found.partners, dst.grid)
+            return Prepared(self, dst, self._factors.prepare(moment, grid.dst), standing)
 
     def tastes(self, found: Evidence) -> Tensor:
-        return super().tastes(found).where(found.partners.length.unsqueeze(1) > 0, self.stranger)
+        is_known = found.partners.length[:, None] > 0
+        return library(is_known).where(is_known, super().tastes(found), self.stranger)
 
-    def _evidence(
-        self, dst: Candidates, affinity: Affinity, src: Tensor, kind: Tensor | None
+    def evidence(
+        self, dst: Candidates, affinity: OfCells, src: Tensor, kind: Tensor | None
     ) -> Evidence:
+        xp = library(src)
         moment = dst.moment
         partners = Partners(moment, src)
         if not moment.history.has_types:
-            asked = self.trust.new_zeros(len(src), TYPE_DIM)
+            asked = xp.zeros((len(src), TYPE_DIM), dtype=self.trust.dtype, device=src.device)
             relevance = None
-            trend = Arrivals(src[:0], asked.new_zeros(TREND_DIM, 0))
+            trend = Arrivals(src[:0], asked.T[:TREND_DIM, :0])
         else:
-            kind = torch.full_like(src, ANY) if kind is None else kind
+            kind = xp.full_like(src, ANY) if kind is None else kind
             asked = self.types.asked(kind)
             relevance = self.types.relevance(partners, kind, asked)
             trend = self.types.trend(moment, kind, dst.grid)
         counts, visits = self.habits(partners, relevance)
-        habits = (2 * partners.habits - 1).to(asked.dtype)
-        source = torch.cat([habits, self.about(moment, src), visits, asked], dim=1)
-        pairs = torch.cat([partners.signals().to(counts.dtype), counts], dim=1)
+        habits = cast(2 * partners.habits - 1, asked.dtype)
+        source = xp.concatenate([habits, self.about(moment, src), visits, asked], 1)
+        pairs = xp.concatenate([cast(partners.signals(), counts.dtype), counts], 1)
         arrivals = [*self.walks(partners, dst.grid), trend]
         return Evidence(partners, source, pairs, arrivals, [partial(affinity, partners)])
+
+
+class Prepared(NamedTuple):
+    """A function from the model's own logits [B, K] and `src` [B] to those with the prior."""
+
+    scorer: Scorer
+    dst: Candidates
+    affinity: OfCells
+    standing: Tensor | None
+    """[B or 1, K] by everyone's weights, if the events have any."""
+
+    def __call__(self, own: Tensor, src: Tensor, kind: Tensor | None = None) -> Tensor:
+        with full_precision(src.device):
+            return self.logits(own, src, kind)
+
+    def logits(self, own: Tensor, src: Tensor, kind: Tensor | None = None) -> Tensor:
+        found = self.scorer.evidence(self.dst, self.affinity, src, kind)
+        logits = self.scorer.logits(self.dst, found, own)
+        if self.standing is None:
+            return logits
+        logits += self.standing
+        return self.scorer.verdicts.add_own(logits, found.partners, self.dst.grid)
+
+    def on_arrays(self) -> Callable[..., Tensor]:
+        """The same function, several times faster for few sources."""
+        twin = as_arrays(self)
+
+        @np.errstate(all="ignore")  # As torch does, for what is masked later.
+        def logits(own: Tensor, *asked: Tensor) -> Tensor:
+            own = own.to(self.scorer.trust.dtype).contiguous()
+            arrays = [one.numpy() for one in (own, *asked)]
+            for first in range(0, len(own), _ROWS_IN_CACHE):
+                twin.logits(*(one[first : first + _ROWS_IN_CACHE] for one in arrays))
+            return own
+
+        return logits

@@ -9,10 +9,12 @@ from collections.abc import Callable, Mapping
 from copy import copy
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tgplug.graph import History
+from tgplug.graph.arrays import cast, floats, library, stack
 from tgplug.graph.history import DESTINATION, SOURCE, NodeIndex, both_ends, incoming
 from tgplug.graph.ragged import sort_by
 
@@ -124,7 +126,7 @@ def _wanted(history: History, first: int, ends: Tensor) -> Tensor:
 
 
 def log_count(count: Tensor) -> Tensor:
-    return count.float().log1p()
+    return library(count).log1p(floats(count))
 
 
 class Moment:
@@ -173,23 +175,24 @@ class Moment:
 
     def age(self, e_id: Tensor) -> Tensor:
         """The logarithm of the events since `e_id` [..., R]."""
-        return (self.bound - e_id).float().log()
+        return library(e_id).log(floats(self.bound - e_id))
 
     def elapsed(self, e_id: Tensor) -> Tensor:
         """The logarithm of the time from `e_id` [..., R] to the query, in mean gaps."""
-        gaps = (self.t - self.times[e_id]).double() * self.pace
+        xp = library(e_id)
+        gaps = cast(self.t - self.times[e_id], xp.float64) * self.pace
         # Beyond twice the history's length, training has seen nothing.
-        return log_count(gaps.clamp(min=0).minimum(2 * self.bound))
+        return log_count(xp.minimum(gaps.clip(min=0), 2 * self.bound))
 
     def weight(self, e_id: Tensor) -> Tensor | None:
         """The weights of `e_id` [..., R] with 1 for the usual one."""
         if self.usual_weight is None or self.history.weight is None:
             return None
-        return self._tempered(self.history.weight[e_id].float() / self.usual_weight)
+        return self._tempered(floats(self.history.weight[e_id]) / self.usual_weight)
 
     def _tempered(self, multiple: Tensor) -> Tensor:
         """3 times the usual weight counts twice, and 1,000 times ten times."""
-        return multiple.clamp(1e-6, 1e6).log1p() / math.log(2)
+        return library(multiple).log1p(multiple.clip(1e-6, 1e6)) / math.log(2)
 
 
 def _usual_weight(weight: Tensor, bound: Tensor) -> Tensor:
@@ -207,27 +210,25 @@ def scaled(log_age: Tensor) -> Tensor:
 
 def node_signals(moment: Moment, nodes: Tensor, nths: Mapping[str, tuple] = NTH) -> Tensor:
     """[..., R, NODE_DIM] for `nodes` [..., R or 1]."""
-    nodes, _ = torch.broadcast_tensors(nodes, moment.bound)
+    xp = library(nodes)
+    nodes = nodes + 0 * moment.bound
     never = scaled(log_count(moment.bound)) + _NEVER
-    blocks = []
+    columns = []
     for name, nth in nths.items():
         index = moment.wanted(name)
         start, count = index.before(nodes, moment.cut)
-        back = torch.stack([count - n for n in nth])
-        entries = index.at(start + back.clamp(min=0))
-        blocks.append(scaled(moment.age(entries >> 1)).where(back >= 0, never))
-        columns = [(log_count(count) - 2) / 1.5]
+        back = stack([count - n for n in nth])
+        entries = index.at(start + back.clip(min=0))
+        columns.append(xp.where(back >= 0, scaled(moment.age(entries >> 1)), never))
+        columns.append((log_count(count)[None] - 2) / 1.5)
         if name == "all":
             has_any = count > 0
-            newest = entries[0].where(has_any, 0)
-            columns += [
-                scaled(moment.elapsed(newest >> 1)).where(has_any, never),
-                scaled(moment.age(index.at(start) >> 1)).where(has_any, never),
-                (newest & 1).float(),
-                (~has_any).float(),
-            ]
-        blocks.append(torch.stack(columns))
-    return torch.cat(blocks).movedim(0, -1).contiguous()
+            newest = xp.where(has_any, entries[0], 0)
+            ages = moment.elapsed(newest >> 1), moment.age(index.at(start) >> 1)
+            columns.append(xp.where(has_any, scaled(stack(ages)), never))
+            columns.append(stack([floats(newest & 1), floats(~has_any)]))
+    signals = xp.concatenate(columns)
+    return signals.T if xp is np else signals.movedim(0, -1).contiguous()
 
 
 def approval(moment: Moment, nodes: Tensor) -> Tensor:

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor, nn
 
+from tgplug.graph.arrays import library
 from tgplug.graph.history import SOURCE
-from tgplug.graph.ragged import Grid, gather, rank_in_group, where_set
+from tgplug.graph.ragged import Grid, gather, positions, where_set
 from tgplug.models.prior.habits import CHANNELS
 from tgplug.models.prior.layers import PowerLaws
 from tgplug.models.prior.partners import Partners
@@ -38,8 +39,8 @@ class Types(nn.Module):
 
     def asked(self, kind: Tensor) -> Tensor:
         """[B, TYPE_DIM]"""
-        slot = (kind % _VECTORS).where(kind != ANY, _VECTORS)
-        return self.as_asked(self.vectors.index_select(0, slot))
+        slot = library(kind).where(kind != ANY, kind % _VECTORS, _VECTORS)
+        return self.as_asked(gather(self.vectors, slot))
 
     def relevance(self, partners: Partners, kind: Tensor, asked: Tensor) -> Tensor:
         """[CHANNELS, E] for the events of `partners`, whose sources ask for links of `kind` [B]."""
@@ -47,16 +48,16 @@ class Types(nn.Module):
         assert past is not None
         row = partners.event_row
         role = partners.entries & 1
-        by_role = self.as_past(self.vectors).view(-1, TYPE_DIM)
-        both = by_role.index_select(0, 2 * (past % _VECTORS) + role) * asked.index_select(0, row)
+        by_role = self.as_past(self.vectors).reshape(-1, TYPE_DIM)
+        both = gather(by_role, 2 * (past % _VECTORS) + role) * gather(asked, row)
         is_same = (past == gather(kind, row)) & (role == SOURCE)
-        logs = self.effect(2 * both) + is_same.unsqueeze(1) * self.of_same
-        return logs.clamp(max=_LARGEST_LOG).exp().T
+        logs = self.effect(2 * both) + is_same[:, None] * self.of_same
+        return library(logs).exp(logs.clip(max=_LARGEST_LOG)).T
 
     def trend(self, moment: Moment, kind: Tensor, grid: Grid) -> Arrivals:
         """The destinations of the newest events of each `kind` [B], by anyone."""
         row, entries = moment.history.index("by type").newest(kind, moment.cut, _NEWEST)
-        rank = rank_in_group(-row.flip(0)).flip(0)
+        rank = library(row).searchsorted(row, row, side="right") - 1 - positions(row)
         cells = grid.cells(row, gather(moment.history["dst"], entries >> 1))
         listed = where_set(cells >= 0)
         elapsed = moment[row[listed]].elapsed(entries[listed] >> 1)

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
-from tgplug.graph.ragged import Grid, find, pair_key, reduce_by, split_key, where_set
+from tgplug.graph.arrays import library
+from tgplug.graph.ragged import Grid, distinct, find, pair_key, reduce_by, split_key, where_set
 from tgplug.models.prior.partners import WINDOW, Partners
 from tgplug.models.prior.signals import Moment, approval
 
@@ -29,16 +30,18 @@ class Verdicts(nn.Module):
 
     def add_own(self, logits: Tensor, partners: Partners, grid: Grid) -> Tensor:
         """`logits` [B, K] with what each source itself has said. A later like lifts a dislike."""
+        xp = library(logits)
         history = partners.moment.history
         assert partners.weight is not None
         row, entries = history.index("disliking").newest(partners.src, partners.moment.cut, WINDOW)
-        keys, pair = pair_key(row, history.other_end(entries)).unique(return_inverse=True)
+        keys, pair = distinct(pair_key(row, history.other_end(entries)))
         place, is_partner = find(pair_key(partners.row, partners.node), keys)
-        liked = torch.cat([partners.last_sent, row.new_zeros(1)])[place].where(is_partner, -1)
+        liked = xp.where(is_partner, xp.concatenate([partners.last_sent, partners.src])[place], -1)
         stands = reduce_by(pair, entries >> 1, len(keys), "amax") > liked
+        penalty = softplus(self.own_dislike) if xp is torch else xp.logaddexp(0, self.own_dislike)
         for pairs, values in (
-            (split_key(keys), -softplus(self.own_dislike) * stands),
-            ((partners.row, partners.node), _OF_PAIR * partners.weight.log()),
+            (split_key(keys), -penalty * stands),
+            ((partners.row, partners.node), _OF_PAIR * xp.log(partners.weight)),
         ):
             cells = grid.cells(*pairs)
             listed = where_set(cells >= 0)

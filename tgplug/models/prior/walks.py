@@ -8,20 +8,12 @@ node, so its cost does not grow with the graph.
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
-from tgplug.graph.ragged import (
-    Grid,
-    gather,
-    pair_key,
-    reduce_by,
-    split_key,
-    spread,
-    where_each,
-    where_set,
-)
-from tgplug.models.prior.layers import PowerLaws, count_by, pick, sum_by
+from tgplug.graph import ragged
+from tgplug.graph.arrays import cast, floats, library
+from tgplug.graph.ragged import Grid, count_by, gather, pair_key, pick, reduce_by, spread, where_set
+from tgplug.models.prior.layers import PowerLaws
 from tgplug.models.prior.partners import Partners
 from tgplug.models.prior.signals import Moment, log_count
 
@@ -97,12 +89,12 @@ class Walks(nn.Module):
         """The walks that end at a peer, at a peer's latest partners, and next to a meeting."""
         moment = partners.moment
         met = self._meetings(moment, partners)
-        keys, peer_of = pair_key(met.row, met.peer).unique(return_inverse=True)
-        row, peer = split_key(keys)
-        likeness = sum_by(peer_of, met.mass, len(keys))
+        keys, peer_of = ragged.distinct(pair_key(met.row, met.peer))
+        row, peer = ragged.split_key(keys)
+        likeness = ragged.sum_by(peer_of, met.mass, len(keys))
         cells = grid.cells(row, peer)
         order, is_close = _closest(row, peer_of, met, len(partners.src))
-        listed, close, recent = where_each(cells >= 0, is_close, met.is_recent)
+        listed, close, recent = ragged.where_each(cells >= 0, is_close, met.is_recent)
         closest = order[close]
         last_met = reduce_by(peer_of, met.e_id, len(keys), "amax")[closest]
         peers = row[closest], peer[closest], pick(likeness, closest), last_met
@@ -113,6 +105,7 @@ class Walks(nn.Module):
         ]
 
     def _meetings(self, moment: Moment, partners: Partners) -> _Meetings:
+        xp = library(partners.src)
         index = moment.wanted("fresh")
         chosen = where_set(partners.rank < PARTNERS)
         row = partners.row[chosen]
@@ -130,7 +123,7 @@ class Walks(nn.Module):
             received=partners.sent[chosen] == 0,
         )
         siblings = count_by(row, len(partners.src))[row]
-        taken = count.minimum((_MEETINGS // siblings).clamp(max=_MEETINGS_OF_ONE))
+        taken = xp.minimum(count, (_MEETINGS // siblings).clip(max=_MEETINGS_OF_ONE))
         if partners.weight is not None:
             mass = mass * partners.weight[chosen]
             taken = taken * (partners.weight[chosen] > 0)
@@ -145,8 +138,8 @@ class Walks(nn.Module):
         age = moment[row].age(e_id) - _USUAL_AGE
         apart = _apart(e_id, gather(last, partner))
         step = self.to_peer(age=age, apart=apart, received=entries & 1)
-        closeness = (gather(-0.5 * (degree + log_rank), partner) - 0.2 * age).exp()
-        recent_from = (start + count - _NEWEST_MEETINGS).where(rank < _LATEST, start + count)
+        closeness = xp.exp(gather(-0.5 * (degree + log_rank), partner) - 0.2 * age)
+        recent_from = start + count - _NEWEST_MEETINGS * (rank < _LATEST)
         mass = _weighed(pick(mass, partner) * step, moment[row], e_id)
         is_recent = gather(places, others) >= gather(recent_from, partner)
         return _Meetings(row, peer, e_id, mass, closeness, is_recent)
@@ -156,10 +149,10 @@ class Walks(nn.Module):
     ) -> Arrivals:
         index = moment.wanted("fresh")
         start, count = index.before(peer, moment[row].cut)
-        first, second, third, fourth = (likeness + 1e-4).log()
+        first, second, third, fourth = library(peer).log(likeness + 1e-4)
         degree = log_count(count) - _USUAL_DEGREE
         mass = self.at_peer(first=first, second=second, third=third, fourth=fourth, degree=degree)
-        taken = count.clamp(max=_PARTNERS_OF_PEER)
+        taken = count.clip(max=_PARTNERS_OF_PEER)
         origin, places, cells = _listed(moment, row, start + count - taken, taken, grid)
         entries = index.at(places)
         now = moment[gather(row, origin)]
@@ -169,14 +162,15 @@ class Walks(nn.Module):
         return Arrivals(cells, _weighed(pick(mass, origin) * step, now, e_id))
 
     def _next_to(self, moment: Moment, met: _Meetings, recent: Tensor, grid: Grid) -> Arrivals:
+        xp = library(recent)
         index = moment.wanted("fresh")
         row = met.row[recent]
         peer = met.peer[recent]
         meeting = met.e_id[recent]
         start, count = index.before(peer, moment[row].cut)
         centre = start + index.search(start, count, meeting)
-        first = start.maximum(centre - _BEFORE)
-        end = (start + count).minimum(centre + _AFTER + 1)
+        first = xp.maximum(start, centre - _BEFORE)
+        end = xp.minimum(start + count, centre + _AFTER + 1)
         origin, places, cells = _listed(moment, row, first, end - first, grid)
         steps = places - gather(centre, origin)
         now = moment[gather(row, origin)]
@@ -184,8 +178,8 @@ class Walks(nn.Module):
         step = self.to_next(
             age=now.age(e_id) - _USUAL_AGE,
             apart=_apart(e_id, gather(meeting, origin)),
-            steps=steps.abs().clamp(min=1).float().log(),
-            onward=steps.sign(),
+            steps=xp.log(floats(abs(steps).clip(min=1))),
+            onward=xp.sign(steps),
         )
         mass = pick(met.mass, gather(recent, origin)) * step * (steps != 0)
         return Arrivals(cells, _weighed(mass, now, e_id))
@@ -197,12 +191,13 @@ def _closest(row: Tensor, peer_of: Tensor, met: _Meetings, rows: int) -> tuple[T
     Where a source meets most peers only once, each says little and many are needed. Where it meets
     the same ones again and again, the closest few tell all.
     """
+    xp = library(row)
     closeness = reduce_by(peer_of, met.closeness, len(row), "sum")
-    distance = (1 << 31) - 1 - closeness.view(torch.int32).long()  # Such bits sort as the floats.
+    distance = (1 << 31) - 1 - cast(closeness.view(xp.int32), xp.int64)  # Such bits sort alike.
     peers, meetings = (count_by(owner, rows) for owner in (row, met.row))
-    wanted = (_MOST_PEERS * (peers / meetings) ** 4).clamp(min=_FEWEST_PEERS)
+    wanted = (_MOST_PEERS * (floats(peers) / floats(meetings)) ** 4).clip(min=_FEWEST_PEERS)
     order = pair_key(row, distance).argsort(stable=True)
-    place = torch.arange(len(row), device=row.device) - gather(peers.cumsum(0) - peers, row)
+    place = ragged.positions(row) - gather(peers.cumsum(0) - peers, row)
     return order, place < gather(wanted, row)
 
 
@@ -218,7 +213,7 @@ def _listed(
 
 
 def _apart(e_id: Tensor, other: Tensor) -> Tensor:
-    return log_count((e_id - other).abs()) - _USUAL_AGE
+    return log_count(abs(e_id - other)) - _USUAL_AGE
 
 
 def _weighed(mass: Tensor, moment: Moment, e_id: Tensor) -> Tensor:

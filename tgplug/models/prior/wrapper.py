@@ -18,7 +18,7 @@ from tgplug.graph.history import as_kinds
 from tgplug.graph.ragged import Grid
 from tgplug.models.attributes import NodeAttributes
 from tgplug.models.prior.first import FirstScorer
-from tgplug.models.prior.scorer import Scorer
+from tgplug.models.prior.scorer import Prepared, Scorer
 from tgplug.models.prior.second import EARLIER_INDEXES, SecondScorer
 from tgplug.models.prior.signals import INDEXES
 from tgplug.models.prior.types import ANY
@@ -87,6 +87,8 @@ class RecencyPrior(ModelWrapper):
             return super().prepare_ranking(dst, t)
         own = partial(self._ask_model, self.model.prepare_ranking(dst, t))
         added = self._prepare(Grid(dst[None], self.num_nodes, distinct=True), t)
+        if isinstance(added, Prepared) and self.suits_arrays(t):
+            added = added.on_arrays()
         return lambda src, **query: added(own(src, **query), src, *self._typed(query))
 
     def read_attributes(self, given: Mapping[str, Any], rows: int) -> dict[str, Tensor]:

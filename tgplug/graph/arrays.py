@@ -1,0 +1,101 @@
+"""Lets the code that reads a history run on NumPy arrays as well as on tensors.
+
+A request touches a few thousand numbers, so its time goes into starting operations, and NumPy
+starts one several times faster than torch. Such code keeps to the names that the two libraries
+share, and to the functions here and in `ragged`. What it calls a `Tensor` may then be an array.
+Large products stay with torch, so that a process has one pool of threads and not two.
+"""
+
+from collections.abc import Callable, Sequence
+from copy import copy
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, from_numpy, nn
+
+_SMALL_PRODUCT = 1 << 18  # NumPy's library starts no threads for these.
+
+
+def library(values: Any) -> Any:
+    """`numpy` or `torch`, by convention called `xp`."""
+    return np if isinstance(values, np.ndarray) else torch
+
+
+def as_arrays(value: Any, twins: dict[int, Any] | None = None) -> Any:
+    """A twin of `value` for reading, in which each tensor is an array over the same memory."""
+    twins = {} if twins is None else twins
+    twin_of = partial(as_arrays, twins=twins)
+    if isinstance(value, Tensor):
+        return value.numpy(force=True)
+    if isinstance(value, dict):
+        return {key: twin_of(one) for key, one in value.items()}
+    if hasattr(value, "_fields"):
+        return value._make(map(twin_of, value))
+    if isinstance(value, nn.Sequential):
+        return _Chain(map(twin_of, value))
+    if isinstance(value, nn.SiLU):
+        return silu
+    if isinstance(value, nn.Module):
+        twin = _Linear() if isinstance(value, nn.Linear) else copy(value)
+        parts = {**dict(value.named_parameters(recurse=False)), **dict(value.named_children())}
+        vars(twin).update(twin_of(parts))
+        return twin
+    if hasattr(value, "__dict__") and not callable(value) and id(value) not in twins:
+        twins[id(value)] = copy(value)
+        vars(twins[id(value)]).update(twin_of(vars(value)))
+    return twins.get(id(value), value)
+
+
+class _Linear:
+    weight: Tensor
+    bias: Tensor | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
+
+
+class _Chain(list[Callable[[Tensor], Tensor]]):
+    def __call__(self, x: Tensor) -> Tensor:
+        for layer in self:
+            x = layer(x)
+        return x
+
+
+def cast(values: Any, dtype: Any) -> Tensor:
+    return values.astype(dtype, copy=False) if isinstance(values, np.ndarray) else values.to(dtype)
+
+
+def floats(values: Any) -> Tensor:
+    return values.astype(np.float32) if isinstance(values, np.ndarray) else values.float()
+
+
+def stack(rows: Sequence[Any]) -> Tensor:
+    return np.array(rows) if isinstance(rows[0], np.ndarray) else torch.stack(tuple(rows))
+
+
+def add_product(total: Any, left: Any, right: Any) -> Tensor:
+    """Add the product of two matrices to `total`, in place."""
+    if not isinstance(total, np.ndarray):
+        return total.addmm_(left, right)
+    if total.size * len(right) < _SMALL_PRODUCT:
+        total += left @ right
+    else:
+        from_numpy(total).addmm_(*(from_numpy(cast(x, total.dtype)) for x in (left, right)))
+    return total
+
+
+def linear(x: Any, weight: Any, bias: Any) -> Tensor:
+    if not isinstance(x, np.ndarray):
+        return nn.functional.linear(x, weight, bias)
+    total = np.full((len(x), len(weight)), 0 if bias is None else bias, weight.dtype)
+    return add_product(total, x, weight.T)
+
+
+def silu(x: Any) -> Tensor:
+    """It may change `x`."""
+    if not isinstance(x, np.ndarray):
+        return nn.functional.silu(x)
+    nn.functional.silu(from_numpy(x), inplace=True)
+    return x
