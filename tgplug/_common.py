@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import is_dataclass
+from functools import cache
 from numbers import Integral, Real
 from typing import Any
 
@@ -159,6 +160,16 @@ class _ExactOuterProducts(TorchFunctionMode):
         )
         with full_precision(args[0].device) if is_exact else nullcontext():
             return func(*args, **(kwargs or {}))
+
+
+@cache
+def reuse_freed_memory() -> None:
+    """Linux's allocator gives a freed block back to the system, unless it has freed a larger one.
+
+    Fetching the pages anew for each temporary tensor takes a fifth of training's time. So it is
+    shown a block of nearly the largest size that it will keep.
+    """
+    np.empty(31 << 20, np.uint8)
 
 
 def rank_and_size() -> tuple[int, int]:

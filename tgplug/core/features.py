@@ -50,7 +50,7 @@ class NodeFeatures(nn.Module):
             rows = self.fixed.index_select(0, n_id.flatten()).view(*n_id.shape, self.fixed.size(1))
         else:
             rows = self.table(n_id)
-        return rows * known.unsqueeze(-1)
+        return rows if known.is_cpu and known.all() else rows * known.unsqueeze(-1)
 
     def take(self, rows: Tensor) -> None:
         """Go on in the memory of `rows` [N, F] from a checkpoint, and not in a copy of them."""

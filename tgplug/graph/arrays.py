@@ -23,6 +23,10 @@ def library(values: Any) -> Any:
     return np if isinstance(values, np.ndarray) else torch
 
 
+def is_on_host(values: Any) -> bool:
+    return isinstance(values, np.ndarray) or values.is_cpu
+
+
 def as_arrays(value: Any, twins: dict[int, Any] | None = None) -> Any:
     """A twin of `value` for reading, in which each tensor is an array over the same memory."""
     twins = {} if twins is None else twins

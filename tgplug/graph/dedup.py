@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from tgplug.errors import EventError
 from tgplug.graph.history import SOURCE, History
+from tgplug.graph.ragged import distinct
 
 # A GPU takes so many rows at once, and to find the distinct ones would make the host wait.
 _FEW_LEAVES = 1 << 15
@@ -20,8 +21,8 @@ _FEW_LEAVES = 1 << 15
 def unique_pairs(nodes: Tensor, t: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The distinct (node, time) pairs among [M]: their nodes [U], times [U] and the inverse [M]."""
     if not t.stride(0):  # One time, expanded.
-        nodes, inverse = nodes.unique(return_inverse=True)
-        return nodes, t[: len(nodes)].contiguous(), inverse
+        once, inverse = distinct(nodes.long())
+        return once.to(nodes.dtype), t[: len(once)].contiguous(), inverse
     times, slot = t.unique(return_inverse=True)
     width = max(len(times), 1)
     keys, inverse = (nodes.long() * width + slot).unique(return_inverse=True)
@@ -68,10 +69,10 @@ class NodeDedup(nn.Module):
         except RuntimeError as error:
             shapes = f"`t` has shape {list(t.shape)}, but `nodes` has {list(nodes.shape)}."
             raise EventError(shapes) from error
-        distinct, times, inverse = unique_pairs(nodes.flatten(), t.flatten())
-        z = self.encoder(distinct, times)
+        once, times, inverse = unique_pairs(nodes.flatten(), t.flatten())
+        z = self.encoder(once, times)
         self.requested += len(inverse)
-        self.computed += len(distinct)
+        self.computed += len(once)
 
         def spread(rows: Tensor) -> Tensor:
             return rows.index_select(0, inverse).view(*nodes.shape, *rows.shape[1:])

@@ -22,7 +22,8 @@ _EXACT_IN_FLOAT64 = 2**53
 _ATTRIBUTE = "attributes/"
 _TYPES = _ATTRIBUTE + "edge_type"
 _INDEX = "indexes/"
-_PARTS = ("start", "count", "room", "pool", "sizes")
+_PARTS = ("start", "count", "room", "links", "sizes")
+_NODE_BITS = 31
 _MOVED_AT_ONCE = 1 << 22
 
 hiding: ContextVar[Callable[[Tensor, Tensor, Tensor], Tensor] | None]
@@ -35,7 +36,8 @@ class NodeIndex:
 
     An entry is `2 * e_id + role`. Each node's entries lie side by side in one pool, in a slab
     that moves to the pool's end, twice as large, when it is full. Once the pool has grown by half,
-    it is laid out anew, without the gaps.
+    it is laid out anew, without the gaps. The pool's low bits hold the node across each event, so
+    that a walk need not look it up far away in the log.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -68,9 +70,9 @@ class NodeIndex:
         """The nodes that have an entry, sorted."""
         return where_set(self.counts)
 
-    def append(self, nodes: Tensor, entries: Tensor, num_events: int) -> None:
-        """Add rising `entries` [M] of `nodes` [M], after which the log holds `num_events`."""
-        self._num_events = num_events
+    def append(self, nodes: Tensor, entries: Tensor, history: History) -> None:
+        """Add rising `entries` [M] of `nodes` [M], which `history` has just gained."""
+        self._num_events = len(history)
         if not len(nodes):
             return
         nodes, entries = sort_by(nodes, entries)
@@ -96,7 +98,7 @@ class NodeIndex:
             self._start.data[nodes] = start.where(is_full, old_start)
             self._room.data[nodes] = room.maximum(self._room.data[nodes])
         _, places = spread(self._start.data[nodes] + count, added, len(entries))
-        self._pool.data[places] = entries
+        self._pool.data[places] = history.other_end(entries).bitwise_or_(entries << _NODE_BITS)
         self._count.data[nodes] = needed
         self._longest = max(self._longest, longest)
 
@@ -129,7 +131,11 @@ class NodeIndex:
 
     def at(self, places: Tensor) -> Tensor:
         """The entries at `places`, which count on from a slab's start."""
-        return gather(self._pool.data, places)
+        return gather(self._pool.data, places) >> _NODE_BITS
+
+    def across(self, places: Tensor) -> Tensor:
+        """The `other_end` of the entries at `places`."""
+        return gather(self._pool.data, places) & ((1 << _NODE_BITS) - 1)
 
     def nth_newest(self, nodes: Tensor, bound: Tensor | None, nth: Tensor) -> tuple[Tensor, Tensor]:
         """The `nth` [N] newest entries before `bound` [..., N], -1 if none; and their count."""
@@ -178,7 +184,7 @@ class NodeIndex:
         for block in range(blocks):
             old, new, count = (v[block::blocks] for v in (self._start.data, start, self.counts))
             row, places = spread(old, count, held if blocks == 1 else None)
-            pool.data[places + gather(new - old, row)] = self.at(places)
+            pool.data[places + gather(new - old, row)] = gather(self._pool.data, places)
         self._pool = pool
         self._start.data.copy_(start)
         self._room.data.copy_(room)
@@ -338,8 +344,8 @@ class History:
     def other_end(self, entries: Tensor) -> Tensor:
         """The node across the event from each index entry."""
         e_id = entries >> 1
-        ends = gather(self["src"], e_id), gather(self["dst"], e_id)
-        return library(e_id).where(entries & 1 == DESTINATION, *ends)
+        dst = gather(self["dst"], e_id)
+        return dst + (entries & 1) * (gather(self["src"], e_id) - dst)  # Faster than `where`.
 
     def neighbors(self, nodes: Tensor, t: Tensor | None, k: int) -> Neighbors:
         """The `k` newest events of `nodes` [B], in either direction, strictly before `t` [B]."""
@@ -472,7 +478,7 @@ class History:
         self._indexes = {name: NodeIndex(self.device) for name in self._selectors}
         lacking = dict(self._selectors)
         for name, index in self._indexes.items():
-            if stored and f"{_INDEX}{name}/sizes" in stored:
+            if stored and f"{_INDEX}{name}/links" in stored:
                 index.take(*(stored[f"{_INDEX}{name}/{part}"] for part in _PARTS))
                 del lacking[name]
         self._index_from(0, lacking)
@@ -484,12 +490,12 @@ class History:
             for name, selector in selectors.items():
                 if selector is both_ends:
                     entries = torch.arange(2 * first, 2 * len(self), device=self.device)
-                    self._indexes[name].append(nodes, entries, len(self))
+                    self._indexes[name].append(nodes, entries, self)
                 elif (ends := selector(self, first)) is not None:
                     is_mask = ends.dtype == torch.bool
                     picked = where_set((ends if is_mask else ends >= 0).flatten())
                     owners = (nodes if is_mask else ends.flatten()).index_select(0, picked)
-                    self._indexes[name].append(owners, picked.add_(2 * first), len(self))
+                    self._indexes[name].append(owners, picked.add_(2 * first), self)
         self._indexes_whole = True
 
 

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tgplug.graph.arrays import cast, library
+from tgplug.graph.arrays import cast, is_on_host, library
 
-_MANY = 1 << 12
+_MANY = 1 << 8
 _REDUCTIONS: dict[str, Any] = {"sum": np.add, "amax": np.maximum, "amin": np.minimum}
 
 
@@ -56,7 +56,7 @@ def where_set(mask: Tensor, count: int | None = None) -> Tensor:
 
 def where_each(*masks: Tensor) -> list[Tensor]:
     """`where_set` of several `masks`, for one wait in all."""
-    if isinstance(masks[0], np.ndarray) or masks[0].is_cpu:
+    if is_on_host(masks[0]):
         return [where_set(mask) for mask in masks]
     counts = numbers(*(mask.sum() for mask in masks))
     return list(map(where_set, masks, counts))
@@ -77,24 +77,29 @@ def find(table: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def sort_by(keys: Tensor, rising: Tensor) -> tuple[Tensor, Tensor]:
-    """`keys` [M] sorted stably, and `rising` [M] in that order. Neither may be negative."""
-    if keys.is_cpu and len(keys) > _MANY:
+    """`keys` [M] sorted stably, and `rising` [M], which is from 0, in that order."""
+    if is_on_host(keys) and len(keys) > _MANY:
         bits = int(rising[-1]).bit_length()
-        if int(keys.max()).bit_length() + bits < 64:
+        if int(abs(keys).max()).bit_length() + bits < 64:
             # NumPy sorts the two packed into one integer many times faster than torch sorts one.
-            packed = (keys << bits).bitwise_or_(rising)
-            packed.numpy().sort()
-            return packed >> bits, packed.bitwise_and_((1 << bits) - 1)
-    keys, order = keys.sort(stable=True)
-    return keys, rising[order]
+            packed = keys << bits
+            packed |= rising
+            np.asarray(packed).sort()
+            keys = packed >> bits
+            packed &= (1 << bits) - 1
+            return keys, packed
+    order = keys.argsort(stable=True)
+    return keys[order], rising[order]
 
 
 def distinct(keys: Tensor) -> tuple[Tensor, Tensor]:
     """The distinct `keys` [M], sorted, and the place of each key among them."""
-    if not isinstance(keys, np.ndarray):
-        return keys.unique(return_inverse=True)
-    order = keys.argsort()
-    keys = keys.take(order)
+    if isinstance(keys, Tensor):
+        if not keys.is_cpu:
+            return keys.unique(return_inverse=True)
+        found, place = distinct(keys.numpy())
+        return torch.from_numpy(found), torch.from_numpy(place)
+    keys, order = sort_by(keys, positions(keys))
     is_first = np.ones(len(keys), bool)
     is_first[1:] = keys[1:] != keys[:-1]
     place = np.empty_like(order)
@@ -236,7 +241,7 @@ class Grid:
         """The cell of each pair, or -1 if the row does not list the node."""
         if len(self.dst) == 1:
             column = gather(self._column, node.clip(max=len(self._column) - 1))
-            return library(row).where(column < 0, column, column + row * self.width)
+            return (column + row * self.width) | (column >> 63)  # A -1 has all bits set.
         keys = pair_key(row, node)
         place = torch.searchsorted(self._keys, keys).clamp(max=len(self._keys) - 1)
         return gather(self._cells, place).where(gather(self._keys, place) == keys, -1)

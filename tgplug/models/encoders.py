@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import leaky_relu
+from torch.nn.functional import embedding_bag, leaky_relu
 from torch_geometric.nn import TransformerConv
 from torch_geometric.nn.models.tgn import IdentityMessage, LastAggregator, TGNMemory
 from torch_geometric.utils import softmax
 
 from tgplug.graph.arrays import as_arrays
+from tgplug.graph.ragged import positions
 
 TIME_DIM = 16
 _SLOPE = 0.2
@@ -57,18 +58,24 @@ class AttentiveLayer(nn.Module):
     def forward(
         self, h: Tensor, edge_index: Tensor, edge_attr: Tensor, rows: int | None = None
     ) -> Tensor:
-        """The next layer of the first `rows` of `h`, or of all."""
+        """The next layer of the first `rows` of `h`, or of all. They hold the sorted centres."""
+        rows = len(h) if rows is None else rows
         neighbor, centre = edge_index
         as_centre, as_neighbor = self.attend_nodes(h).unbind(1)
         q = as_centre.index_select(0, centre) + as_neighbor.index_select(0, neighbor)
         q = leaky_relu(q + self.attend_edge(edge_attr).squeeze(1), _SLOPE)
-        alpha = softmax(q, centre, num_nodes=len(h)).unsqueeze(1)
+        alpha = softmax(q, centre, num_nodes=rows)
 
-        def pooled(values: Tensor) -> Tensor:
-            weighted = alpha * values
-            return weighted.new_zeros(len(h), values.size(1)).index_add_(0, centre, weighted)[:rows]
+        def pooled(values: Tensor, places: Tensor) -> Tensor:
+            if h.is_cpu and not (alpha.requires_grad or values.requires_grad):
+                # This makes no row for each edge, but it has no second derivative.
+                first = torch.searchsorted(centre, torch.arange(rows, device="cpu"))
+                weights = alpha.to(values.dtype)
+                return embedding_bag(places, values, first, mode="sum", per_sample_weights=weights)
+            weighted = alpha.unsqueeze(1) * values.index_select(0, places)
+            return weighted.new_zeros(rows, values.size(1)).index_add_(0, centre, weighted)
 
-        heard = self.neighbor(pooled(h.index_select(0, neighbor))) + self.edge(pooled(edge_attr))
+        heard = self.neighbor(pooled(h, neighbor)) + self.edge(pooled(edge_attr, positions(centre)))
         return self.own(h[:rows]) + heard
 
 
@@ -92,8 +99,8 @@ class TemporalEncoder(nn.Module):
         edge_attr = torch.cat([self.gaps(rel_t), msg], dim=1)
         h = self.project(x)
         for depth, conv in enumerate(self.convs):
-            # Nine rows in ten are neighbours, whose last layer nobody reads.
-            trims = conv is self.convs[-1] and isinstance(conv, AttentiveLayer)
+            # Nine rows in ten are neighbours, whose result nobody reads.
+            trims = len(self.convs) == 1 and isinstance(conv, AttentiveLayer)
             rows = (num_roots,) if trims else ()
             h = conv(h.relu() if depth else h, edge_index, edge_attr, *rows)
         return h

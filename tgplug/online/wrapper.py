@@ -15,7 +15,7 @@ from torch import Tensor
 from torch_geometric.data import TemporalData
 
 import tgplug  # Its `io` loads on first use, since that brings in pandas.
-from tgplug._common import Progress, require_count, silent
+from tgplug._common import Progress, require_count, reuse_freed_memory, silent
 from tgplug._defaults import EPOCHS
 from tgplug.adapters.step.model import StepModel
 from tgplug.core import State, TemporalModel, unpack_model, with_history
@@ -145,6 +145,7 @@ class OnlineMetaWrapper:
         replay: str | Callable[..., Events] | None = None,
     ) -> None:
         options = {name: value for name, value in locals().items() if name in NAMES}
+        reuse_freed_memory()
         self.model = model
         self.notes = {}
         self._ids: IdMap | None = None

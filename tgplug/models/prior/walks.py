@@ -129,10 +129,10 @@ class Walks(nn.Module):
             taken = taken * (partners.weight[chosen] > 0)
 
         partner, places = spread(start + count - taken, taken)
-        entries = index.at(places)
-        peer = moment.history.other_end(entries)
+        peer = index.across(places)
         others = where_set(peer != gather(partners.src[row], partner))
-        partner, entries, peer = (gather(each, others) for each in (partner, entries, peer))
+        partner, places, peer = (gather(each, others) for each in (partner, places, peer))
+        entries = index.at(places)
         row = gather(row, partner)
         e_id = entries >> 1
         age = moment[row].age(e_id) - _USUAL_AGE
@@ -141,7 +141,7 @@ class Walks(nn.Module):
         closeness = xp.exp(gather(-0.5 * (degree + log_rank), partner) - 0.2 * age)
         recent_from = start + count - _NEWEST_MEETINGS * (rank < _LATEST)
         mass = _weighed(pick(mass, partner) * step, moment[row], e_id)
-        is_recent = gather(places, others) >= gather(recent_from, partner)
+        is_recent = places >= gather(recent_from, partner)
         return _Meetings(row, peer, e_id, mass, closeness, is_recent)
 
     def _from_peers(
@@ -196,8 +196,9 @@ def _closest(row: Tensor, peer_of: Tensor, met: _Meetings, rows: int) -> tuple[T
     distance = (1 << 31) - 1 - cast(closeness.view(xp.int32), xp.int64)  # Such bits sort alike.
     peers, meetings = (count_by(owner, rows) for owner in (row, met.row))
     wanted = (_MOST_PEERS * (floats(peers) / floats(meetings)) ** 4).clip(min=_FEWEST_PEERS)
-    order = pair_key(row, distance).argsort(stable=True)
-    place = ragged.positions(row) - gather(peers.cumsum(0) - peers, row)
+    numbers = ragged.positions(row)
+    _, order = ragged.sort_by(pair_key(row, distance), numbers)
+    place = numbers - gather(peers.cumsum(0) - peers, row)
     return order, place < gather(wanted, row)
 
 
@@ -206,8 +207,7 @@ def _listed(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Of ranges of the index, the edges that lead to a candidate: their range, place and cell."""
     origin, places = spread(first, count)
-    ends = moment.history.other_end(moment.wanted("fresh").at(places))
-    cells = grid.cells(gather(row, origin), ends)
+    cells = grid.cells(gather(row, origin), moment.wanted("fresh").across(places))
     listed = where_set(cells >= 0)
     return gather(origin, listed), gather(places, listed), gather(cells, listed)
 
