@@ -37,7 +37,7 @@ def test_blocks_give_the_top_of_the_full_ranking(make, exclude_seen, own_times, 
 def test_the_top_through_groups_is_the_top(width):
     scores = torch.randn(3, width, generator=torch.Generator().manual_seed(0))
     scores[0, -1], scores[1, ::160] = 9, scores[1, ::160] + 9
-    assert_same(serving._largest(scores, 4), tuple(scores.topk(4)))
+    assert_same(serving.largest(scores, 4), tuple(scores.topk(4)))
 
 
 def test_rows_that_run_out_are_padded_and_k_is_capped():

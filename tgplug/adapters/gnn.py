@@ -304,7 +304,9 @@ class GNNModel(MessagePassingModel):
         shape = {"hops": self.num_layers, "size": self.num_neighbors}
         graph = sample_subgraph(self.history, nodes, t, index=self.neighbor_index, **shape)
         x = self.features(graph.n_id).to(self.dtype)
-        rel_t = self.clock.gap(graph.t, self.history["t"][graph.e_id]).to(self.dtype)
+        rel_t = self.clock.gap(graph.t, self.history["t"].index_select(0, graph.e_id)).to(
+            self.dtype
+        )
         msg = self.edge_features(graph.e_id)
         inner: list[Tensor] = []
         with ExitStack() as hooks:

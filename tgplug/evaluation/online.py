@@ -25,7 +25,7 @@ from tgplug.graph import Events, as_events
 from tgplug.graph.events import in_time_order, split_periods
 from tgplug.graph.ragged import find, pair_key, rank_in_group, reduce_by, running_sum, where_set
 from tgplug.online import OnlineMetaWrapper, Preset
-from tgplug.online.serving import Ranker
+from tgplug.online.serving import Ranker, largest
 from tgplug.online.settings import as_preset
 from tgplug.online.train.loop import Batch, MaskedEvents, Queries
 
@@ -350,7 +350,7 @@ def target_ranks(scores: Tensor, row: Tensor, column: Tensor, depth: int) -> Ten
     own = scores[row, column]
     others = scores.nan_to_num(torch.inf, torch.inf, -torch.inf)
     others[row, column] = -torch.inf
-    best = others.topk(min(depth, scores.size(1)), dim=1).values
+    best = largest(others, min(depth, scores.size(1)))[0]
     misses = scores.size(1) - torch.bincount(row, minlength=len(scores))
     misses_ahead = torch.minimum((best[row] >= own.unsqueeze(1)).sum(1), misses[row])
     place = own.nan_to_num(-torch.inf).argsort(descending=True).argsort()

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from tgplug.errors import EventError
 from tgplug.graph.history import SOURCE, History
-from tgplug.graph.ragged import distinct
+from tgplug.graph.ragged import distinct, gather
 
 # A GPU takes so many rows at once, and to find the distinct ones would make the host wait.
 _FEW_LEAVES = 1 << 15
@@ -122,15 +122,14 @@ def sample_subgraph(
     for hop in range(1, hops + 1):
         centre, entries = history.index(index).newest(nodes, history.bound(t), size)
         sampled.append(entries)
-        times.append(t[centre])
+        times.append(gather(t, centre))
         next_first = first + len(nodes)
         nodes = history.other_end(entries)
-        t = history["t"][entries >> 1]
         if hop < hops:
-            nodes, t, row = unique_pairs(nodes, t)
+            nodes, t, row = unique_pairs(nodes, history["t"][entries >> 1])
         elif nodes.is_cpu or len(nodes) > _FEW_LEAVES:
             # A leaf is only its features, whatever its time.
-            nodes, _, row = unique_pairs(nodes, t[:1].expand_as(t))
+            nodes, row = distinct(nodes)
         else:
             row = torch.arange(len(nodes), device=nodes.device)
         levels.append(nodes)

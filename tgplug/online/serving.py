@@ -326,7 +326,7 @@ def _top(
     model: HistoryModel, scores: Tensor, ids: Tensor, bound: Tensor, k: int
 ) -> tuple[Tensor, Tensor]:
     """`topk`, with ties going to the more visited: all that is known for a stranger's ranking."""
-    best, picked = _largest(scores, min(k + 1, len(ids)))
+    best, picked = largest(scores, min(k + 1, len(ids)))
     tied = where_set(((best[:, 1:] == best[:, :-1]) & (best[:, 1:] > -torch.inf)).any(1))
     picked = picked[:, :k]
     if len(tied):
@@ -341,7 +341,7 @@ def _top(
     return best[:, :k], picked
 
 
-def _largest(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+def largest(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """`topk` of each row. A CPU finds the maxima of groups far faster, and k groups hold all."""
     groups = scores.size(1) // _GROUP
     if groups < _GROUP * k or not scores.is_cpu:

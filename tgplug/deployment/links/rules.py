@@ -12,7 +12,7 @@ from tgplug.deployment.folder import compared
 from tgplug.evaluation.online import CUTOFFS, rank_sources
 from tgplug.graph import Events
 from tgplug.graph.events import split_periods
-from tgplug.graph.ragged import Grid, find, pair_key, reduce_by
+from tgplug.graph.ragged import Grid, find, positions, sort_by
 from tgplug.models.heuristics import DECAY_PER_PERIOD, last_links
 from tgplug.online import OnlineMetaWrapper
 from tgplug.online.serving import Ranker
@@ -22,7 +22,7 @@ from tgplug.online.update.arrival import Arrival, as_sent
 _POPULARITY_PERIODS = 30
 _POPULARITY_EVENTS = 1_000_000
 # A sample of the sources keeps scoring about as cheap as learning.
-_MOST_PAIRS = 20_000_000
+_MOST_PAIRS = 12_500_000
 _LEAST_SOURCES = 100
 _MOST_SOURCES = 2000
 _MOST_TYPES = 12
@@ -104,7 +104,7 @@ def _recent_visitors(past: Events, num_nodes: int) -> Tensor:
         wanted = weight > 0
         dst = period.dst[wanted]
         weight = weight[wanted].double()
-        pairs, pair = pair_key(period.src[wanted], dst).unique(return_inverse=True)
-        first = reduce_by(pair, torch.arange(len(pair), device=pair.device), len(pairs), "amin")
+        pairs, order = sort_by(period.src[wanted] * num_nodes + dst, positions(dst))
+        first = order[pairs.diff(prepend=pairs[:1] - 1) > 0]
         total.mul_(DECAY_PER_PERIOD).index_add_(0, dst[first], weight[first])
     return total

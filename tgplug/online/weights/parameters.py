@@ -230,7 +230,8 @@ class FixedWeights:
         self._encoders: dict[tuple[str, ...], list[str]] = {}
 
     def in_updates(self, settings: Settings, coming: Events) -> list[Tensor]:
-        weights = {} if settings.freeze == () else trainable(self.model)
+        may_have_any = settings.freeze != () and not self.model.is_built_in
+        weights = trainable(self.model) if may_have_any else {}
         if weights and tuple(weights) not in self._encoders:
             found = time_encoder_weights(self.model, coming[:_SAMPLE])
             self._encoders[tuple(weights)] = [name for name, w in weights.items() if w in found]
