@@ -90,7 +90,7 @@ def add_product(total: Any, left: Any, right: Any) -> Tensor:
     return total
 
 
-def linear(x: Any, weight: Any, bias: Any) -> Tensor:
+def linear(x: Any, weight: Any, bias: Any = None) -> Tensor:
     if not isinstance(x, np.ndarray):
         return nn.functional.linear(x, weight, bias)
     total = np.full((len(x), len(weight)), 0 if bias is None else bias, weight.dtype)

@@ -126,9 +126,7 @@ class IdMap:
             )
         flat = numbers.astype(np.int64).ravel()
         if numbers.ndim == 1 and len(flat) < _FEW:
-            return [
-                None if node < 0 else self._names[node].as_py() or None for node in flat.tolist()
-            ]
+            return [(node >= 0 and self._names[node].as_py()) or None for node in flat.tolist()]
         names = self._names.take(pa.array(flat, mask=flat < 0)).to_numpy(zero_copy_only=False)
         names[names == ""] = None
         nested: list[Any] = names.reshape(numbers.shape).tolist()

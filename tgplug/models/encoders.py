@@ -58,25 +58,26 @@ class AttentiveLayer(nn.Module):
     def forward(
         self, h: Tensor, edge_index: Tensor, edge_attr: Tensor, rows: int | None = None
     ) -> Tensor:
-        """The next layer of the first `rows` of `h`, or of all. They hold the sorted centres."""
+        """The next layer of the first `rows` of `h`, or of all. Edges come in order of centre."""
         rows = len(h) if rows is None else rows
         neighbor, centre = edge_index
         as_centre, as_neighbor = self.attend_nodes(h).unbind(1)
         q = as_centre.index_select(0, centre) + as_neighbor.index_select(0, neighbor)
         q = leaky_relu(q + self.attend_edge(edge_attr).squeeze(1), _SLOPE)
-        alpha = softmax(q, centre, num_nodes=rows)
+        centre = centre.clamp(max=rows)  # A spare row takes the edges of all others.
+        alpha = softmax(q, centre, num_nodes=rows + 1)
 
         def pooled(values: Tensor, places: Tensor) -> Tensor:
             if h.is_cpu and not (alpha.requires_grad or values.requires_grad):
                 # This makes no row for each edge, but it has no second derivative.
-                first = torch.searchsorted(centre, torch.arange(rows, device="cpu"))
+                first = torch.searchsorted(centre, torch.arange(rows + 1, device="cpu"))
                 weights = alpha.to(values.dtype)
                 return embedding_bag(places, values, first, mode="sum", per_sample_weights=weights)
             weighted = alpha.unsqueeze(1) * values.index_select(0, places)
-            return weighted.new_zeros(rows, values.size(1)).index_add_(0, centre, weighted)
+            return weighted.new_zeros(rows + 1, values.size(1)).index_add_(0, centre, weighted)
 
         heard = self.neighbor(pooled(h, neighbor)) + self.edge(pooled(edge_attr, positions(centre)))
-        return self.own(h[:rows]) + heard
+        return self.own(h[:rows]) + heard[:rows]
 
 
 class TemporalEncoder(nn.Module):
@@ -99,8 +100,8 @@ class TemporalEncoder(nn.Module):
         edge_attr = torch.cat([self.gaps(rel_t), msg], dim=1)
         h = self.project(x)
         for depth, conv in enumerate(self.convs):
-            # Nine rows in ten are neighbours, whose result nobody reads.
-            trims = len(self.convs) == 1 and isinstance(conv, AttentiveLayer)
+            # Nine rows in ten are neighbours, whose last layer nobody reads.
+            trims = conv is self.convs[-1] and isinstance(conv, AttentiveLayer)
             rows = (num_roots,) if trims else ()
             h = conv(h.relu() if depth else h, edge_index, edge_attr, *rows)
         return h
@@ -113,15 +114,14 @@ def one_by_one(model: Any, t: Tensor, batched: Embed) -> Embed:
     layer = as_arrays(model.gnn.convs[0])
     frequency = model.gnn.gaps.frequency.numpy()
     history = as_arrays(model.history)
+    index = history.index(model.neighbor_index)
     now = t.item()
 
     @np.errstate(all="ignore")
     def embed(node: Tensor) -> Tensor:
         if len(node) > 1:
             return batched(node)
-        _, entries = history.index(model.neighbor_index).newest(
-            node.numpy(), None, model.num_neighbors
-        )
+        _, entries = index.newest(node.numpy(), None, model.num_neighbors)
         rows = torch.from_numpy(np.concatenate([node.numpy(), history.other_end(entries)]))
         h = model.gnn.project(model.features(rows).to(model.dtype)).numpy()
         gap = (now - history["t"][entries >> 1]) / model.clock.unit

@@ -274,10 +274,9 @@ class Recommender:
         if not self.allow_self:
             row[slice(*ids.searchsorted([src.item(), src.item() + 1]))] = -np.inf
         # The k best are no worse than the k-th best of the maxima of some groups.
-        depth = max(min(len(row) // (_GROUP * k), _GROUP), 1)
-        maxima = np.fmax.reduce(
-            row[: len(row) // depth * depth].reshape(depth, -1), 0, initial=-np.inf
-        )
+        depth = min(len(row) // (_GROUP * k) or 1, _GROUP)
+        groups = row[len(row) % depth :].reshape(depth, -1)
+        maxima = np.fmax.reduce(groups, initial=-np.inf)
         maxima.partition(-k)
         (picked,) = (row >= max(maxima[-k], np.finfo(row.dtype).min)).nonzero()
         picked = picked[(-row[picked]).argsort()]

@@ -26,7 +26,7 @@ from tgplug.online.serving import CATALOGUE, Ranker, Recommender
 Among = Ids | Iterable[Ids] | Mapping[Any, Ids]
 Kind = str | int | None
 """The name of a type of event."""
-Part = tuple[Tensor | np.ndarray, Tensor, Tensor]
+Part = tuple[np.ndarray, Tensor, Tensor]
 """Of some rows of an answer: the place of the id that was asked about, a node or -1, a score."""
 _COLUMNS = ("source", "destination", "score")
 _NODES_AT_ONCE = 1 << 12
@@ -129,7 +129,7 @@ class Answers:
                 asked = src, dst, self.model.read_times(None, 1), self._typed(edge_type, len(src))
                 scores = torch.cat(self.ranker.each_block(lambda _, block: block[:, 0], *asked))
                 order = scores.argsort(descending=True, stable=True)[:k]
-                parts.append((torch.full_like(order, row), src[order], scores[order]))
+                parts.append((np.full(len(order), row), src[order], scores[order].double()))
         return self._table(("destination", "source", "score"), names, parts, [])[list(_COLUMNS)]
 
     def explain(
@@ -203,7 +203,7 @@ class Answers:
         best = pool[places]
         shown = best != nodes.unsqueeze(1)
         shown &= shown.cumsum(1) <= k
-        part = shown.nonzero()[:, 0], best[shown], scores[shown]
+        part = shown.numpy().nonzero()[0], best[shown], scores[shown]
         return self._table(("id", "similar", "score"), names, [part], unknown)
 
     def embeddings(self, given: Ids | None, role: Role) -> pd.DataFrame:
@@ -243,7 +243,7 @@ class Answers:
             query = self._typed(edge_type, len(rows))
             asking = src if len(groups) == 1 else src[rows]
             found, scores = best(asking.to(model.device), now, query, pool)
-            parts.append((np.array(rows).repeat(found.size(1)), found, scores))
+            parts.append((np.array(rows).repeat(found.size(1)), found, scores.double()))
         return self._table(_COLUMNS, names, parts, unknown)
 
     def _encoded(self, names: Sequence[str], role: Role) -> tuple[Tensor, list[str]]:
@@ -289,22 +289,13 @@ class Answers:
     def _table(
         self, columns: Sequence[str], names: list[str], parts: list[Part], unknown: list[str]
     ) -> pd.DataFrame:
-        arrays = (
-            [
-                np.ravel(one if isinstance(one, np.ndarray) else one.numpy(force=True))
-                for one in part
-            ]
-            for part in parts
-        )
+        arrays = ((row, *(one.numpy(force=True).ravel() for one in rest)) for row, *rest in parts)
         row, found, scores = map(np.concatenate, zip([np.arange(0)] * 3, *arrays, strict=True))
         order = row.argsort(kind="stable")
         order = order[found[order] >= 0]
         asked = np.array(names, dtype=object)[row[order]]
-        cells = (
-            asked,
-            np.array(self.ids.decode(found[order]), dtype=object),
-            scores[order].astype(float),
-        )
+        given = np.array(self.ids.decode(found[order]), dtype=object)
+        cells = asked, given, scores[order].astype(float)
         table = pd.DataFrame(dict(enumerate(cells)), copy=False)
         table.columns = _header(columns).view()
         table.attrs["unknown_ids"] = sorted(set(unknown))

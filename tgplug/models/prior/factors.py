@@ -63,7 +63,7 @@ class Affinity(NamedTuple):
         had = gather(self.vectors.in_past, self.vectors.places(partners.node))
         had *= (partners.sent > 0)[:, None]
         taste = sum_by(partners.row, had.T, len(partners.src)).T
-        scores = linear(_GAIN * taste, self.vectors.as_candidate, None)
+        scores = linear(_GAIN * taste, self.vectors.as_candidate)
         scores = gather(scores.ravel(), row * scores.shape[1] + gather(self.places, at))
         return xp.copysign(xp.log1p(abs(scores)), scores)
 

@@ -1,8 +1,7 @@
 """The networks that turn the prior's signals into logits."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
-from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,10 +15,9 @@ from tgplug.graph.arrays import add_product, as_arrays, cast, library, linear, s
 from tgplug.graph.ragged import Grid, gather, positions, sum_by, where_each
 from tgplug.models.attributes import NodeAttributes
 from tgplug.models.prior.factors import Factors, OfCells
-from tgplug.models.prior.habits import CHANNELS, VISITS_DIM, Habits
 from tgplug.models.prior.layers import mlp
 from tgplug.models.prior.overlap import Described, Overlap
-from tgplug.models.prior.partners import HABIT_DIM, PAIR_DIM, Partners
+from tgplug.models.prior.partners import CHANNELS, HABIT_DIM, PAIR_DIM, VISITS_DIM, Habits, Partners
 from tgplug.models.prior.signals import IS_COLD, NODE_DIM, Moment, node_signals
 from tgplug.models.prior.types import ANY, TREND_DIM, TYPE_DIM, Types
 from tgplug.models.prior.verdicts import Verdicts
@@ -139,15 +137,21 @@ class Networks(nn.Module):
         grid = dst.grid
         partner_cells = grid.cells(partners.row, partners.node)
         own_cells = grid.cells(positions(partners.src), partners.src)
-        reached = own_cells, partner_cells, *(walk.cells for walk in arrivals)
-        listed, cells, slot = _numbered(reached, len(own) * grid.width, partner_cells >= 0)
+        size = len(own) * grid.width
+        is_connected = xp.zeros(size + 1, dtype=xp.bool, device=own.device)
+        for some in (own_cells, partner_cells, *(walk.cells for walk in arrivals)):
+            is_connected[some] = xp.ones_like(some, dtype=xp.bool)  # The spare last takes each -1.
+        listed, cells = where_each(partner_cells >= 0, is_connected[:size])
+        slot = xp.empty(size, dtype=xp.int32, device=own.device)
+        slot[cells] = cast(positions(cells), xp.int32)
+
+        def slots(some: Tensor) -> Tensor:
+            return cast(gather(slot, some), xp.int64)
 
         row = cells // grid.width
         column = cells - row * grid.width
         target = column if len(dst.signals) == 1 else cells
-        masses = [
-            sum_by(cast(gather(slot, at), at.dtype), mass, len(cells)) for at, mass in arrivals
-        ]
+        masses = [sum_by(slots(at), mass, len(cells)) for at, mass in arrivals]
         logit = gather(own.ravel(), cells) / 3
         logit = xp.where(logit == logit, logit, 0).clip(-8, 8)
         match = xp.zeros_like(logit) if match is None else match[row, column]
@@ -159,34 +163,14 @@ class Networks(nn.Module):
         hidden = gather(dst.hidden.reshape(-1, _NARROW), target)
         hidden += gather(self.reached_source(source), row)
         add_product(hidden, signals, self.reached_cell.weight.T)
-        values = silu(hidden) @ self.reached[:_NARROW] + signals @ self.reached[_NARROW:]
+        values = linear(silu(hidden), self.reached[None, :_NARROW])
+        values = add_product(values, signals, self.reached[_NARROW:, None])[:, 0]
 
-        at = cast(gather(slot, gather(partner_cells, listed)), cells.dtype)
-        first, *later = self.pair
-        about = dst.signals.reshape(-1, dst.signals.shape[-1])
-        parts = gather(pairs, listed), gather(about, gather(target, at)), source, signals[at]
-        ends = list(accumulate(part.shape[1] for part in parts))
-        weights = [first.weight[:, start:end] for start, end in pairwise([0, *ends])]
-        # The first layer in parts, so that a source's share is computed once and not for each pair.
-        hidden = gather(linear(source, weights[2], first.bias), gather(row, at))
-        for place in (0, 1, 3):
-            add_product(hidden, parts[place], weights[place].T)
-        for layer in later:
-            hidden = layer(hidden)
-        values[at] = _PAIR_GAIN * hidden[:, 0]
+        at = slots(gather(partner_cells, listed))
+        about = gather(dst.signals.reshape(-1, dst.signals.shape[-1]), gather(target, at))
+        parts = gather(pairs, listed), about, gather(source, gather(row, at)), gather(signals, at)
+        values[at] = _PAIR_GAIN * self.pair(xp.concatenate(parts, 1))[:, 0]
         return cells, values
-
-
-def _numbered(reached: Sequence[Tensor], size: int, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The places in `mask`, the distinct ones of the `reached` cells, and [size] their numbers."""
-    xp = library(mask)
-    is_connected = xp.zeros(size + 1, dtype=xp.bool, device=mask.device)
-    for some in reached:
-        is_connected[some] = True  # The spare last place takes each -1.
-    listed, cells = where_each(mask, is_connected[:size])
-    slot = xp.empty(size, dtype=xp.int32, device=mask.device)
-    slot[cells] = cast(positions(cells), xp.int32)
-    return listed, cells, slot
 
 
 class Scorer(Networks):

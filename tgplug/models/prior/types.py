@@ -6,9 +6,8 @@ from torch import Tensor, nn
 from tgplug.graph.arrays import library
 from tgplug.graph.history import SOURCE
 from tgplug.graph.ragged import Grid, gather, positions, where_set
-from tgplug.models.prior.habits import CHANNELS
 from tgplug.models.prior.layers import PowerLaws
-from tgplug.models.prior.partners import Partners
+from tgplug.models.prior.partners import CHANNELS, Partners
 from tgplug.models.prior.signals import Moment, log_count
 from tgplug.models.prior.walks import Arrivals
 
