@@ -5,7 +5,6 @@ import torch
 from torch import nn
 
 from tests.devices.waits import HostWaits
-from tgplug.graph.ragged import running_sum
 
 REFUSED = {
     "mixed sum": lambda x: x + torch.ones(3),
@@ -59,12 +58,6 @@ def test_autocast_narrows_products_and_widens_sums(device):
     with torch.autocast(device.type):
         assert (x @ x).isinf().all()
         assert x.half().sum().dtype == torch.float32
-
-
-@pytest.mark.parametrize("size", [0, 1, 2, 7, 8, 9])
-def test_running_sums_need_no_cumsum(size, device):
-    values = torch.rand(size, dtype=torch.float64)
-    torch.testing.assert_close(running_sum(values.to(device)).cpu(), values.cumsum(0))
 
 
 def test_waits_are_counted(device):

@@ -3,7 +3,7 @@ from torch.nn.functional import leaky_relu
 from torch_geometric.data import TemporalData
 
 from tgplug.models import build_model
-from tgplug.models.encoders import AttentiveLayer
+from tgplug.models.catalog import AttentiveLayer
 
 
 def edges(*rows):

@@ -25,11 +25,10 @@ from tgplug.errors import CheckpointError
 from tgplug.graph import as_events
 from tgplug.graph.ragged import Grid
 from tgplug.models import build_model
+from tgplug.models.prior.earlier import FirstScorer, SecondScorer
 from tgplug.models.prior.factors import Factors
-from tgplug.models.prior.first import FirstScorer
 from tgplug.models.prior.partners import Partners
 from tgplug.models.prior.scorer import Scorer
-from tgplug.models.prior.second import SecondScorer
 from tgplug.models.prior.signals import Moment
 
 

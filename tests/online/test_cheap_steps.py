@@ -1,6 +1,5 @@
 """The short cuts that make steps cheap give what the long way gives."""
 
-import copy
 
 import pytest
 import torch
@@ -13,7 +12,6 @@ from tgplug import OnlineMetaWrapper, RecencyPrior, from_gnn
 from tgplug.core import HistoryModel
 from tgplug.models import build_model
 from tgplug.online import learner
-from tgplug.online.train.fit import _RowAdam
 from tgplug.online.weights.descent import adaptation
 from tgplug.online.weights.parameters import Trial
 
@@ -29,19 +27,6 @@ class Table(HistoryModel):
 
     def score_rows(self, src, dst, t):
         return self.ids(dst).squeeze(-1).expand(len(src), -1)
-
-
-def test_adam_on_rows_takes_the_steps_of_sparse_adam():
-    torch.manual_seed(0)
-    ours = nn.Parameter(torch.randn(9, 3))
-    theirs = copy.deepcopy(ours)
-    optimizers = {ours: _RowAdam([ours], lr=0.1), theirs: torch.optim.SparseAdam([theirs], lr=0.1)}
-    for _ in range(6):
-        gradient = (torch.randn(9, 3) * (torch.rand(9, 1) < 0.5)).to_sparse(1)
-        for table, optimizer in optimizers.items():
-            table.grad = gradient
-            optimizer.step()
-    torch.testing.assert_close(ours, theirs)
 
 
 @pytest.mark.parametrize(("events", "moved"), [(10, 4096), (2500, 5000), (4000, 6000)])

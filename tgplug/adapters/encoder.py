@@ -18,12 +18,8 @@ from torch.nn.functional import pad
 from torch_geometric.data import TemporalData
 
 from tgplug._common import require_count
-from tgplug.adapters.encoder_model import (
-    BorrowingModel,
-    EncoderModel,
-    LinkPredictor,
-    further_arguments,
-)
+from tgplug.adapters import encoder_model
+from tgplug.adapters.encoder_model import BorrowingModel, EncoderModel, LinkPredictor
 from tgplug.core import TemporalModel
 from tgplug.errors import EventError, ModelError
 from tgplug.graph import Events, History
@@ -83,7 +79,9 @@ def from_encoder(
     if not isinstance(encoder, nn.Module):
         raise ModelError(f"encoder must be a torch.nn.Module, not {type(encoder).__name__}.")
     usual = ["src", "dst", "t"] if pairs else ["nodes", "t"]
-    further = further_arguments(call or encoder, after=len(usual) + (call is not None))
+    further = encoder_model.further_arguments(
+        call or encoder, after=len(usual) + (call is not None)
+    )
     offered = ("history",) if x is None else ("history", "x")
     if missing := [name for name, needed in further.items() if needed and name not in offered]:
         listed = ", ".join(usual)

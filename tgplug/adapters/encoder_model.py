@@ -12,16 +12,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from tgplug._common import mode, safe_for_times, seeded, update_device_attributes
-from tgplug.core import ParameterGroup, State
+from tgplug.core import ParameterGroup, State, history_model
 from tgplug.core.features import NodeFeatures
-from tgplug.core.history_model import (
-    NODES_AT_ONCE,
-    HistoryModel,
-    Ranking,
-    float_like,
-    kept,
-    query_nodes,
-)
+from tgplug.core.history_model import HistoryModel, Ranking, float_like, kept, query_nodes
 from tgplug.errors import CheckpointError, EventError, ModelError
 from tgplug.graph.dedup import embed_ends, unique_pairs
 from tgplug.graph.history import hiding
@@ -209,7 +202,7 @@ class EncoderModel(BorrowingModel):
             return self._embed_once(nodes, t.expand(len(nodes)))
 
         def embed_all() -> Tensor:
-            blocks = [embed(block) for block in dst.split(NODES_AT_ONCE)]
+            blocks = [embed(block) for block in dst.split(history_model.NODES_AT_ONCE)]
             # A dot product is twice as fast on columns as on rows.
             return torch.cat([z.T for z in blocks], dim=1) if is_dot else torch.cat(blocks)
 

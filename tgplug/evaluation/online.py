@@ -23,7 +23,7 @@ from tgplug.core import TemporalModel
 from tgplug.errors import EventError, SettingError
 from tgplug.graph import Events, as_events
 from tgplug.graph.events import in_time_order, split_periods
-from tgplug.graph.ragged import find, pair_key, rank_in_group, reduce_by, running_sum, where_set
+from tgplug.graph.ragged import find, pair_key, rank_in_group, reduce_by, where_set
 from tgplug.online import OnlineMetaWrapper, Preset
 from tgplug.online.serving import Ranker, largest
 from tgplug.online.settings import as_preset
@@ -364,6 +364,6 @@ def recall_and_ndcg(ranks: Tensor, row: Tensor, k: int) -> tuple[Tensor, Tensor]
     _, source, count = row.unique(return_inverse=True, return_counts=True)
     hit = (ranks <= k).double()
     gain = reduce_by(source, hit / (ranks + 1).double().log2(), len(count), "sum")
-    ideal = running_sum(1 / torch.arange(2, k + 2, device=row.device).double().log2())
+    ideal = (1 / torch.arange(2, k + 2, device="cpu").double().log2()).cumsum(0).to(row.device)
     recall = reduce_by(source, hit, len(count), "sum") / count
     return recall, gain / ideal[count.clamp(max=k) - 1]

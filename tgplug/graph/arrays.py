@@ -6,7 +6,7 @@ share, and to the functions here and in `ragged`. What it calls a `Tensor` may t
 Large products stay with torch, so that a process has one pool of threads and not two.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from copy import copy
 from functools import partial
 from typing import Any
@@ -35,51 +35,34 @@ def as_arrays(value: Any, twins: dict[int, Any] | None = None) -> Any:
         return value.numpy(force=True)
     if isinstance(value, dict):
         return {key: twin_of(one) for key, one in value.items()}
-    if hasattr(value, "_fields"):
-        return value._make(map(twin_of, value))
-    if isinstance(value, nn.Sequential):
-        return _Chain(map(twin_of, value))
-    if isinstance(value, nn.SiLU):
-        return silu
+    if isinstance(value, list | tuple):
+        return getattr(value, "_make", list)(map(twin_of, value))
     if isinstance(value, nn.Module):
-        twin = _Linear() if isinstance(value, nn.Linear) else copy(value)
-        parts = {**dict(value.named_parameters(recurse=False)), **dict(value.named_children())}
-        vars(twin).update(twin_of(parts))
-        return twin
+        twin = copy(value)
+        children = twin_of(dict(value.named_children()))
+        vars(twin).update(twin_of(dict(value.named_parameters(recurse=False))), _modules=children)
+        if isinstance(twin, nn.Linear):
+            vars(twin)["forward"] = partial(linear, weight=twin.weight, bias=twin.bias)
+        return silu if isinstance(twin, nn.SiLU) else twin
     if hasattr(value, "__dict__") and not callable(value) and id(value) not in twins:
         twins[id(value)] = copy(value)
         vars(twins[id(value)]).update(twin_of(vars(value)))
     return twins.get(id(value), value)
 
 
-class _Linear:
-    weight: Tensor
-    bias: Tensor | None = None
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias)
-
-
-class _Chain(list[Callable[[Tensor], Tensor]]):
-    def __call__(self, x: Tensor) -> Tensor:
-        for layer in self:
-            x = layer(x)
-        return x
-
-
-def cast(values: Any, dtype: Any) -> Tensor:
+def cast(values: Any, dtype: Any) -> Any:
     return values.astype(dtype, copy=False) if isinstance(values, np.ndarray) else values.to(dtype)
 
 
-def floats(values: Any) -> Tensor:
+def floats(values: Any) -> Any:
     return values.astype(np.float32) if isinstance(values, np.ndarray) else values.float()
 
 
-def stack(rows: Sequence[Any]) -> Tensor:
+def stack(rows: Sequence[Any]) -> Any:
     return np.array(rows) if isinstance(rows[0], np.ndarray) else torch.stack(tuple(rows))
 
 
-def add_product(total: Any, left: Any, right: Any) -> Tensor:
+def add_product(total: Any, left: Any, right: Any) -> Any:
     """Add the product of two matrices to `total`, in place."""
     if not isinstance(total, np.ndarray):
         return total.addmm_(left, right)
@@ -90,14 +73,14 @@ def add_product(total: Any, left: Any, right: Any) -> Tensor:
     return total
 
 
-def linear(x: Any, weight: Any, bias: Any = None) -> Tensor:
+def linear(x: Any, weight: Any, bias: Any = None) -> Any:
     if not isinstance(x, np.ndarray):
         return nn.functional.linear(x, weight, bias)
     total = np.full((len(x), len(weight)), 0 if bias is None else bias, weight.dtype)
     return add_product(total, x, weight.T)
 
 
-def silu(x: Any) -> Tensor:
+def silu(x: Any) -> Any:
     """It may change `x`."""
     if not isinstance(x, np.ndarray):
         return nn.functional.silu(x)

@@ -196,7 +196,7 @@ class NodeIndex:
         found = start - 1
         last = start + count - 1
         limit = 2 * bound
-        longest = count.max(initial=0).item() if xp is np else self._longest  # A GPU would wait.
+        longest = int(xp.max(count, initial=0)) if xp is np else self._longest  # A GPU would wait.
         for bit in reversed(range(longest.bit_length())):
             probe = xp.minimum(found + (1 << bit), last)
             found = xp.where(self.at(probe.clip(min=0)) < limit, probe, found)

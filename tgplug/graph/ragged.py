@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from tgplug.graph.arrays import cast, is_on_host, library
 
@@ -92,7 +93,7 @@ def sort_by(keys: Tensor, rising: Tensor) -> tuple[Tensor, Tensor]:
     return keys[order], rising[order]
 
 
-def distinct(keys: Tensor) -> tuple[Tensor, Tensor]:
+def distinct(keys: Any) -> tuple[Tensor, Tensor]:
     """The distinct `keys` [M], sorted, and the place of each key among them."""
     if isinstance(keys, Tensor):
         if not keys.is_cpu:
@@ -143,21 +144,26 @@ def sum_by(group: Tensor, values: Tensor, size: int) -> Tensor:
     return values.new_zeros(len(values), size).scatter_add(1, group.expand_as(values), values)
 
 
+def sum_of_rows(
+    table: Tensor, places: Tensor, owner: Tensor, first: Tensor, weights: Tensor | None = None
+) -> Tensor:
+    """For n owners, whose runs start at `first` [n], the sum [n, D] of their `places` [P]."""
+    if isinstance(table, np.ndarray):
+        return sum_of_rows(*map(torch.from_numpy, (table, places, owner, first))).numpy()
+    weights = None if weights is None else weights.to(table.dtype)
+    if not table.requires_grad and (weights is None or not weights.requires_grad):
+        # This makes no row for each place, but it has no second derivative.
+        return embedding_bag(places, table, first, mode="sum", per_sample_weights=weights)
+    rows = table.index_select(0, places)
+    rows = rows if weights is None else weights.unsqueeze(1) * rows
+    return rows.new_zeros(len(first), rows.size(1)).index_add_(0, owner, rows)
+
+
 def pick(values: Tensor, places: Tensor) -> Tensor:
     """The columns `places` [P] of `values` [C, N]."""
     if isinstance(values, np.ndarray):
         return values.take(places, 1)
     return values.index_select(1, places)
-
-
-def running_sum(values: Tensor) -> Tensor:
-    """`cumsum` of floats [M], which raises on CUDA under deterministic algorithms."""
-    if values.is_cpu:
-        return values.cumsum(0)
-    for power in range((len(values) - 1).bit_length()):
-        reach = 1 << power
-        values = torch.cat([values[:reach], values[reach:] + values[:-reach]])
-    return values
 
 
 def rank_in_group(group: Tensor) -> Tensor:
@@ -256,11 +262,11 @@ class Grid:
             return scores.view(-1).index_add_(0, cells, values).view_as(scores)
         return scores + self.filled(scores.new_zeros(scores.numel()).index_copy(0, cells, values))
 
-    def lay_out(self, values: Tensor, row: Tensor, node: Tensor, rows: int) -> Tensor:
-        """The `values` [P] of distinct pairs as [`rows`, K], with 0 elsewhere."""
-        size = rows * self.width
-        spare = self.cells(row, node) % (size + 1)  # A last cell takes the pairs not listed.
-        return self.filled(values.new_zeros(size + 1).index_add(0, spare, values)[:size])
+    def add_pairs(self, scores: Tensor, row: Tensor, node: Tensor, values: Tensor) -> Tensor:
+        """As `add`, for distinct pairs, of which those that are not listed count for nothing."""
+        cells = self.cells(row, node)
+        listed = where_set(cells >= 0)
+        return self.add(scores, cells[listed], values[listed])
 
     def filled(self, flat: Tensor, beyond: float = 0) -> Tensor:
         """`flat` [B * K] as [B, K], with each value copied to all the cells of its node.

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import embedding_bag, pad
+from torch.nn.functional import pad
 
 from tgplug.core import HistoryModel, State, TemporalModel, TemporalState
 from tgplug.core.features import NodeFeatures
@@ -21,7 +21,7 @@ from tgplug.core.history_model import refuse_large_ids
 from tgplug.errors import EventError
 from tgplug.graph.arrays import cast, library
 from tgplug.graph.events import as_ids, refuse_rows
-from tgplug.graph.ragged import find, gather, rank_in_group, where_set
+from tgplug.graph.ragged import find, gather, rank_in_group, sum_of_rows, where_set
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -183,16 +183,6 @@ class DescribedFeatures(NodeFeatures):
         count = offsets.diff(append=offsets.new_full((1,), len(tokens))).clamp(min=1)
         total = sum_of_rows(self.values(rows), places, owner, offsets)
         return super().forward(n_id) + total / count.unsqueeze(1)
-
-
-def sum_of_rows(table: Tensor, places: Tensor, owner: Tensor, offsets: Tensor) -> Tensor:
-    """For each node of `tokens_of`, the sum [n, D] of the rows `places` [P] of `table`."""
-    if isinstance(table, np.ndarray):
-        return sum_of_rows(*map(torch.from_numpy, (table, places, owner, offsets))).numpy()
-    if not table.requires_grad:  # This is faster, but has no second derivative.
-        return embedding_bag(places, table, offsets, mode="sum")
-    rows = table.index_select(0, places)
-    return rows.new_zeros(len(offsets), rows.size(1)).index_add(0, owner, rows)
 
 
 def _changed(table: _Table, frame: pd.DataFrame, role: str, id_limit: int) -> _Table:

@@ -9,7 +9,7 @@ from tgplug.core import HistoryModel
 from tgplug.core.history_model import Ranking
 from tgplug.graph import Events, History
 from tgplug.graph.history import SOURCE
-from tgplug.graph.ragged import Grid, pair_key, rank_in_group, reduce_by, running_sum, where_set
+from tgplug.graph.ragged import Grid, pair_key, rank_in_group, reduce_by, where_set
 from tgplug.models.prior.signals import INDEXES
 
 DECAY_PER_PERIOD = 0.8
@@ -81,7 +81,7 @@ class Popularity(HistoryModel):
         first = reduce_by(pair, rows.where(weight > 0, len(rows)), len(pairs), "amin")
         dst, order = events.dst.sort(stable=True)
         counted = (weight.double() * (first[pair] == rows))[order]
-        running = running_sum(counted)
+        running = counted.cpu().cumsum(0).to(self.device)  # CUDA has no deterministic one.
         visitors = torch.empty_like(running)
         visitors[order] = running - (running - counted)[rows - rank_in_group(dst)]
         before = self._last_visit(events.dst, None)

@@ -30,17 +30,9 @@ from tgplug.online.update.contest import (
     held_out,
 )
 from tgplug.online.update.meta import meta_train
+from tgplug.online.weights import parameters
 from tgplug.online.weights.descent import Adaptation, adaptation
-from tgplug.online.weights.parameters import (
-    FixedWeights,
-    Overlay,
-    Trial,
-    ids_and_shared,
-    learning,
-    read_like,
-    restarted,
-    trainable,
-)
+from tgplug.online.weights.parameters import FixedWeights, Overlay, Trial, learning, trainable
 
 # Steps on a handful of events only add noise, so a tiny update waits until several times as many
 # have come. Where the history is short, its periods are too, and fewer events count as tiny.
@@ -285,7 +277,7 @@ class Lesson:
         settings = replace(self.settings, lr=contest.standings.lr)
         support = self._support()
         kept = int(sum(period.kept.sum() for period in support))
-        ids, shared = ids_and_shared(model, settings)
+        ids, shared = parameters.ids_and_shared(model, settings)
         steps = settings.steps or -(-kept // settings.rows_per_step(model, few_steps=True))
         passes = 1 if settings.steps else self.objective.passes
         outer_steps = int(steps * _OUTER_SHARE_OF_STEPS) if shared else 0
@@ -314,13 +306,13 @@ class Lesson:
                 lr=settings.lr,
             )
             weights = training.result()
-            starts = restarted(model, phases[-1].start, contest.fitted, settings)
+            starts = parameters.restarted(model, phases[-1].start, contest.fitted, settings)
             moments = dict(contest.moments)
             for phase in phases:
                 moments |= phase.moments()
                 if settings.is_contested:
                     phase.go_halfway_back()
-            halfway = read_like(model, weights) if settings.is_contested else {}
+            halfway = parameters.read_like(model, weights) if settings.is_contested else {}
         trained = replace(contest, learner=weights, halfway=halfway, moments=moments)
         return replace(trained, global_weights=starts), report
 

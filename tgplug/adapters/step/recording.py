@@ -19,20 +19,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tgplug.adapters.step.journal import (
-    ABSENT,
-    JSON_TYPES,
-    LARGE,
-    Change,
-    Path,
-    contents,
-    get,
-    kind_of,
-    put,
-    refusal,
-    shown,
-    slots,
-)
+from tgplug.adapters.step import journal
+from tgplug.adapters.step.journal import ABSENT, JSON_TYPES, LARGE, Change, Path, kind_of
 from tgplug.errors import ModelError
 
 _MANY = 64  # A dict with more entries is taken to have one for each node.
@@ -97,7 +85,7 @@ class Recording:
             return self._watch_table(_detached(part) if kind == "tensor" else part, path)
         if kind == "unknown":
             return self._refuse(part, path)
-        before = contents(part)
+        before = journal.contents(part)
         self._watched.append((path, part, before))
         for key in before if kind in ("list", "dict", "object") else ():
             if _can_stand_in(before, key):
@@ -107,7 +95,7 @@ class Recording:
                 inner = self.watch(before[key], (*path, key))
             if inner is not before[key]:
                 before[key] = inner
-                put(part, key, inner)
+                journal.put(part, key, inner)
         return part
 
     def detach(self) -> None:
@@ -116,9 +104,9 @@ class Recording:
             if isinstance(part, Tensor):
                 _detached(part)
             elif kind_of(part) in ("list", "dict", "object"):
-                for key, value in slots(part).items():
+                for key, value in journal.slots(part).items():
                     if value is not before.get(key) or isinstance(value, Tensor):
-                        put(part, key, self.detached(value, (*path, key)))
+                        journal.put(part, key, self.detached(value, (*path, key)))
         for _, stand_in in self._stand_ins:
             for key in stand_in.changed() if torch.is_grad_enabled() else ():
                 part = stand_in.real.get(key)
@@ -136,9 +124,9 @@ class Recording:
             return value
         if kind == "tuple":
             return _rebuilt(value, [self.detached(part, path, within) for part in value])
-        for key, part in slots(value).items() if kind in ("list", "dict", "object") else ():
+        for key, part in journal.slots(value).items() if kind in ("list", "dict", "object") else ():
             if (inner := self.detached(part, (*path, key), (*within, id(value)))) is not part:
-                put(value, key, inner)
+                journal.put(value, key, inner)
         return self._refuse(value, path) if kind == "unknown" else value
 
     def close(self) -> list[Change]:
@@ -148,8 +136,8 @@ class Recording:
         found = [_change(*watched) for watched in self._watched]
         for holder, stand_in in self._stand_ins:
             found.append(stand_in.change())
-            if get(holder, stand_in.path[-1]) is stand_in:
-                put(holder, stand_in.path[-1], stand_in.real)
+            if journal.get(holder, stand_in.path[-1]) is stand_in:
+                journal.put(holder, stand_in.path[-1], stand_in.real)
         found += [_changed_rows(*copy, is_exact=not self.strict) for copy in self._copies]
         found += [change for table in self._tables for change in reversed(table.log)]
         lost = [s.path for _, s in self._stand_ins if any(t._version != v for t, v in s.uncopied)]
@@ -163,8 +151,8 @@ class Recording:
     def require_complete(self) -> None:
         if self._lost:
             raise ModelError(
-                f"The step wrote into {shown(self._lost[0])} in a way that cannot be undone, so "
-                "restore your state. Store a new tensor there instead of changing one in place."
+                f"The step wrote into {journal.shown(self._lost[0])} in a way that cannot be "
+                "undone, so restore your state. Store a new tensor there, and change none in place."
             )
 
     def _watch_table(self, table: Any, path: Path) -> Any:
@@ -187,7 +175,7 @@ class Recording:
 
     def _refuse(self, part: Any, path: Path) -> Any:
         if self.strict:
-            raise refusal(path, part)
+            raise journal.refusal(path, part)
         return part
 
 
@@ -217,7 +205,7 @@ def _rebuilt(value: Any, parts: list[Any]) -> Any:
 
 
 def _change(path: Path, part: Any, before: Any) -> Change | None:
-    now = None if kind_of(part) == "sealed" else contents(part)
+    now = None if kind_of(part) == "sealed" else journal.contents(part)
     if isinstance(now, Tensor):  # For `tensor.data = ...`.
         is_same = (now.data_ptr(), now.shape) == (before.data_ptr(), before.shape)
         return None if is_same else Change(path, "whole", before)

@@ -8,7 +8,7 @@ about a tenth, so they are a function of the history and need no state.
 
 from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -91,7 +91,7 @@ class Factors:
 
         return by_row
 
-    def _prepare(self, history: History, end: int, dst: Tensor) -> Affinity:
+    def _prepare(self, history: History, end: int, dst: Tensor) -> Any:
         vectors = Vectors(*kept_each("factors", 3, partial(self._vectors, history, end)))
         return Affinity(vectors, kept("places", partial(vectors.places, dst.flatten())))
 

@@ -44,7 +44,7 @@ class PowerLaws(nn.Module):
         if xp is np:
             total = log_scale.repeat(len(logs[self.inputs[0]]), 1)
             add_product(
-                total, exponents, np.array([logs[name] for name in self.inputs], total.dtype)
+                total, exponents, xp.array([logs[name] for name in self.inputs], total.dtype)
             )
         else:
             inputs = torch.stack([logs[name].to(exponents.dtype) for name in self.inputs])

@@ -8,7 +8,7 @@ from tgplug.core.history_model import kept_each
 from tgplug.graph import ragged
 from tgplug.graph.arrays import cast, library, stack
 from tgplug.graph.ragged import count_by, find, gather, pair_key, pick, sum_by, where_set
-from tgplug.models.attributes import NodeAttributes, column_of, sum_of_rows
+from tgplug.models.attributes import NodeAttributes, column_of
 from tgplug.models.prior.layers import PowerLaws, mlp
 from tgplug.models.prior.partners import Partners
 from tgplug.models.prior.signals import log_count
@@ -27,7 +27,7 @@ class Described:
             owner, tokens, offsets = attributes.tokens_of(nodes)
             return *tokens.unique(return_inverse=True), owner, offsets
 
-        self.tokens, self.places, self.owner, self.offsets = kept_each("tokens", 4, parts)
+        self.tokens, *self.layout = kept_each("tokens", 4, parts)
         self.holders = attributes.holders(self.tokens)
         """How many nodes have each of `tokens`."""
 
@@ -82,15 +82,13 @@ class Overlap(nn.Module):
         worth = self.worth(cast(xp.concatenate([met.T, sizes.T, context], 1), source.dtype))[:, 0]
 
         def summed(of_value: Tensor) -> Tensor:
-            if len(candidates.offsets) == width:
+            places, owner, offsets = candidates.layout
+            if len(offsets) == width:
                 shape = len(candidates.tokens) + 1, rows
                 profile = xp.zeros(shape, dtype=of_value.dtype, device=of_value.device)
                 profile[place, row] = of_value
-                return sum_of_rows(
-                    profile, candidates.places, candidates.owner, candidates.offsets
-                ).T
-            owner = candidates.owner
-            at, found = find(keys, pair_key(owner // width, candidates.places))
+                return ragged.sum_of_rows(profile, places, owner, offsets).T
+            at, found = find(keys, pair_key(owner // width, places))
             matched = pad(of_value, (0, 1))[at.where(found, -1)]
             return of_value.new_zeros(rows * width).index_add(0, owner, matched).view(rows, -1)
 

@@ -16,11 +16,10 @@ from tgplug.graph.ragged import Grid, gather, positions, sum_by, where_each
 from tgplug.models.attributes import NodeAttributes
 from tgplug.models.prior.factors import Factors, OfCells
 from tgplug.models.prior.layers import mlp
+from tgplug.models.prior.meanings import ANY, TREND_DIM, TYPE_DIM, Types, Verdicts
 from tgplug.models.prior.overlap import Described, Overlap
 from tgplug.models.prior.partners import CHANNELS, HABIT_DIM, PAIR_DIM, VISITS_DIM, Habits, Partners
 from tgplug.models.prior.signals import IS_COLD, NODE_DIM, Moment, node_signals
-from tgplug.models.prior.types import ANY, TREND_DIM, TYPE_DIM, Types
-from tgplug.models.prior.verdicts import Verdicts
 from tgplug.models.prior.walks import WALK_DIM, Arrivals, Walks
 
 _NARROW = 32
@@ -109,7 +108,7 @@ class Networks(nn.Module):
         return Candidates(moment, grid, signals, appeal, hidden, described)
 
     def logits(self, dst: Candidates, found: Evidence, own: Tensor) -> Tensor:
-        """The model's `own` logits [B, K] with the prior."""
+        """The model's `own` logits [B, K] with the prior. An array is changed in place."""
         own = cast(own, self.trust.dtype)
         match = None
         if self.overlap is not None and dst.described is not None:
@@ -118,8 +117,8 @@ class Networks(nn.Module):
         cells, values = self._connected(dst, found, own, match)
         tastes = self.tastes(found)
         trust = self.trust * tastes[:, _RANK:]
-        is_array = isinstance(own, np.ndarray)
-        logits = np.multiply(own, trust, out=own) if is_array else (trust * own).contiguous()
+        xp = library(own)
+        logits = xp.multiply(own, trust, out=own) if xp is np else (trust * own).contiguous()
         if len(dst.appeal) == 1:
             add_product(logits, tastes[:, :_RANK], dst.appeal[0])
         else:
@@ -247,16 +246,14 @@ class Prepared(NamedTuple):
     """[B or 1, K] by everyone's weights, if the events have any."""
 
     def __call__(self, own: Tensor, src: Tensor, kind: Tensor | None = None) -> Tensor:
-        with full_precision(src.device):
-            return self.logits(own, src, kind)
-
-    def logits(self, own: Tensor, src: Tensor, kind: Tensor | None = None) -> Tensor:
-        found = self.scorer.evidence(self.dst, self.affinity, src, kind)
-        logits = self.scorer.logits(self.dst, found, own)
-        if self.standing is None:
-            return logits
-        logits += self.standing
-        return self.scorer.verdicts.add_own(logits, found.partners, self.dst.grid)
+        scorer, dst, affinity, standing = self
+        with full_precision(torch.device(src.device)):
+            found = scorer.evidence(dst, affinity, src, kind)
+            logits = scorer.logits(dst, found, own)
+            if standing is None:
+                return logits
+            logits += standing
+            return scorer.verdicts.add_own(logits, found.partners, dst.grid)
 
     def on_arrays(self) -> Callable[..., Tensor]:
         """The same function, several times faster for few sources."""
@@ -267,7 +264,7 @@ class Prepared(NamedTuple):
             own = own.to(self.scorer.trust.dtype).contiguous()
             arrays = [one.numpy() for one in (own, *asked)]
             for first in range(0, len(own), _ROWS_IN_CACHE):
-                twin.logits(*(one[first : first + _ROWS_IN_CACHE] for one in arrays))
+                twin(*(one[first : first + _ROWS_IN_CACHE] for one in arrays))
             return own
 
         return logits

@@ -17,11 +17,10 @@ from tgplug.graph import Events
 from tgplug.graph.history import as_kinds
 from tgplug.graph.ragged import Grid
 from tgplug.models.attributes import NodeAttributes
-from tgplug.models.prior.first import FirstScorer
+from tgplug.models.prior.earlier import EARLIER_INDEXES, FirstScorer, SecondScorer
+from tgplug.models.prior.meanings import ANY
 from tgplug.models.prior.scorer import Prepared, Scorer
-from tgplug.models.prior.second import EARLIER_INDEXES, SecondScorer
 from tgplug.models.prior.signals import INDEXES
-from tgplug.models.prior.types import ANY
 
 # On validation periods, a higher rate loses more on CollegeMsg than it gains on other data.
 _HIGHEST_RATE = 1e-3
@@ -148,7 +147,7 @@ class RecencyPrior(ModelWrapper):
         is_taken = asked is not None and asked.dim() == 1 and self.version > 2
         return [as_kinds(query["edge_type"])] if is_taken else []
 
-    def _prepare(self, grid: Grid, t: Tensor) -> Ranking:
+    def _prepare(self, grid: Grid, t: Tensor) -> Any:
         return self.scorer.prepare(self.history, grid, t, self.node_attributes)
 
     def _score_over_fixed_model(

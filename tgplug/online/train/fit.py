@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.linalg import vector_norm
+from torch.optim import SparseAdam
 from torch.utils._pytree import tree_map_only
 
 from tgplug._common import Progress, describe, rank_and_size, seeded, summed
@@ -33,6 +34,9 @@ from tgplug.storage.migrations import format_1_fit_settings, model_settings_of_a
 
 Value = TypeVar("Value")
 
+_OBSERVED_PERIODS = 30
+_KIND = "an unfinished fit"
+_AFFECT_TRAINING = ("loss", "negatives", "advance", "batch_size", "fit_lr", "seed", "freeze")
 _LOCAL_STEPS = 64
 # Processes that all make the same move get this many times that move. From 2 on, it could diverge.
 _GAIN = 1.5
@@ -47,12 +51,12 @@ class Adam:
         for (by_row, scale), weights in sorted(grouped(model).items()) if lr else ():
             # The fused step pairs values by their place in memory, which scrambles transposed ones.
             fused = all(weight.is_contiguous() for weight in weights.values())
-            kind = _RowAdam if by_row else partial(torch.optim.Adam, fused=fused)
+            kind = SparseAdam if by_row else partial(torch.optim.Adam, fused=fused)
             self._parts.append(kind(weights.values(), lr=lr * scale))
 
     def anneal(self, share: float) -> None:
         """Scale the dense rates. Tables keep theirs, since the newest ids are learned last."""
-        for part in (part for part in self._parts if not isinstance(part, _RowAdam)):
+        for part in (part for part in self._parts if not isinstance(part, SparseAdam)):
             part.param_groups[0]["lr"] = part.defaults["lr"] * share
 
     def forget(self, name: str) -> None:
@@ -85,34 +89,6 @@ class Adam:
                 if values
             }
             part.load_state_dict(part.state_dict() | {"state": state})
-
-
-class _RowAdam(torch.optim.SparseAdam):
-    """The same step on coalesced gradients, several times faster without sparse arithmetic."""
-
-    @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
-        (group,) = self.param_groups
-        first, second = group["betas"]
-        for table in (table for table in group["params"] if table.grad is not None):
-            rows = table.grad._indices()[0]
-            gradient = table.grad._values()
-            state = self.state[table]
-            if not state:
-                zeros = torch.zeros_like(table)
-                state.update(step=0, exp_avg=zeros, exp_avg_sq=zeros.clone())
-            state["step"] = step = state["step"] + 1
-            mean = state["exp_avg"].index_select(0, rows).lerp_(gradient, 1 - first)
-            square = state["exp_avg_sq"].index_select(0, rows).lerp_(gradient.square(), 1 - second)
-            state["exp_avg"].index_put_((rows,), mean)
-            state["exp_avg_sq"].index_put_((rows,), square)
-            rate = group["lr"] * (1 - second**step) ** 0.5 / (1 - first**step)
-            table.index_add_(0, rows, mean.div_(square.sqrt_().add_(group["eps"])).mul_(-rate))
-
-
-_OBSERVED_PERIODS = 30
-_KIND = "an unfinished fit"
-_AFFECT_TRAINING = ("loss", "negatives", "advance", "batch_size", "fit_lr", "seed", "freeze")
 
 
 @dataclass

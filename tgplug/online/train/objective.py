@@ -17,15 +17,8 @@ from tgplug.errors import ModelError, SettingError
 from tgplug.graph import Events
 from tgplug.graph.ragged import reduce_by, where_set
 from tgplug.online.settings import Settings
-from tgplug.online.train.loop import (
-    Batch,
-    MaskedEvents,
-    Queries,
-    even_shares,
-    sampler_for,
-    visit_batches,
-    visit_replayed,
-)
+from tgplug.online.train import loop
+from tgplug.online.train.loop import Batch, MaskedEvents, Queries, visit_batches
 from tgplug.online.weights.parameters import trainable
 
 _NEVER = -1e9
@@ -179,7 +172,7 @@ class Objective:
         model = self.model
         *earlier, last = model.training_stages()
         groups = [[period] for period in periods] if earlier else [periods]
-        for group, even in zip(groups, even_shares(steps or 0, len(groups)), strict=True):
+        for group, even in zip(groups, loop.even_shares(steps or 0, len(groups)), strict=True):
             share = None if steps is None else even
             for stage in (stage for stage in earlier if trainable(stage.module)):
                 start = model.snapshot(group[0].events.nodes)
@@ -283,13 +276,13 @@ class Objective:
             step(loss if stage.penalty is None else loss + _penalty(stage.penalty, batch))
 
         if settings.replay and is_update and steps and stage.select is None:
-            visit_replayed(settings.replay, model, periods, size, learn, steps, finish=finish)
+            loop.visit_replayed(settings.replay, model, periods, size, learn, steps, finish=finish)
         else:
             visit_batches(model, periods, settings.advance, size, learn, steps, finish=finish)
 
     def scores(self, score: Scorer, batch: Batch, *, pairwise: bool = False) -> Scores:
         """A row for each query if its negatives are shared, else for each link that counts."""
-        negatives = sampler_for(self.settings, self.model, pairwise, len(self.destinations))
+        negatives = loop.sampler_for(self.settings, self.model, pairwise, len(self.destinations))
         if not getattr(negatives, "shared", True):
             batch = batch.only(where_set(batch.weight > 0))
         t = batch.t.expand(len(batch.src))

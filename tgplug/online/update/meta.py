@@ -17,16 +17,9 @@ from tgplug.online.train.fit import Adam, Plan, Processes
 from tgplug.online.train.loop import MaskedEvents, reduced
 from tgplug.online.train.objective import Objective
 from tgplug.online.update.arrival import LOOKBACK
+from tgplug.online.weights import parameters
 from tgplug.online.weights.descent import Descent, adaptation, gradients
-from tgplug.online.weights.parameters import (
-    Trial,
-    Weights,
-    ids_and_shared,
-    learning,
-    standing_in,
-    tables,
-    trainable,
-)
+from tgplug.online.weights.parameters import Trial, Weights, learning, tables, trainable
 
 _QUERY_PERIODS, _QUERY_BATCHES = 2, 4
 _OUTER_SHARE_OF_FIT_LR = 0.1
@@ -77,7 +70,8 @@ class Task:
         def stand_in() -> None:
             stand_ins.close()
             fast.update({name: p + descent.offsets.get(name, 0) for name, p in start.items()})
-            stand_ins.enter_context(standing_in(self.model, {start[n]: fast[n] for n in start}))
+            moved: dict[Tensor, Tensor] = {weight: fast[name] for name, weight in start.items()}
+            stand_ins.enter_context(parameters.standing_in(self.model, moved))
 
         def step(loss: Tensor) -> None:
             descent.step(gradients(loss, fast, create_graph=True))
@@ -97,7 +91,7 @@ class Task:
     def _fixed(self) -> Weights:
         """The weights that the inner steps leave alone."""
         with frozen(self.never_adapted):
-            shared = ids_and_shared(self.model, self.objective.settings)[1]
+            shared = parameters.ids_and_shared(self.model, self.objective.settings)[1]
             adapted = trainable(self.model).keys() - shared.keys()
         return {name: p for name, p in trainable(self.model).items() if name not in adapted}
 

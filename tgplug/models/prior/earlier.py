@@ -1,6 +1,6 @@
-"""The first release's scorer, which a `RecencyPrior` takes on to load weights stored with it.
+"""The scorers of the first two releases, which a `RecencyPrior` takes on to load their weights.
 
-Stored priors depend on every number here, and on `Partners`, so no result may change.
+Stored priors depend on every number here, and on the parts that they share with today's scorer.
 """
 
 from collections.abc import Mapping
@@ -10,20 +10,31 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tgplug._common import full_precision
 from tgplug.core.history_model import Ranking
 from tgplug.graph import History
+from tgplug.graph.history import NodeIndex
 from tgplug.graph.ragged import Grid, find, pair_key, reduce_by, split_key
+from tgplug.models.attributes import NodeAttributes
 from tgplug.models.prior.layers import mlp
-from tgplug.models.prior.partners import HABIT_DIM, HALF_LIVES, Partners
-from tgplug.models.prior.second import EarlierMoment
-from tgplug.models.prior.signals import Moment
+from tgplug.models.prior.overlap import Overlap
+from tgplug.models.prior.partners import HABIT_DIM, HALF_LIVES, PAIR_DIM, Partners
+from tgplug.models.prior.scorer import Candidates, Evidence, Networks
+from tgplug.models.prior.signals import INDEXES, NTH, Moment, approval, node_signals
+from tgplug.models.prior.walks import WALK_DIM
 
+_NTH = {name: nth for name, nth in NTH.items() if name != "repeat"}
+_NODE_DIM = 37
+_WINDOW = 1024
+EARLIER_INDEXES = {
+    f"earlier {name}": partial(INDEXES[name], past="all") for name in ("fresh", "debut", "early")
+}
 _HIDDEN = 64
 _RANK = 16
-WINDOW = 256
+_FIRST_WINDOW = 256
 """How many of a source's newest events its pairs are read from."""
 # The age of a node's n-th newest event measures its rate, at a scale that grows with n.
-_NTH = {
+_FIRST_NTH = {
     "all": (1, 2, 4, 16, 64),
     "incoming": (1, 4, 16),
     "earlier fresh": (1, 2, 4, 8, 16, 32, 64),
@@ -33,9 +44,56 @@ _NTH = {
 _FAN_OUT = (16, 32, 4)
 _NEVER = 2.0
 
-NODE_DIM = sum(len(nth) + 1 for nth in _NTH.values()) + 2
-PAIR_DIM = 11 + len(HALF_LIVES)
-WALK_DIM = 4
+_FIRST_NODE_DIM = sum(len(nth) + 1 for nth in _FIRST_NTH.values()) + 2
+_FIRST_WALK_DIM = 4
+
+
+class EarlierMoment(Moment):
+    """Earlier priors counted a dislike as a meeting, and weights in proportion up to a limit."""
+
+    past_index = "all"
+
+    def wanted(self, name: str) -> NodeIndex:
+        return super().wanted(f"earlier {name}" if f"earlier {name}" in EARLIER_INDEXES else name)
+
+    def _tempered(self, multiple: Tensor) -> Tensor:
+        return multiple.clamp(0, 4)
+
+
+class SecondScorer(Networks):
+    version = 2
+
+    def __init__(self, *, with_attributes: bool) -> None:
+        widths = {"node": _NODE_DIM, "source": HABIT_DIM + _NODE_DIM, "pair": PAIR_DIM + 1}
+        super().__init__(**widths, cell=WALK_DIM, with_attributes=with_attributes)
+        if with_attributes:
+            self.overlap = Overlap(widths["source"], partners=32, for_cold=False)
+        self.heed_weights = nn.Parameter(torch.zeros(()))
+        # An unfinished fit stores Adam's state by the order of the weights.
+        self._parameters["reached"] = self._parameters.pop("reached")
+
+    def prepare(
+        self, history: History, grid: Grid, t: Tensor, attributes: NodeAttributes | None
+    ) -> Ranking:
+        with full_precision(t.device):
+            return partial(self, self.candidates(EarlierMoment(history, t), grid, attributes))
+
+    def about(self, moment: Moment, nodes: Tensor) -> Tensor:
+        return self._heeding(node_signals(moment, nodes, _NTH), approval(moment, nodes))
+
+    def forward(self, dst: Candidates, own: Tensor, src: Tensor) -> Tensor:
+        with full_precision(src.device):
+            partners = Partners(dst.moment, src, _WINDOW)
+            habits = (2 * partners.habits - 1).to(self.trust.dtype)
+            source = torch.cat([habits, self.about(dst.moment, src)], dim=1)
+            excess = 0 * partners.share if partners.weight is None else partners.weight - 1
+            pairs = self._heeding(partners.signals(), excess)
+            found = Evidence(partners, source, pairs, self.walks(partners, dst.grid), [])
+            return self.logits(dst, found, own)
+
+    def _heeding(self, signals: Tensor, of_weights: Tensor) -> Tensor:
+        heeded = self.heed_weights * of_weights.unsqueeze(-1)
+        return torch.cat([signals, heeded], dim=-1).to(self.trust.dtype)
 
 
 class FirstScorer(nn.Module):
@@ -44,11 +102,11 @@ class FirstScorer(nn.Module):
 
     def __init__(self, *, with_attributes: bool) -> None:
         super().__init__()
-        self.source = mlp(NODE_DIM + HABIT_DIM, _HIDDEN // 2, _RANK, last_bias=1.0)
-        self.target = mlp(NODE_DIM, _HIDDEN // 2, _RANK)
-        self.walk = mlp(NODE_DIM + HABIT_DIM, _HIDDEN // 2, WALK_DIM)
+        self.source = mlp(_FIRST_NODE_DIM + HABIT_DIM, _HIDDEN // 2, _RANK, last_bias=1.0)
+        self.target = mlp(_FIRST_NODE_DIM, _HIDDEN // 2, _RANK)
+        self.walk = mlp(_FIRST_NODE_DIM + HABIT_DIM, _HIDDEN // 2, _FIRST_WALK_DIM)
         self.trust = nn.Parameter(torch.ones(()))
-        self.pair = mlp(PAIR_DIM + 2 * NODE_DIM + HABIT_DIM, _HIDDEN, _HIDDEN, 1)
+        self.pair = mlp(PAIR_DIM + 2 * _FIRST_NODE_DIM + HABIT_DIM, _HIDDEN, _HIDDEN, 1)
 
     def prepare(self, history: History, grid: Grid, t: Tensor, attributes: object) -> Ranking:
         return partial(self, EarlierMoment(history, t), grid)
@@ -56,7 +114,7 @@ class FirstScorer(nn.Module):
     def forward(self, moment: Moment, grid: Grid, own: Tensor, src: Tensor) -> Tensor:
         dtype = self.trust.dtype
         bound = moment.bound.expand(len(src))
-        pairs = Partners(moment, src, WINDOW)
+        pairs = Partners(moment, src, _FIRST_WINDOW)
         source = torch.cat([node_features(moment, src, bound), pairs.habits], dim=1).to(dtype)
         target = self.target(node_features(moment, grid.dst, moment.bound[:, None]).to(dtype))
         weight = self.source(source)
@@ -69,15 +127,15 @@ class FirstScorer(nn.Module):
         bonus = self.pair(inputs.to(dtype)).squeeze(1).to(logits.dtype)
         row, node, reach = walk_features(pairs, bound)
         nearness = (self.walk(source).index_select(0, row) * reach).sum(1)
-        logits = self.trust * own + logits + grid.lay_out(bonus, pairs.row, pairs.node, len(src))
-        return logits + grid.lay_out(nearness, row, node, len(src))
+        logits = grid.add_pairs(self.trust * own + logits, pairs.row, pairs.node, bonus)
+        return grid.add_pairs(logits, row, node, nearness)
 
 
 def node_features(moment: Moment, nodes: Tensor, bound: Tensor) -> Tensor:
-    """[..., NODE_DIM] for `nodes` after the first `bound` events. Their shapes broadcast."""
+    """[..., _FIRST_NODE_DIM] for `nodes` after the first `bound` events. Their shapes broadcast."""
     bound = bound.unsqueeze(-1)
     columns = []
-    for name, nth in _NTH.items():
+    for name, nth in _FIRST_NTH.items():
         back = torch.tensor(nth, device=nodes.device)
         entries, count = moment.history.index(name).nth_newest(nodes, bound.squeeze(-1), back)
         columns += [_age(bound, entries >> 1), _squash(count).unsqueeze(-1)]
@@ -88,7 +146,7 @@ def node_features(moment: Moment, nodes: Tensor, bound: Tensor) -> Tensor:
 
 
 def pair_features(pairs: Partners, bound: Tensor) -> Tensor:
-    """[P, PAIR_DIM + NODE_DIM] of each pair and its partner, after the first `bound` [P] events."""
+    """Signals [P, ...] of each pair and its partner, after the first `bound` [P] events."""
     features = [
         *(_age(bound, e_id) for e_id in (pairs.last_sent, pairs.last_received, pairs.first)),
         _elapsed(pairs.moment.times, bound, pairs.last),
@@ -104,7 +162,7 @@ def pair_features(pairs: Partners, bound: Tensor) -> Tensor:
 def walk_features(partners: Partners, bound: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The rows [P] and nodes [P] that are no partner of a source, but a short walk away from it.
 
-    With them comes how much of the walk ends there [P, WALK_DIM], after two hops and after three.
+    With them comes how much of the walk ends there [P, 4], after two hops and after three.
     Two hops find friends of friends. Three find what others who visited the same items visited.
     """
     history = partners.moment.history

@@ -1,14 +1,25 @@
-"""What events of one type say about links of another: a view about a purchase, say."""
+"""What an event's type and weight say: a view about a purchase, say, or a dislike about a like."""
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import softplus
 
 from tgplug.graph.arrays import library
 from tgplug.graph.history import SOURCE
-from tgplug.graph.ragged import Grid, gather, positions, where_set
+from tgplug.graph.ragged import (
+    Grid,
+    distinct,
+    find,
+    gather,
+    pair_key,
+    positions,
+    reduce_by,
+    split_key,
+    where_set,
+)
 from tgplug.models.prior.layers import PowerLaws
-from tgplug.models.prior.partners import CHANNELS, Partners
-from tgplug.models.prior.signals import Moment, log_count
+from tgplug.models.prior.partners import CHANNELS, WINDOW, Partners
+from tgplug.models.prior.signals import Moment, approval, log_count
 from tgplug.models.prior.walks import Arrivals
 
 ANY = 0xFFFF
@@ -19,6 +30,8 @@ TREND_DIM = 3
 _VECTORS = 1024
 _NEWEST = 512
 _LARGEST_LOG = 6.0
+_OF_PAIR = 0.3
+_OF_APPROVAL = 0.1
 
 
 class Types(nn.Module):
@@ -62,3 +75,37 @@ class Types(nn.Module):
         elapsed = moment[row[listed]].elapsed(entries[listed] >> 1)
         mass = self.fading(rank=log_count(rank[listed]) - 3, elapsed=elapsed - 8)
         return Arrivals(cells[listed], mass)
+
+
+class Verdicts(nn.Module):
+    """Heavier events add a little. A weight below 0 takes away, and how much is learned.
+
+    No network sees the weights, so none can learn to turn them round.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.own_dislike = nn.Parameter(torch.tensor(3.0))
+        self.others_dislikes = nn.Parameter(torch.tensor(2.0))
+
+    def for_anyone(self, moment: Moment, nodes: Tensor) -> Tensor:
+        """[..., R] for the destinations `nodes` [..., R or 1]."""
+        indexes = moment.history.index("disliked"), moment.wanted("incoming")
+        dislikes, likes = (index.before(nodes, moment.cut)[1] for index in indexes)
+        penalty = softplus(self.others_dislikes) * dislikes / (dislikes + likes + 2)
+        return _OF_APPROVAL * approval(moment, nodes) - penalty
+
+    def add_own(self, logits: Tensor, partners: Partners, grid: Grid) -> Tensor:
+        """`logits` [B, K] with what each source itself has said. A later like lifts a dislike."""
+        xp = library(logits)
+        history = partners.moment.history
+        assert partners.weight is not None
+        row, entries = history.index("disliking").newest(partners.src, partners.moment.cut, WINDOW)
+        keys, pair = distinct(pair_key(row, history.other_end(entries)))
+        place, is_partner = find(pair_key(partners.row, partners.node), keys)
+        liked = xp.where(is_partner, xp.concatenate([partners.last_sent, partners.src])[place], -1)
+        stands = reduce_by(pair, entries >> 1, len(keys), "amax") > liked
+        penalty = softplus(self.own_dislike) if xp is torch else xp.logaddexp(0, self.own_dislike)
+        logits = grid.add_pairs(logits, *split_key(keys), -penalty * stands)
+        heavier = _OF_PAIR * xp.log(partners.weight)
+        return grid.add_pairs(logits, partners.row, partners.node, heavier)
