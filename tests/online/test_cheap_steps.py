@@ -1,6 +1,5 @@
 """The short cuts that make steps cheap give what the long way gives."""
 
-
 import pytest
 import torch
 from torch import nn

@@ -32,7 +32,8 @@ def as_arrays(value: Any, twins: dict[int, Any] | None = None) -> Any:
     twins = {} if twins is None else twins
     twin_of = partial(as_arrays, twins=twins)
     if isinstance(value, Tensor):
-        return value.numpy(force=True)
+        is_narrow = value.is_floating_point() and value.element_size() < 4  # Only features may be.
+        return value if is_narrow else value.numpy(force=True)
     if isinstance(value, dict):
         return {key: twin_of(one) for key, one in value.items()}
     if isinstance(value, list | tuple):

@@ -24,6 +24,7 @@ _TYPES = _ATTRIBUTE + "edge_type"
 _INDEX = "indexes/"
 _PARTS = ("start", "count", "room", "links", "sizes")
 _NODE_BITS = 31
+_MOST_EVENTS = 1 << (62 - _NODE_BITS)
 _MOVED_AT_ONCE = 1 << 22
 
 hiding: ContextVar[Callable[[Tensor, Tensor, Tensor], Tensor] | None]
@@ -360,6 +361,8 @@ class History:
     def conform(self, events: Events) -> Events:
         """`events` on this device, with times of a type that keeps them and the log's exact."""
         events = events.to(self.device)
+        if len(self) + len(events) > _MOST_EVENTS:
+            raise EventError(f"A history holds up to {_MOST_EVENTS:,} events. Set max_history.")
         if not len(self) or not len(events):
             return events
         width = events.msg.size(1)

@@ -93,7 +93,7 @@ def sort_by(keys: Tensor, rising: Tensor) -> tuple[Tensor, Tensor]:
     return keys[order], rising[order]
 
 
-def distinct(keys: Any) -> tuple[Tensor, Tensor]:
+def distinct(keys: Any) -> tuple[Any, Any]:
     """The distinct `keys` [M], sorted, and the place of each key among them."""
     if isinstance(keys, Tensor):
         if not keys.is_cpu:
@@ -103,7 +103,7 @@ def distinct(keys: Any) -> tuple[Tensor, Tensor]:
     keys, order = sort_by(keys, positions(keys))
     is_first = np.ones(len(keys), bool)
     is_first[1:] = keys[1:] != keys[:-1]
-    place = np.empty_like(order)
+    place = np.empty(len(keys), int)
     place[order] = is_first.cumsum() - 1
     return keys[is_first], place
 
@@ -138,8 +138,8 @@ def sum_by(group: Tensor, values: Tensor, size: int) -> Tensor:
     """The sums [C, size] of `values` [C, P] in each `group` [P]."""
     if isinstance(values, np.ndarray):
         sums = np.zeros((len(values), size), values.dtype)
-        for total, channel in zip(sums, values, strict=True):  # NumPy is fast only on flat ones.
-            np.add.at(total, group, channel)
+        cells = group + size * positions(values)[:, None]
+        np.add.at(sums.ravel(), cells.ravel(), values.ravel())  # It is fast only on flat arrays.
         return sums
     return values.new_zeros(len(values), size).scatter_add(1, group.expand_as(values), values)
 

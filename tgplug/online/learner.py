@@ -21,14 +21,7 @@ from tgplug.online.train.loop import MaskedEvents, reduced
 from tgplug.online.train.objective import Marks
 from tgplug.online.train.step_objective import objective_for
 from tgplug.online.update.arrival import Arrival, LateLabels, Merge, Window
-from tgplug.online.update.contest import (
-    GROSS,
-    REFERENCE,
-    Contest,
-    Guard,
-    HoldoutMetrics,
-    held_out,
-)
+from tgplug.online.update.contest import GROSS, REFERENCE, Contest, Guard, HoldoutMetrics, held_out
 from tgplug.online.update.meta import meta_train
 from tgplug.online.weights import parameters
 from tgplug.online.weights.descent import Adaptation, adaptation

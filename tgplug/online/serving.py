@@ -61,11 +61,10 @@ class Ranker:
 
     def fix(self) -> "Ranker":
         """Promise that the model will never change again, so that no call has to look."""
-        if not self._is_fixed:
-            with self.steady():
-                if self._remembered:
-                    self._check()
-                self._is_checked = self._is_fixed = True
+        with nullcontext() if self._is_fixed else self.steady():
+            if self._remembered:
+                self._check()
+            self._is_checked = self._is_fixed = True
         return self
 
     @contextmanager
@@ -246,8 +245,8 @@ class Recommender:
         k = min(self.k, len(candidates))
         if not len(src) or not k:
             return self._blank(src, k)
-        best_of = self._best_of_one if len(src) == 1 and src.is_cpu else self._best_of_each
-        use = partial(best_of, candidates, src, t, k)
+        is_one = len(src) == 1 and src.is_cpu
+        use = partial(self._best_of_one if is_one else self._best_of_each, candidates, src, t, k)
         ids, scores = zip(*self.ranker.each_block(use, src, candidates, t, query), strict=True)
         return (ids[0], scores[0]) if len(ids) == 1 else (torch.cat(ids), torch.cat(scores))
 
@@ -275,8 +274,7 @@ class Recommender:
             row[slice(*ids.searchsorted([src.item(), src.item() + 1]))] = -np.inf
         # The k best are no worse than the k-th best of the maxima of some groups.
         depth = min(len(row) // (_GROUP * k) or 1, _GROUP)
-        groups = row[len(row) % depth :].reshape(depth, -1)
-        maxima = np.fmax.reduce(groups, initial=-np.inf)
+        maxima = np.fmax.reduce(row[len(row) % depth :].reshape(depth, -1), initial=-np.inf)
         maxima.partition(-k)
         (picked,) = (row >= max(maxima[-k], np.finfo(row.dtype).min)).nonzero()
         picked = picked[(-row[picked]).argsort()]

@@ -4,7 +4,6 @@ import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -296,15 +295,9 @@ class Answers:
         asked = np.array(names, dtype=object)[row[order]]
         given = np.array(self.ids.decode(found[order]), dtype=object)
         cells = asked, given, scores[order].astype(float)
-        table = pd.DataFrame(dict(enumerate(cells)), copy=False)
-        table.columns = _header(columns).view()
+        table = pd.DataFrame(dict(zip(columns, cells, strict=True)), copy=False)
         table.attrs["unknown_ids"] = sorted(set(unknown))
         return table
-
-
-@cache  # It takes as long as the rest of a small table.
-def _header(columns: Sequence[str]) -> pd.Index:
-    return pd.Index(list(columns))
 
 
 def _list_of_each(

@@ -2,11 +2,10 @@
 
 from itertools import pairwise
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tgplug.graph.arrays import add_product, library
+from tgplug.graph.arrays import add_product, cast, library, stack
 
 _LARGEST_LOG = 8.0
 
@@ -39,14 +38,7 @@ class PowerLaws(nn.Module):
     def forward(self, **logs: Tensor) -> Tensor:
         """[C, P], from the logarithm [P] of each input."""
         xp = library(self.exponents)
-        log_scale = self.exponents[:, :1]
-        exponents = self.exponents[:, 1:]
-        if xp is np:
-            total = log_scale.repeat(len(logs[self.inputs[0]]), 1)
-            add_product(
-                total, exponents, xp.array([logs[name] for name in self.inputs], total.dtype)
-            )
-        else:
-            inputs = torch.stack([logs[name].to(exponents.dtype) for name in self.inputs])
-            total = torch.addmm(log_scale, exponents, inputs)
+        inputs = stack([cast(logs[name], self.exponents.dtype) for name in self.inputs])
+        log_scale = self.exponents[:, :1] + xp.zeros_like(inputs[:1])
+        total = add_product(log_scale, self.exponents[:, 1:], inputs)
         return xp.exp(total.clip(max=_LARGEST_LOG))

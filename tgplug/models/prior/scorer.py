@@ -1,7 +1,6 @@
 """The networks that turn the prior's signals into logits."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,8 +53,7 @@ class Evidence(NamedTuple):
     pairs: Tensor
     """Signals [P, ...] of the partners."""
     arrivals: list[Arrivals]
-    of_cells: list[Callable[[Tensor, Tensor], Tensor]]
-    """Each gives a signal [M] for M pairs, from their rows and their candidates' places."""
+    of_cells: list[OfCells]
 
 
 class Networks(nn.Module):
@@ -109,6 +107,7 @@ class Networks(nn.Module):
 
     def logits(self, dst: Candidates, found: Evidence, own: Tensor) -> Tensor:
         """The model's `own` logits [B, K] with the prior. An array is changed in place."""
+        xp = library(own)
         own = cast(own, self.trust.dtype)
         match = None
         if self.overlap is not None and dst.described is not None:
@@ -117,7 +116,6 @@ class Networks(nn.Module):
         cells, values = self._connected(dst, found, own, match)
         tastes = self.tastes(found)
         trust = self.trust * tastes[:, _RANK:]
-        xp = library(own)
         logits = xp.multiply(own, trust, out=own) if xp is np else (trust * own).contiguous()
         if len(dst.appeal) == 1:
             add_product(logits, tastes[:, :_RANK], dst.appeal[0])
@@ -155,7 +153,7 @@ class Networks(nn.Module):
         logit = xp.where(logit == logit, logit, 0).clip(-8, 8)
         match = xp.zeros_like(logit) if match is None else match[row, column]
         is_source = cells == gather(own_cells, row)
-        others = [logit, match, is_source, *(signal(row, target) for signal in of_cells)]
+        others = [logit, match, is_source, *(of(partners, row, target) for of in of_cells)]
         others = [cast(signal, source.dtype)[None] for signal in others]
         signals = cast(xp.concatenate([xp.log1p(xp.concatenate(masses)), *others]).T, source.dtype)
 
@@ -233,7 +231,7 @@ class Scorer(Networks):
         source = xp.concatenate([habits, self.about(moment, src), visits, asked], 1)
         pairs = xp.concatenate([cast(partners.signals(), counts.dtype), counts], 1)
         arrivals = [*self.walks(partners, dst.grid), trend]
-        return Evidence(partners, source, pairs, arrivals, [partial(affinity, partners)])
+        return Evidence(partners, source, pairs, arrivals, [affinity])
 
 
 class Prepared(NamedTuple):
