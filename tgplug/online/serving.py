@@ -21,7 +21,7 @@ from tgplug.graph.ragged import find, gather, pair_key, reduce_by, split_key, wh
 from tgplug.models import RecencyPrior
 
 Value = TypeVar("Value")
-_SCORES_AT_ONCE = 6_500_000  # From 32 MB on, the usual allocator asks the system anew each time.
+_SCORES_AT_ONCE = 8_000_000  # Just under the size at which `reuse_freed_memory` ends.
 _SOURCES_AT_ONCE = 256
 _SAMPLED = 1024
 _GROUP = 32
@@ -134,6 +134,7 @@ class Ranker:
         `dst` [C] is sorted and distinct, `t` is [B or 1], and `scores` [rows, C] are on the device.
         """
         height = max(min(_SCORES_AT_ONCE // len(dst), _SOURCES_AT_ONCE), 1)
+        height = 1 << (height.bit_length() - 1)  # Products are slower on odd numbers of rows.
         t = t[:1] if len(t) > 1 and bool((t == t[0]).all()) else t
         results = []
         with self.reading():

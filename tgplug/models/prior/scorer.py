@@ -165,7 +165,7 @@ class Networks(nn.Module):
 
         at = slots(gather(partner_cells, listed))
         about = gather(dst.signals.reshape(-1, dst.signals.shape[-1]), gather(target, at))
-        parts = gather(pairs, listed), about, gather(source, gather(row, at)), gather(signals, at)
+        parts = gather(pairs, listed), about, gather(source, gather(row, at)), signals[at]
         values[at] = _PAIR_GAIN * self.pair(xp.concatenate(parts, 1))[:, 0]
         return cells, values
 
