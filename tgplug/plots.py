@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -36,6 +37,8 @@ _METRIC = "recall@20"
 _COLORS = ("#0072b2", "#d55e00", "#009e73", "#000000", "#cc79a7", "#e69f00", "#56b4e9", "#777777")
 # Marker and dash differ as well as colour.
 _STYLES = {"color": _COLORS, "marker": [*"os^Dv<>P"], "linestyle": ("-", "--", "-.", ":") * 2}
+# On a broken axis, the heights at which the lower range starts and ends, and then the upper.
+_BREAK = (0, 0.2, 0.25, 1)
 _PANELS_A_ROW = 4
 _MOST_TASKS_WITH_NUMBERS = 8
 
@@ -102,9 +105,39 @@ def _figure(results: Results, *panels: Callable[[Axes, Results], None]) -> Figur
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
         draw(axes, results)
+        if ends := _ends_around_gap(axes):
+            _break(axes, ends)
     names = [result.name.replace("$", r"\$") for result in results]
     figure.legend(axes.lines[: len(results)], names, loc="outside right upper", frameon=False)
     return figure
+
+
+def _ends_around_gap(axes: Axes) -> list[float]:
+    """The lower series' range and the upper's, if a gap between them would squash the upper."""
+    series = ([y for y in np.asarray(line.get_ydata()) if math.isfinite(y)] for line in axes.lines)
+    spans = sorted((min(values), max(values)) for values in series if values)
+    # At least two stay above, or there would be no differences to bring out.
+    for cut in range(1, len(spans) - 1):
+        lowest, below, above, highest = (
+            end(part) for part in (spans[:cut], spans[cut:]) for end in (np.min, np.max)
+        )
+        gap = above - below
+        if gap > (highest - lowest) / 2 and gap > highest / 4:
+            return [lowest - gap / 40, below + gap / 40, above - gap / 80, highest + gap / 80]
+    return []
+
+
+def _break(axes: Axes, ends: list[float]) -> None:
+    """Squeeze out of the y axis what lies between the inner two of the four `ends`."""
+    scale = partial(np.interp, xp=ends, fp=_BREAK), partial(np.interp, xp=_BREAK, fp=ends)
+    axes.set_yscale("function", functions=scale)
+    ticks = []
+    for (low, high), most in ((ends[:2], 2), (ends[2:], 6)):
+        nice = MaxNLocator(most, steps=[1, 2, 5, 10]).tick_values(low, high)
+        ticks += [tick for tick in nice if low <= tick <= high]
+    axes.set(yticks=ticks, ylim=(ends[0], ends[3]))
+    slash: dict[str, Any] = {"marker": [(-1, -0.5), (1, 0.5)], "markersize": 10, "color": "black"}
+    axes.plot([0, 0], _BREAK[1:3], ls="", transform=axes.transAxes, clip_on=False, **slash)
 
 
 def _per_period(axes: Axes, results: Results) -> None:
