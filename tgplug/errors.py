@@ -1,15 +1,5 @@
 """The errors that tgplug raises on purpose. Each message names the cause and the cure."""
 
-__all__ = [
-    "CheckpointError",
-    "DataError",
-    "EventError",
-    "LateEventError",
-    "ModelError",
-    "SettingError",
-    "TgplugError",
-]
-
 
 class TgplugError(Exception):
     """Base of every error below. The call that raised it changed nothing."""

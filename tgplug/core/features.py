@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
-from torch.nn.functional import pad
+from torch.nn.functional import embedding, pad
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from tgplug.errors import EventError
@@ -46,10 +46,7 @@ class NodeFeatures(nn.Module):
     def forward(self, n_id: Tensor) -> Tensor:
         known = n_id < len(self.weight)
         n_id = n_id * known
-        if self.table is None:
-            rows = self.fixed.index_select(0, n_id.flatten()).view(*n_id.shape, self.fixed.size(1))
-        else:
-            rows = self.table(n_id)
+        rows = embedding(n_id, self.fixed) if self.table is None else self.table(n_id)
         return rows if known.is_cpu and known.all() else rows * known.unsqueeze(-1)
 
     def take(self, rows: Tensor) -> None:

@@ -48,10 +48,8 @@ def where_set(mask: Tensor, count: int | None = None) -> Tensor:
 
     Indexing by a mask waits for a GPU each time. This waits once, or never, given their `count`.
     """
-    if isinstance(mask, np.ndarray):
-        return mask.nonzero()[0]
-    if count is None or mask.is_cpu:
-        return mask.nonzero().squeeze(1)
+    if count is None or is_on_host(mask):
+        return library(mask).where(mask)[0]
     return torch.searchsorted(mask.cumsum(0), torch.arange(count, device=mask.device), right=True)
 
 

@@ -249,7 +249,7 @@ class Recommender:
         is_one = len(src) == 1 and src.is_cpu
         use = partial(self._best_of_one if is_one else self._best_of_each, candidates, src, t, k)
         ids, scores = zip(*self.ranker.each_block(use, src, candidates, t, query), strict=True)
-        return (ids[0], scores[0]) if len(ids) == 1 else (torch.cat(ids), torch.cat(scores))
+        return (ids[0], scores[0]) if is_one else (torch.cat(ids), torch.cat(scores))
 
     def _best_of_each(
         self, candidates: Tensor, src: Tensor, t: Tensor, k: int, rows: slice, scores: Tensor

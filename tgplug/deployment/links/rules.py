@@ -87,7 +87,7 @@ class _Rule(HistoryModel):
         self._own_first = own_first
 
     def score_rows(self, src: Tensor, dst: Tensor, t: Tensor, **query: Tensor) -> Tensor:
-        scores = self._level[dst].expand(len(src), -1).clone(memory_format=torch.contiguous_format)
+        scores = self._level[dst].repeat(len(src), 1)
         if self._own_first:
             grid = Grid(dst, self.num_nodes, distinct=True)
             times = self.history["t"]

@@ -4,19 +4,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
+from tgplug.graph import ragged
 from tgplug.graph.arrays import library
 from tgplug.graph.history import SOURCE
-from tgplug.graph.ragged import (
-    Grid,
-    distinct,
-    find,
-    gather,
-    pair_key,
-    positions,
-    reduce_by,
-    split_key,
-    where_set,
-)
+from tgplug.graph.ragged import Grid, find, gather, pair_key, reduce_by, split_key, where_set
 from tgplug.models.prior.layers import PowerLaws
 from tgplug.models.prior.partners import CHANNELS, WINDOW, Partners
 from tgplug.models.prior.signals import Moment, approval, log_count
@@ -69,7 +60,7 @@ class Types(nn.Module):
     def trend(self, moment: Moment, kind: Tensor, grid: Grid) -> Arrivals:
         """The destinations of the newest events of each `kind` [B], by anyone."""
         row, entries = moment.history.index("by type").newest(kind, moment.cut, _NEWEST)
-        rank = library(row).searchsorted(row, row, side="right") - 1 - positions(row)
+        rank = library(row).searchsorted(row, row, side="right") - 1 - ragged.positions(row)
         cells = grid.cells(row, gather(moment.history["dst"], entries >> 1))
         listed = where_set(cells >= 0)
         elapsed = moment[row[listed]].elapsed(entries[listed] >> 1)
@@ -101,7 +92,7 @@ class Verdicts(nn.Module):
         history = partners.moment.history
         assert partners.weight is not None
         row, entries = history.index("disliking").newest(partners.src, partners.moment.cut, WINDOW)
-        keys, pair = distinct(pair_key(row, history.other_end(entries)))
+        keys, pair = ragged.distinct(pair_key(row, history.other_end(entries)))
         place, is_partner = find(pair_key(partners.row, partners.node), keys)
         liked = xp.where(is_partner, xp.concatenate([partners.last_sent, partners.src])[place], -1)
         stands = reduce_by(pair, entries >> 1, len(keys), "amax") > liked

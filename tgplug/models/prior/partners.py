@@ -43,7 +43,7 @@ class Partners:
         self.event_row = row
         self.entries = entries
         self.length = length = count_by(row, len(src))
-        self.back = gather(length.cumsum(0) - 1, row) - ragged.positions(row)
+        self.back = gather(length.cumsum(0) - 1, row) - positions(row)
         keys, self.pair = ragged.distinct(pair_key(row, moment.history.other_end(entries)))
         self.row, self.node = split_key(keys)
         e_id = entries >> 1

@@ -26,11 +26,8 @@ from tgplug.models.prior.signals import INDEXES
 _HIGHEST_RATE = 1e-3
 _UNTYPED = 0.1
 _TYPED_FIT_STEPS = 150
-_TELLING: tuple[tuple[str, Any], ...] = (
-    ("walk.0.weight", FirstScorer),
-    ("heed_weights", SecondScorer),
-    ("trust", Scorer),
-)
+_TELLING: dict[str, Any] = {"walk.0.weight": FirstScorer, "heed_weights": SecondScorer}
+"""A weight that only an earlier scorer has."""
 
 
 class RecencyPrior(ModelWrapper):
@@ -121,8 +118,8 @@ class RecencyPrior(ModelWrapper):
 
     def _take_stored_scorer(self, weights: Mapping[str, Tensor], prefix: str) -> None:
         if f"{prefix}scorer.trust" in weights:
-            stored = next(kind for name, kind in _TELLING if f"{prefix}scorer.{name}" in weights)
-            if stored.version != self.version:
+            found = (kind for name, kind in _TELLING.items() if f"{prefix}scorer.{name}" in weights)
+            if (stored := next(found, Scorer)).version != self.version:
                 self._build_scorer(stored)
 
     def _build_scorer(self, kind: type[Scorer | SecondScorer | FirstScorer]) -> None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tgplug._common import mode
+from tgplug._common import mode, overridden
 from tgplug.core import HistoryModel, TemporalModel
 from tgplug.core.freezing import time_encoder_weights
 from tgplug.errors import SettingError
@@ -158,18 +158,17 @@ def learning(model: nn.Module, *, statistics: bool, sparse: bool = True) -> Iter
 
     Without `statistics`, normalisation layers keep their running means.
     """
-    was_sparse = {
-        m: m.sparse for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)
-    }
+    ids = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
+    by_rows = [table for table in ids if sparse and not table.scale_grad_by_freq]
     norms = (m for m in model.modules() if getattr(m, "track_running_stats", False))
     # Autocast would go on using its low-precision copies of weights that have since moved.
     caches_casts = torch.is_autocast_cache_enabled()
     try:
         torch.set_autocast_cache_enabled(False)
         torch.clear_autocast_cache()
-        for table in was_sparse:
-            table.sparse = sparse and not table.scale_grad_by_freq
         with (
+            overridden(ids, "sparse", False),
+            overridden(by_rows, "sparse", True),
             torch.inference_mode(False),
             torch.enable_grad(),
             mode(model, training=True),
@@ -178,8 +177,6 @@ def learning(model: nn.Module, *, statistics: bool, sparse: bool = True) -> Iter
             yield
     finally:
         torch.set_autocast_cache_enabled(caches_casts)
-        for table, flag in was_sparse.items():
-            table.sparse = flag
 
 
 @contextmanager
