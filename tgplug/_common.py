@@ -20,7 +20,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from tgplug.errors import ModelError, SettingError
+from tgplug.errors import SettingError
 
 _PRODUCTS = ("linear", "matmul", "__matmul__", "mm", "bmm")
 
@@ -67,14 +67,6 @@ def describe(value: object) -> str:
     if is_dataclass(value) and " at 0x" not in repr(value):
         return repr(value)
     return getattr(value, "__qualname__", type(value).__qualname__)
-
-
-def require_float64(device: torch.device) -> None:
-    if device.type == "mps":
-        raise ModelError(
-            "tgplug needs float64 for times, which Apple's MPS device lacks. "
-            'Keep the model on the CPU: model.to("cpu").'
-        )
 
 
 def copied(value: Any, memo: dict[int, Any] | None = None) -> Any:

@@ -88,3 +88,12 @@ def test_cuts_move_to_the_end_of_a_tie():
     assert [len(chunk) for chunk in split_chunks(events, 2)] == [5, 3]
     with pytest.raises(EventError, match="8 events are too few for 9 periods"):
         split_periods(events, 9)
+
+
+def test_events_beyond_what_an_index_can_number_are_refused(monkeypatch):
+    monkeypatch.setattr("tgplug.graph.history._MOST_EVENTS", 50)
+    events = as_events(stream(60))
+    history = filled(events[:40], 10)
+    assert len(history.conform(events[40:50])) == 10
+    with pytest.raises(EventError, match="up to 50 events"):
+        history.conform(events[40:])

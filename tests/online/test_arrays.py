@@ -6,14 +6,18 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn.utils import parametrizations, prune
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 from torch_geometric.data import TemporalData
 
 from tests.zoo import with_prior, wrap
+from tgplug.core import HistoryModel
 from tgplug.graph import History
 from tgplug.graph.arrays import as_arrays
 from tgplug.graph.ragged import distinct, reduce_by
 from tgplug.models import NodeAttributes, build_model
+from tgplug.models.prior import scorer
 
 TRAITS = ("types", "weights", "attributes", "msg", "baskets", "fractions", "shared ids", "float64")
 
@@ -68,10 +72,12 @@ def test_they_follow_the_same_peers_where_a_source_has_too_many():
     assert_answers_as_score_does(online, torch.tensor([3]))
 
 
-def test_features_of_a_type_that_numpy_lacks_are_read_all_the_same():
-    online = served(0, {"msg"})
+@pytest.mark.parametrize("kind", [torch.bfloat16, torch.float16, torch.uint8])
+def test_features_and_types_in_few_bits_are_read_all_the_same(kind):
+    online = served(0, {"msg", "types"})
     events = online.model.history.events.to_pyg()
-    events.msg = events.msg.bfloat16()
+    events.msg = events.msg.to(kind)
+    events.edge_type = events.edge_type.to(kind)
     online.model.reset()
     online.observe(events)
     assert_answers_as_score_does(online, torch.tensor([3]))
@@ -126,3 +132,69 @@ def test_distinct_keys_and_their_reductions_are_those_of_torch(size, largest):
     for how in ("sum", "amax", "amin"):
         asked = place, keys % 7 - 3, len(expected) + 1, how, -9
         assert reduce_by(*as_arrays(asked)).tolist() == reduce_by(*asked).tolist()
+
+
+def _add_a_hook(model):
+    model.model.gnn.register_forward_hook(lambda gnn, inputs, z: 2 * z)
+    model.scorer.pair[0].register_forward_hook(lambda layer, inputs, out: out.relu())
+
+
+def _prune(model):
+    for layer in (model.model.gnn.convs[0].own, model.scorer.reached_source):
+        prune.l1_unstructured(layer, "weight", 0.5)
+
+
+def _parametrise(model):
+    for layer in (model.model.gnn.convs[0].own, model.scorer.reached_source):
+        parametrizations.weight_norm(layer)
+
+
+@pytest.mark.parametrize("change", [_add_a_hook, _prune, _parametrise])
+def test_what_torch_s_tools_do_to_a_layer_also_holds_for_a_request(change):
+    online = served(0, set())
+    online.recommend([3], 5)
+    change(online.model)
+    assert_answers_as_score_does(online, torch.tensor([3]))
+
+
+def test_a_request_can_be_counted_and_made_in_bfloat16():
+    online = served(0, set())
+    with FlopCounterMode(display=False) as counter:
+        expected = online.recommend([3], 5)[1]
+    assert counter.get_total_flops() > 0
+    online.model.bfloat16()
+    torch.testing.assert_close(online.recommend([3], 5)[1].float(), expected, rtol=0.2, atol=0.2)
+
+
+def test_arrays_follow_a_history_that_moves_to_shared_memory(monkeypatch):
+    online = served(0, {"weights"})
+    expected = online.recommend([3], 5)
+    twins = []
+    monkeypatch.setattr(scorer, "as_arrays", lambda one: twins.append(as_arrays(one)) or twins[-1])
+    online.model.history["dst"].share_memory_()
+    torch.testing.assert_close(online.recommend([3], 5), expected)
+    assert np.shares_memory(twins[0].dst.moment.history["dst"], online.model.history["dst"].numpy())
+
+
+def test_logits_that_a_user_s_model_keeps_are_left_as_they_are():
+    class Fixed(HistoryModel):
+        def score_rows(self, src, dst, t):
+            return dst.float().expand(len(src), -1) / 60
+
+        def prepare_ranking(self, dst, t):
+            row = dst.float() / 60
+            return lambda src: row.expand(len(src), -1)
+
+    online = wrap(with_prior(Fixed(60)))
+    online.observe(served(0, set()).model.history.events)
+    for source in (3, 4):
+        assert_answers_as_score_does(online, torch.tensor([source]))
+
+
+def test_functional_gradients_pass_through_the_distinct_nodes():
+    model = served(0, set()).model.model
+    query = torch.tensor([3, 3]), torch.tensor([40, 41]), None
+    weights = dict(model.named_parameters())
+    found = torch.func.grad(lambda w: torch.func.functional_call(model, w, query).sum())(weights)
+    expected = torch.autograd.grad(model(*query).sum(), list(weights.values()))
+    torch.testing.assert_close(tuple(found.values()), expected)

@@ -92,11 +92,12 @@ def _replace_the_newest_events(online):
         lambda online: setattr(online.model.model, "num_neighbors", 1),
     ],
 )
-def test_destinations_are_prepared_once_for_each_state(change):
+def test_destinations_are_prepared_once_for_each_state(change, monkeypatch):
     online, calls = wrap(with_prior(built_in("attentive")), late="clamp"), []
     online.observe(EVENTS)
     before = online.recommend([0, 1], 8)[1]
-    with online.model.scorer.target.register_forward_hook(lambda *_: calls.append(1)):
+    with monkeypatch.context() as patch:
+        patch.setattr(tgplug.RecencyPrior, "prepare_ranking", lambda *_: calls.append(1))
         online.recommend([2], 3, exclude_seen=True)
     assert not calls
     change(online)

@@ -15,7 +15,7 @@ from torch_geometric.data import TemporalData
 
 from tgplug._common import global_generator, mode, other_generators_seeded, seeded
 from tgplug.adapters.step.journal import Change, Journal, kind_of, shown
-from tgplug.adapters.step.model import LABEL, Batch, StepModel, batches_of, loss_of, named
+from tgplug.adapters.step.model import LABEL, Batch, StepModel, batched, loss_of, named
 from tgplug.adapters.step.recording import Recording
 from tgplug.core import State, TemporalModel
 from tgplug.core.freezing import weights_before
@@ -267,7 +267,7 @@ def _rehearse(model: StepModel, events: Events, outside: Journal) -> tuple[Tenso
     recording = Recording(outside.roots, {}, leaving=[model, *model.captured()], strict=False)
     try:
         with model.rehearsal(), recording.stepping(), stream, torch.enable_grad():
-            model.run(batches_of(events, size), note)
+            model.run(batched(events, size), note)
     finally:
         recording.detach()
         outside.record(recording.close())

@@ -154,7 +154,7 @@ class EncoderModel(BorrowingModel):
     """A model whose `gnn` embeds each node by itself."""
 
     for_requests: Callable[..., Callable[[Tensor], Tensor]] | None = None
-    """Given the model, a time and what embeds nodes at it, gives something quicker for a few."""
+    """`(model, t, embed) -> embed`: a faster way to embed the sources of a request."""
 
     @abstractmethod
     def encode(self, nodes: Tensor, t: Tensor) -> list[Tensor]:

@@ -304,9 +304,8 @@ class GNNModel(MessagePassingModel):
         shape = {"hops": self.num_layers, "size": self.num_neighbors}
         graph = sample_subgraph(self.history, nodes, t, index=self.neighbor_index, **shape)
         x = self.features(graph.n_id).to(self.dtype)
-        rel_t = self.clock.gap(graph.t, self.history["t"].index_select(0, graph.e_id)).to(
-            self.dtype
-        )
+        then = self.history["t"].index_select(0, graph.e_id)
+        rel_t = self.clock.gap(graph.t, then).to(self.dtype)
         msg = self.edge_features(graph.e_id)
         inner: list[Tensor] = []
         with ExitStack() as hooks:

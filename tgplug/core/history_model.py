@@ -12,15 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch_geometric.data import TemporalData
 
-from tgplug._common import (
-    full_precision,
-    making_state,
-    require_float64,
-    safe_for_times,
-    update_device_attributes,
-)
+from tgplug._common import full_precision, making_state, safe_for_times, update_device_attributes
 from tgplug.core.contract import PARTIAL, State, TemporalModel, TemporalState, TrainingStage
-from tgplug.errors import EventError, LateEventError
+from tgplug.errors import EventError, LateEventError, ModelError
+from tgplug.graph.arrays import is_plain
 from tgplug.graph.events import (
     Clock,
     Events,
@@ -172,11 +167,12 @@ class HistoryModel(TemporalModel):
         """
         return partial(_in_blocks, self, dst, t)
 
-    def suits_arrays(self, t: Tensor) -> bool:
-        """Whether NumPy can read the state at `t` [1], in the present modes. It must see all."""
-        is_plain = not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
+    def suits_arrays(self, part: nn.Module, t: Tensor) -> bool:
+        """Whether NumPy can stand in for `part` at `t` [1]: on a CPU, and after all events."""
+        if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or not is_plain(part):
+            return False
         is_on_host = t.is_cpu and self.dtype in (torch.float32, torch.float64)
-        return is_plain and is_on_host and 0 < len(self.history) == int(self.history.bound(t))
+        return is_on_host and 0 < len(self.history) == int(self.history.bound(t))
 
     def trial_output(self, sample: Events) -> Tensor:
         """Something that the weights compute on `sample`, which comes next. It changes nothing."""
@@ -433,6 +429,14 @@ def score_unchecked(
 ) -> Tensor:
     """`model.score` for `dst` [B, K] without its checks, each of which would wait for a GPU."""
     return model.score_rows(src, shared_row(dst), shared_row(t), **query)
+
+
+def require_float64(device: torch.device) -> None:
+    if device.type == "mps":
+        raise ModelError(
+            "tgplug needs float64 for times, which Apple's MPS device lacks. "
+            'Keep the model on the CPU: model.to("cpu").'
+        )
 
 
 def float_like(*modules: nn.Module | None) -> Tensor:

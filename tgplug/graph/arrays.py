@@ -14,8 +14,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, from_numpy, nn
+from torch.nn.modules.module import _global_forward_pre_hooks
 
-_SMALL_PRODUCT = 1 << 18  # NumPy's library starts no threads for these.
+_SMALL_PRODUCT = 1 << 18  # Multiplications below which NumPy's BLAS stays on one thread.
+_TOOLS = "torch.ao", "torch.nn.utils"
+_SHARED_TYPES = torch.int64, torch.int32, torch.bool, torch.float32, torch.float64
 
 
 def library(values: Any) -> Any:
@@ -27,13 +30,20 @@ def is_on_host(values: Any) -> bool:
     return isinstance(values, np.ndarray) or values.is_cpu
 
 
+def is_plain(module: nn.Module) -> bool:
+    """Whether no hook, parametrisation or quantisation of `module` needs real tensors."""
+    return not _global_forward_pre_hooks and not any(
+        part._forward_hooks or part._forward_pre_hooks or part.__module__.startswith(_TOOLS)
+        for part in module.modules()
+    )
+
+
 def as_arrays(value: Any, twins: dict[int, Any] | None = None) -> Any:
-    """A twin of `value` for reading, in which each tensor is an array over the same memory."""
+    """A twin of `value` for reading, whose tensors of usual types are arrays on their memory."""
     twins = {} if twins is None else twins
     twin_of = partial(as_arrays, twins=twins)
     if isinstance(value, Tensor):
-        is_narrow = value.is_floating_point() and value.element_size() < 4  # Only features may be.
-        return value if is_narrow else value.numpy(force=True)
+        return value.numpy(force=True) if value.dtype in _SHARED_TYPES else value
     if isinstance(value, dict):
         return {key: twin_of(one) for key, one in value.items()}
     if isinstance(value, list | tuple):

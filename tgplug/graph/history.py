@@ -22,7 +22,7 @@ _EXACT_IN_FLOAT64 = 2**53
 _ATTRIBUTE = "attributes/"
 _TYPES = _ATTRIBUTE + "edge_type"
 _INDEX = "indexes/"
-_PARTS = ("start", "count", "room", "links", "sizes")
+_PARTS = ("start", "count", "room", "links", "sizes")  # An index without "links" is built anew.
 _NODE_BITS = 31
 _MOST_EVENTS = 1 << (62 - _NODE_BITS)
 _MOVED_AT_ONCE = 1 << 22
@@ -296,7 +296,8 @@ class History:
 
     def kinds(self, e_id: Tensor | slice) -> Tensor | None:
         """`as_kinds` of the types of the events `e_id`."""
-        return as_kinds(self[_TYPES][e_id]) if self.has_types else None
+        types = self[_TYPES][e_id] if self.has_types else None
+        return None if types is None else as_kinds(torch.as_tensor(types, device=self.device))
 
     @property
     def total(self) -> int:
@@ -504,8 +505,6 @@ class History:
 
 def as_kinds(edge_type: Tensor) -> Tensor:
     """Types as numbers to list events by. A prime keeps bit flags and negative codes apart."""
-    if isinstance(edge_type, np.ndarray):
-        return as_kinds(torch.from_numpy(edge_type)).numpy()
     fraction = (edge_type.frac() * 4096).long() if edge_type.is_floating_point() else 0
     return (edge_type.long() + fraction) % 65521
 

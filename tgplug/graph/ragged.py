@@ -35,7 +35,7 @@ def spread(first: Tensor, count: Tensor, size: int | None = None) -> tuple[Tenso
 
 
 def gather(values: Tensor, places: Tensor) -> Tensor:
-    """`values[places]` for places from 0, in flat `values` or flat themselves, but much faster."""
+    """`values[places]`, but faster. No place is negative, and one of the two is flat."""
     if isinstance(values, np.ndarray):
         return values.take(places, 0)
     if places.dim() == 1:
@@ -76,7 +76,7 @@ def find(table: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def sort_by(keys: Tensor, rising: Tensor) -> tuple[Tensor, Tensor]:
-    """`keys` [M] sorted stably, and `rising` [M], which is from 0, in that order."""
+    """`keys` [M] sorted stably, and `rising` [M], ascending and not negative, in that order."""
     if is_on_host(keys) and len(keys) > _MANY:
         bits = int(rising[-1]).bit_length()
         if int(abs(keys).max()).bit_length() + bits < 64:
@@ -91,13 +91,12 @@ def sort_by(keys: Tensor, rising: Tensor) -> tuple[Tensor, Tensor]:
     return keys[order], rising[order]
 
 
-def distinct(keys: Any) -> tuple[Any, Any]:
+def distinct(keys: Any) -> tuple[Any, ...]:
     """The distinct `keys` [M], sorted, and the place of each key among them."""
     if isinstance(keys, Tensor):
-        if not keys.is_cpu:
+        if not keys.is_cpu or torch._C._are_functorch_transforms_active():  # Those hide memory.
             return keys.unique(return_inverse=True)
-        found, place = distinct(keys.numpy())
-        return torch.from_numpy(found), torch.from_numpy(place)
+        return tuple(map(torch.from_numpy, distinct(keys.numpy())))
     keys, order = sort_by(keys, positions(keys))
     is_first = np.ones(len(keys), bool)
     is_first[1:] = keys[1:] != keys[:-1]

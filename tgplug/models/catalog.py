@@ -128,7 +128,7 @@ def build_model(
     if name == "attentive":
         # On validation periods this does as well as the usual 20 steps of 0.001, at half the cost.
         model.default_settings |= {"steps": 10, "lr": 3e-3}
-        model.for_requests = one_by_one
+        model.for_requests = numpy_for_one_node
     return model
 
 
@@ -169,20 +169,18 @@ class AttentiveLayer(nn.Module):
     def forward(
         self, h: Tensor, edge_index: Tensor, edge_attr: Tensor, rows: int | None = None
     ) -> Tensor:
-        """The next layer of the first `rows` of `h`, or of all. Edges come in order of centre."""
+        """The next layer of the first `rows` of `h`, or of all, whose edges are in their order."""
         rows = len(h) if rows is None else rows
         neighbor, centre = edge_index
         as_centre, as_neighbor = self.attend_nodes(h).unbind(1)
         q = as_centre.index_select(0, centre) + as_neighbor.index_select(0, neighbor)
         q = leaky_relu(q + self.attend_edge(edge_attr).squeeze(1), _SLOPE)
-        centre = centre.clamp(max=rows)  # A spare row takes the edges of all others.
-        alpha = softmax(q, centre, num_nodes=rows + 1)
+        alpha = softmax(q, centre, num_nodes=rows)
 
-        first = torch.searchsorted(centre, torch.arange(rows + 1, device=centre.device))
+        first = torch.searchsorted(centre, torch.arange(rows, device=centre.device))
         nodes = sum_of_rows(h, neighbor, centre, first, alpha)
         edges = sum_of_rows(edge_attr, positions(centre), centre, first, alpha)
-        heard = self.neighbor(nodes) + self.edge(edges)
-        return self.own(h[:rows]) + heard[:rows]
+        return self.own(h[:rows]) + (self.neighbor(nodes) + self.edge(edges))
 
 
 class TemporalEncoder(nn.Module):
@@ -205,16 +203,18 @@ class TemporalEncoder(nn.Module):
         edge_attr = torch.cat([self.gaps(rel_t), msg], dim=1)
         h = self.project(x)
         for depth, conv in enumerate(self.convs):
-            # Nine rows in ten are neighbours, whose last layer nobody reads.
-            trims = conv is self.convs[-1] and isinstance(conv, AttentiveLayer)
-            rows = (num_roots,) if trims else ()
-            h = conv(h.relu() if depth else h, edge_index, edge_attr, *rows)
+            inputs = h.relu() if depth else h, edge_index, edge_attr
+            if conv is self.convs[-1] and isinstance(conv, AttentiveLayer) and num_roots:
+                # Nine rows in ten are neighbours, whose last layer nobody reads.
+                own = slice(int((edge_index[1] < num_roots).sum()) if depth else None)
+                return conv(inputs[0], edge_index[:, own], edge_attr[own], num_roots)
+            h = conv(*inputs)
         return h
 
 
-def one_by_one(model: Any, t: Tensor, batched: Embed) -> Embed:
-    """`batched`, the `attentive` model's embedding at `t` [1], with NumPy for a single node."""
-    if model.num_layers > 1 or model.relay is not None or not model.suits_arrays(t):
+def numpy_for_one_node(model: Any, t: Tensor, batched: Embed) -> Embed:
+    """`batched` embeds nodes at `t` [1]. For one, this repeats `AttentiveLayer` in NumPy."""
+    if model.num_layers > 1 or model.relay is not None or not model.suits_arrays(model.gnn, t):
         return batched
     layer = as_arrays(model.gnn.convs[0])
     frequency = model.gnn.gaps.frequency.numpy()

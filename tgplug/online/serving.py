@@ -16,12 +16,13 @@ from tgplug._common import mode, safe_for_times, seeded
 from tgplug.core import HistoryModel, State
 from tgplug.core.history_model import Ranking, keeping, with_cold_destinations
 from tgplug.errors import EventError
+from tgplug.graph.arrays import is_plain
 from tgplug.graph.history import SOURCE, History
 from tgplug.graph.ragged import find, gather, pair_key, reduce_by, split_key, where_set
 from tgplug.models import RecencyPrior
 
 Value = TypeVar("Value")
-_SCORES_AT_ONCE = 8_000_000  # Just under the size at which `reuse_freed_memory` ends.
+_SCORES_AT_ONCE = 8_000_000  # In float32, just under what `reuse_freed_memory` keeps.
 _SOURCES_AT_ONCE = 256
 _SAMPLED = 1024
 _GROUP = 32
@@ -174,8 +175,10 @@ class Ranker:
         tensors = (w for m in model.modules() for w in (*m.parameters(False), *m.buffers(False)))
         weights = [w for w in tensors if not is_lazy(w) and w.layout == torch.strided]
         versions = [(w.data_ptr(), w.shape, w.is_inference() or w._version) for w in weights]
-        revisions = model.history.revision, attributes and attributes.revision
-        state = revisions, versions, model.settings(), model.num_nodes
+        log = model.history.events  # `share_memory_` moves it away from under its arrays.
+        places = [one.data_ptr() for one in (log.src, log.dst, log.t, *log.attributes.values())]
+        revisions = model.history.revision, places, attributes and attributes.revision
+        state = revisions, versions, model.settings(), model.num_nodes, is_plain(model)
         with self._computing:
             if state != self._state:
                 flat = (w.detach().reshape(-1) for w in weights if w.device == model.device)
@@ -246,7 +249,7 @@ class Recommender:
         k = min(self.k, len(candidates))
         if not len(src) or not k:
             return self._blank(src, k)
-        is_one = len(src) == 1 and src.is_cpu
+        is_one = len(src) == 1 and src.is_cpu and self.ranker.model.dtype != torch.bfloat16
         use = partial(self._best_of_one if is_one else self._best_of_each, candidates, src, t, k)
         ids, scores = zip(*self.ranker.each_block(use, src, candidates, t, query), strict=True)
         return (ids[0], scores[0]) if is_one else (torch.cat(ids), torch.cat(scores))
@@ -265,7 +268,7 @@ class Recommender:
     def _best_of_one(
         self, candidates: Tensor, src: Tensor, t: Tensor, k: int, _: slice, scores: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The same for one source on a CPU, in a tenth of the operations."""
+        """The same for one source on a CPU, in few operations. It leaves ties to the other."""
         model = self.ranker.model
         if self.exclude_seen or self.only_seen or self.barred is not None:
             self._leave_out(scores, candidates, src, model.history.bound(t))

@@ -162,7 +162,7 @@ class StepModel(HistoryModel):
 
     def append(self, events: Events) -> None:
         with torch.no_grad(), seeded(self.device, "observe", self.history.total):
-            self.run(batches_of(events, self.batch_size))
+            self.run(batched(events, self.batch_size))
         super().append(events)
 
     def run(
@@ -199,7 +199,7 @@ class StepModel(HistoryModel):
     def trial_output(self, sample: Events) -> Tensor:
         losses = []
         with self.rehearsal():
-            batches = batches_of(sample[: 2 * _TRIAL_EVENTS], _TRIAL_EVENTS)
+            batches = batched(sample[: 2 * _TRIAL_EVENTS], _TRIAL_EVENTS)
             self.run(batches, lambda batch, result: losses.append(loss_of(result, batch).sum()))
         return torch.stack(losses).sum()
 
@@ -372,7 +372,7 @@ def whole_rows(data: TemporalData | Events) -> Events:
     return checked_rows(TemporalData(**fields))
 
 
-def batches_of(events: Events, size: int) -> list[Events]:
+def batched(events: Events, size: int) -> list[Events]:
     """Plain slices, as a loader makes them, from the start of each period."""
     starts = where_set(events.attributes[FIRST]).tolist() if FIRST in events.attributes else []
     periods = [events[first:end] for first, end in pairwise(sorted({0, *starts, len(events)}))]

@@ -47,8 +47,8 @@ class Types(nn.Module):
 
     def relevance(self, partners: Partners, kind: Tensor, asked: Tensor) -> Tensor:
         """[CHANNELS, E] for the events of `partners`, whose sources ask for links of `kind` [B]."""
-        past = partners.moment.history.kinds(partners.entries >> 1)
-        assert past is not None
+        kinds = partners.moment.history.kinds(partners.entries >> 1)
+        past = library(kind).asarray(kinds, device=kind.device)
         row = partners.event_row
         role = partners.entries & 1
         by_role = self.as_past(self.vectors).reshape(-1, TYPE_DIM)
@@ -94,7 +94,8 @@ class Verdicts(nn.Module):
         row, entries = history.index("disliking").newest(partners.src, partners.moment.cut, WINDOW)
         keys, pair = ragged.distinct(pair_key(row, history.other_end(entries)))
         place, is_partner = find(pair_key(partners.row, partners.node), keys)
-        liked = xp.where(is_partner, xp.concatenate([partners.last_sent, partners.src])[place], -1)
+        padded = xp.concatenate([partners.last_sent, partners.src])  # There may be no partner.
+        liked = xp.where(is_partner, padded[place], -1)
         stands = reduce_by(pair, entries >> 1, len(keys), "amax") > liked
         penalty = softplus(self.own_dislike) if xp is torch else xp.logaddexp(0, self.own_dislike)
         logits = grid.add_pairs(logits, *split_key(keys), -penalty * stands)

@@ -137,7 +137,7 @@ class Networks(nn.Module):
         size = len(own) * grid.width
         is_connected = xp.zeros(size + 1, dtype=xp.bool, device=own.device)
         for some in (own_cells, partner_cells, *(walk.cells for walk in arrivals)):
-            is_connected[some] = xp.ones_like(some, dtype=xp.bool)  # The spare last takes each -1.
+            is_connected[some] = xp.ones_like(some, dtype=xp.bool)  # A -1 marks the spare last.
         listed, cells = where_each(partner_cells >= 0, is_connected[:size])
         slot = xp.empty(size, dtype=xp.int32, device=own.device)
         slot[cells] = cast(positions(cells), xp.int32)
@@ -150,7 +150,7 @@ class Networks(nn.Module):
         target = column if len(dst.signals) == 1 else cells
         masses = [sum_by(slots(at), mass, len(cells)) for at, mass in arrivals]
         logit = gather(own.ravel(), cells) / 3
-        logit = xp.where(logit == logit, logit, 0).clip(-8, 8)
+        logit = xp.where(logit == logit, logit, 0).clip(-8, 8)  # NaN becomes 0.
         match = xp.zeros_like(logit) if match is None else match[row, column]
         is_source = cells == gather(own_cells, row)
         others = [logit, match, is_source, *(of(partners, row, target) for of in of_cells)]
@@ -253,16 +253,16 @@ class Prepared(NamedTuple):
             logits += standing
             return scorer.verdicts.add_own(logits, found.partners, dst.grid)
 
-    def on_arrays(self) -> Callable[..., Tensor]:
+    def on_arrays(self, *, in_place: bool) -> Callable[..., Tensor]:
         """The same function, several times faster for few sources."""
         twin = as_arrays(self)
 
         @np.errstate(all="ignore")  # As torch does, for what is masked later.
         def logits(own: Tensor, *asked: Tensor) -> Tensor:
-            own = own.to(self.scorer.trust.dtype).contiguous()
+            own = own.to(self.scorer.trust.dtype, copy=not in_place).contiguous()
             arrays = [one.numpy() for one in (own, *asked)]
             for first in range(0, len(own), _ROWS_IN_CACHE):
-                twin(*(one[first : first + _ROWS_IN_CACHE] for one in arrays))
+                twin(*(one[first : first + _ROWS_IN_CACHE] for one in arrays))  # Into `own`.
             return own
 
         return logits

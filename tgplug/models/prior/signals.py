@@ -211,7 +211,7 @@ def scaled(log_age: Tensor) -> Tensor:
 def node_signals(moment: Moment, nodes: Tensor, nths: Mapping[str, tuple] = NTH) -> Tensor:
     """[..., R, NODE_DIM] for `nodes` [..., R or 1]."""
     xp = library(nodes)
-    nodes = nodes + 0 * moment.bound
+    nodes = nodes + 0 * moment.bound  # Broadcasts, in either library.
     never = scaled(log_count(moment.bound)) + _NEVER
     columns = []
     for name, nth in nths.items():

@@ -193,7 +193,7 @@ def _closest(row: Tensor, peer_of: Tensor, met: _Meetings, rows: int) -> tuple[T
     """
     xp = library(row)
     closeness = reduce_by(peer_of, met.closeness, len(row), "sum")
-    distance = (1 << 31) - 1 - cast(closeness.view(xp.int32), xp.int64)  # Such bits sort alike.
+    distance = (1 << 31) - 1 - cast(closeness.view(xp.int32), xp.int64)  # They sort as the floats.
     peers, meetings = (count_by(owner, rows) for owner in (row, met.row))
     wanted = (_MOST_PEERS * (floats(peers) / floats(meetings)) ** 4).clip(min=_FEWEST_PEERS)
     numbers = ragged.positions(row)

@@ -83,8 +83,8 @@ class RecencyPrior(ModelWrapper):
             return super().prepare_ranking(dst, t)
         own = partial(self._ask_model, self.model.prepare_ranking(dst, t))
         added = self._prepare(Grid(dst[None], self.num_nodes, distinct=True), t)
-        if isinstance(added, Prepared) and self.suits_arrays(t):
-            added = added.on_arrays()
+        if isinstance(added, Prepared) and self.suits_arrays(self.scorer, t):
+            added = added.on_arrays(in_place=self.is_built_in)  # A user's model may keep its own.
         return lambda src, **query: added(own(src, **query), src, *self._typed(query))
 
     def read_attributes(self, given: Mapping[str, Any], rows: int) -> dict[str, Tensor]:

@@ -10,15 +10,7 @@ import torch
 from torch import Tensor
 
 from tgplug._common import mode, seeded
-from tgplug.adapters.step.model import (
-    LABEL,
-    TARGET,
-    Batch,
-    StepModel,
-    batches_of,
-    by_event,
-    loss_of,
-)
+from tgplug.adapters.step.model import LABEL, TARGET, Batch, StepModel, batched, by_event, loss_of
 from tgplug.core import HistoryModel
 from tgplug.core.history_model import with_cold_destinations
 from tgplug.errors import ModelError
@@ -169,7 +161,7 @@ class StepObjective(Objective):
                         model.run([chunk.events])
 
     def _chunks(self, period: MaskedEvents) -> list[_Chunk]:
-        batches = batches_of(period.events, self.model.batch_size)
+        batches = batched(period.events, self.model.batch_size)
         masks = period.kept.split([len(batch) for batch in batches]) if batches else ()
         counts = numbers(*(mask.sum() for mask in masks)) if batches else ()
         return list(map(_Chunk, batches, masks, counts))
@@ -180,7 +172,7 @@ class StepObjective(Objective):
         size = model.batch_size
 
         def rehearse(events: Events, now: Tensor, use: Use) -> None:
-            for batch in batches_of(replace(events, t=now.expand(len(events))), size):
+            for batch in batched(replace(events, t=now.expand(len(events))), size):
                 with model.rehearsal():
                     model.run([batch], use)
 
