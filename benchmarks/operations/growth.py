@@ -25,6 +25,8 @@ ITEMS = 100_000
 MOST_USERS = 1_000_000
 LATER = 40_000
 SHARE = 0.002
+AGES = (20, 190, 1000)
+TURNS = 34  # The patches are merged every seventeen updates.
 Clock = Callable[[], float]
 
 
@@ -56,14 +58,16 @@ def opening(folder: Path, clock: Clock) -> float:
     return seconds(clock, lambda: Deployment.open(folder).recommend([1]))
 
 
+def usual_opening(folder: Path, clock: Clock) -> float:
+    return statistics.median(in_new_process(opening, folder, clock) for _ in range(3))
+
+
 def costs_at(size: int, folder: Path, clock: Clock) -> dict[str, float]:
     events = stream(size)
     # Training changes no size and no waiting time, so the model learns only in its updates.
     writer = Deployment.fit(events[:size], folder, epochs=0)
     fitted = megabytes(folder)
-    found = {
-        "Opening and the first answer, after the fit (s)": in_new_process(opening, folder, clock)
-    }
+    found = {"Opening and the first answer, after the fit (s)": usual_opening(folder, clock)}
     writer.update(events[size : size + 100])
     added = megabytes(folder) - fitted
     reader = Deployment.open(folder)
@@ -77,7 +81,7 @@ def costs_at(size: int, folder: Path, clock: Clock) -> dict[str, float]:
     ]
     update, own, other = map(statistics.median, zip(*rounds, strict=True))
     return found | {
-        "The same after six updates (s)": in_new_process(opening, folder, clock),
+        "The same after six updates (s)": usual_opening(folder, clock),
         "An update of 1,000 events (s)": update,
         "The first request after it (s)": own,
         "The same in a reader, which loads the version (s)": other,
@@ -94,19 +98,31 @@ def costs(place: Path, clock: Clock) -> list[dict]:
     ]
 
 
-def ageing(
-    place: Path, clock: Clock, model: str | None = "recency", updates: int = 1010
-) -> list[dict]:
-    """A rule has nothing to train, so nothing hides what the folder costs."""
+def ageing(place: Path, clock: Clock, model: str | None = "recency") -> list[dict]:
+    """A rule has nothing to train, so nothing hides what the folder costs.
+
+    Copies of one deployment at three ages take turns, so that the machine's drift meets all alike.
+    """
     events = stream(20_000, 500)
     run = Deployment.fit(events[:20_000], place / "ageing", model=model, epochs=0)
-    tables = (events[20_000 + 20 * day :][:20] for day in range(updates))
-    taken = [seconds(clock, run.update, table) for table in tables]
-    # Seventeen in a row, since the patches are merged that often.
-    means = {n: statistics.mean(taken[n - 9 : n + 8]) for n in (20, 190, 1000) if n < updates}
+
+    def table(number: int) -> pd.DataFrame:
+        return events[20_000 + 20 * number :][:20]
+
+    copies = {}
+    for number in range(max(AGES)):
+        run.update(table(number))
+        if (age := number + 1) in AGES:
+            run.backup(place / str(age))
+            copies[age] = Deployment.open(place / str(age))
+    taken = [
+        [seconds(clock, copy.update, table(age + turn)) for age, copy in copies.items()]
+        for turn in range(TURNS)
+    ]
+    means = np.mean(taken, axis=0).tolist()
     return [
-        {"Update": n, "Seconds": round(mean, 3), "Ratio": round(mean / means[20], 2)}
-        for n, mean in means.items()
+        {"Update": age, "Seconds": round(mean, 3), "Ratio": round(mean / means[0], 2)}
+        for age, mean in zip(copies, means, strict=True)
     ]
 
 

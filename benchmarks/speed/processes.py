@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 import time
-from statistics import mean
+from statistics import mean, median
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -25,6 +25,7 @@ from tgplug.online.train.fit import Exchange
 PERIODS = 40
 OFFLINE = 30
 VALIDATION = 2
+ROUNDS = 3
 DIGITS = {"fit (s)": 1, "Compute (s)": 1, "MB sent": 1, "Ranking (s)": 1, "Recall@20": 4}
 
 
@@ -89,15 +90,17 @@ def launch(processes: int) -> dict[str, Any]:
 
 
 def main(options: argparse.Namespace) -> None:
-    found = {processes: launch(processes) for processes in options.processes}
+    # They take turns, since a machine's pace drifts by more than they differ.
+    rounds = [{count: launch(count) for count in options.processes} for _ in range(ROUNDS)]
     rows = []
     for data in options.data:
-        for processes, by_data in found.items():
-            figures = by_data[data]
+        for processes in options.processes:
+            runs = [found[processes][data] for found in rounds]
+            figures = {name: median(run[name] for run in runs) for name in runs[0]}
             row = {"Data": data, "Processes": processes}
             row |= {name: round(value, DIGITS.get(name)) for name, value in figures.items()}
-            slowest = found[options.processes[0]][data]["fit (s)"]
-            row["Speed-up of fit"] = round(slowest / figures["fit (s)"], 2)
+            first = median(found[options.processes[0]][data]["fit (s)"] for found in rounds)
+            row["Speed-up of fit"] = round(first / figures["fit (s)"], 2)
             print(row)
             rows.append(row)
     record("processes", rows, seeds=options.seeds)
