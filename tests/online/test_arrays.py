@@ -62,7 +62,7 @@ def test_arrays_give_the_scores_of_torch(seed, traits, size):
     online = served(seed, traits, size=size)
     if len(online.ranker.catalogue()):
         query = {"edge_type": seed % 4} if "types" in traits and seed % 2 else {}
-        for src in ([0], [seed % 30], [999], [*range(20), 999]):
+        for src in ([0], [seed % 30], [999], [*range(40), 999]):
             assert_answers_as_score_does(online, torch.tensor(src), **query)
 
 

@@ -27,7 +27,7 @@ _RANK = 16
 # Whether a pair has met moves its logit furthest, so that network's output is magnified.
 _PAIR_GAIN = 2.0
 _RANKS_OF_STRANGERS = 4
-_ROWS_IN_CACHE = 16
+_ROWS_IN_CACHE = 32
 
 
 class Candidates(NamedTuple):
