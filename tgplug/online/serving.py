@@ -258,7 +258,7 @@ class Recommender:
         self, candidates: Tensor, src: Tensor, t: Tensor, k: int, rows: slice, scores: Tensor
     ) -> tuple[Tensor, Tensor]:
         model = self.ranker.model
-        bound = model.history.bound(t).expand(len(src))[rows]
+        bound = model.history.bound(t.expand(len(src))[rows])
         scores = scores.nan_to_num_(-torch.inf, torch.inf, -torch.inf)
         self._leave_out(scores, candidates, src[rows], bound)
         best, picked = _top(model, scores, candidates, bound, k)
